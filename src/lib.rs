@@ -59,7 +59,7 @@ mod tests;
 pub use cudarc;
 pub use library::{
     Batch, Blocks, Effort, Error, ErrorKind, Indexed, Input, InputRows, Library, Matmul, MoeDown,
-    MoeGateUp, Options, Quantized, Weights,
+    MoeGateUp, Options, Quantized, StateDigest, StatePart, Weights,
 };
 
 #[cfg(feature = "engine")]

@@ -4,8 +4,9 @@ pub mod cpu;
 pub mod cuda;
 mod fuse;
 
-pub use crate::codegen::{KvType, PAGE};
+pub use crate::codegen::{KvType, MOST_DRAFTS, PAGE};
 use crate::error::{Error, Result};
+use crate::library::StateDigest;
 
 /// Prefill may round differently from decode, so a token's phase never depends on its batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +25,7 @@ pub struct Row<'a> {
     /// The sequence's pages, up to the one that holds `position` at least.
     pub pages: &'a [u32],
     /// Holds the sequence's recurrent state and windowed KV, which position 0 starts afresh.
-    /// Less than [`Capacity::sequences`].
+    /// Less than [`Capacity::sequences`]; later slots hold captures.
     pub slot: u32,
 }
 
@@ -57,6 +58,15 @@ pub enum Output<'a> {
     Tokens(&'a [Sampling]),
 }
 
+/// Where the tokens come from that a decode step verifies beside its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Draft {
+    /// One token a step
+    None,
+    /// What followed the last few tokens earlier in the text
+    Ngram,
+}
+
 /// How much a back end must hold.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -64,19 +74,58 @@ pub struct Capacity {
     pub context: Option<usize>,
     pub sequences: usize,
     pub kv: KvType,
+    /// Copies of sequences that are held beside them. Each has a slot and a page.
+    pub captures: usize,
+    pub draft: Draft,
+}
+
+impl Default for Capacity {
+    fn default() -> Self {
+        Self {
+            context: None,
+            sequences: 1,
+            kv: KvType::default(),
+            captures: 0,
+            draft: Draft::None,
+        }
+    }
+}
+
+impl Capacity {
+    pub fn slots(self) -> usize {
+        self.sequences + self.captures
+    }
+
+    /// The pages of the KV cache, once the context is known.
+    pub fn pages(self, context: usize) -> usize {
+        self.sequences * context.div_ceil(PAGE) + self.captures
+    }
+
+    /// The most draft rows of one sequence in a step.
+    pub fn drafts(self) -> usize {
+        match self.draft {
+            Draft::None => 0,
+            _ => MOST_DRAFTS,
+        }
+    }
+
+    /// The rows of a decode step in which every sequence has a whole draft.
+    pub fn width(self) -> usize {
+        self.sequences * (1 + self.drafts())
+    }
 }
 
 pub trait Backend {
     /// The card's name, or `CPU`.
     fn device_name(&self) -> &str;
 
-    /// Positions of one sequence. There are `context().div_ceil(PAGE)` pages for each sequence.
+    /// Positions of one sequence. The KV cache has [`Capacity::pages`] for it.
     fn context(&self) -> usize;
 
-    /// Whether anything is kept by [`Row::slot`]. That cannot be shared or taken back.
+    /// Whether anything is kept by [`Row::slot`]. That cannot be shared, only copied.
     fn needs_slots(&self) -> bool;
 
-    /// The most rows in one call of `run`. For decode, at least [`Capacity::sequences`].
+    /// The most rows in one call of `run`. For decode, at least [`Capacity::width`].
     fn max_rows(&self, phase: Phase) -> usize;
 
     /// Runs the rows and waits for them. Gives the drawn tokens, if any were asked for.
@@ -84,6 +133,44 @@ pub trait Backend {
 
     /// The logits of the last `run`, one output row after another.
     fn logits(&mut self) -> Result<Vec<f32>>;
+
+    /// Copies all that is kept by slot. The slots differ, and are below [`Capacity::slots`].
+    fn copy_slot(&mut self, from: u32, to: u32) -> Result<()>;
+
+    /// Copies a page in every layer without a window. They differ, and are below [`Capacity::pages`].
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()>;
+
+    /// Undoes the last `count` rows of a slot's last decode step in its recurrent state, without
+    /// reading weights. They must be drafts: not the sequence's first row in that step, and at
+    /// most [`Capacity::drafts`]. Keys and values need no undoing: they are written over.
+    fn take_back(&mut self, _slot: u32, _count: usize) -> Result<()> {
+        Err(unsupported(self.device_name(), "--draft with this model"))
+    }
+
+    /// Adds all that is stored for the sequence that ends with `last`: the logits and the hidden
+    /// row of its `output` row in the last `run`, then each layer's live KV or state. A back end
+    /// that does not cover all its storage must refuse.
+    fn digest(&mut self, _last: &Row, _output: Option<usize>, _: &mut StateDigest) -> Result<()> {
+        Err(unsupported(self.device_name(), "--digest"))
+    }
+}
+
+fn unsupported(device: &str, what: &str) -> Error {
+    Error::Usage(format!(
+        "{device} does not support {what}; use --device cuda or --device cpu"
+    ))
+}
+
+fn not_drafts(count: usize) -> Error {
+    Error::Usage(format!(
+        "{count} rows cannot be taken back: the last step had fewer drafts"
+    ))
+}
+
+/// Each sequence's rows in a decode step of a model with slots, and how many of them are drafts.
+fn runs<'a>(rows: &'a [Row], capacity: Capacity) -> impl Iterator<Item = (&'a [Row<'a>], usize)> {
+    let runs = rows.chunk_by(|a, b| a.slot == b.slot);
+    runs.map(move |run| (run, capacity.drafts().min(run.len() - 1)))
 }
 
 /// Refuses rows that would lead a back end outside its memory.
@@ -92,9 +179,9 @@ fn check_rows(
     most: usize,
     vocabulary: usize,
     context: usize,
-    sequences: usize,
+    capacity: Capacity,
 ) -> Result<()> {
-    let pages = sequences * context.div_ceil(PAGE);
+    let (pages, sequences) = (capacity.pages(context), capacity.sequences);
     let fault = |&Row {
                      token,
                      position,

@@ -93,6 +93,7 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
             context: tests.iter().map(|test| test.context()).max(),
             sequences: tests[0].batch(),
             kv: loader.kv,
+            ..Capacity::default()
         };
         let mut engine = loader.load(model::plan(&checkpoint, &Silent)?, capacity)?;
         for test in tests {

@@ -106,8 +106,8 @@ fn memory(plan: &Plan, args: &InspectArgs) -> Result<Memory> {
     let context = args.ctx.unwrap_or(plan.context);
     let capacity = Capacity {
         context: Some(context),
-        sequences: 1,
         kv: args.kv.into(),
+        ..Capacity::default()
     };
     let footprint = cuda::footprint(plan, capacity)?;
     Ok(Memory {

@@ -137,7 +137,7 @@ impl<'a> Loader<'a> {
             "device: {}, context: {context} tokens{remark}",
             backend.device_name()
         ));
-        Ok(Engine::new(backend, vocabulary, capacity.sequences))
+        Ok(Engine::new(backend, vocabulary, capacity))
     }
 
     /// How fast the GPU reads its memory, in bytes a second. `None` on the CPU.

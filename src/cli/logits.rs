@@ -35,8 +35,8 @@ pub fn logits(session: &Session, args: &LogitsArgs) -> Result<()> {
     let mut out = WholeFile::create(&args.out).map_err(write_error())?;
     let capacity = Capacity {
         context: Some(args.tokens.len()),
-        sequences: 1,
         kv: loader.kv,
+        ..Capacity::default()
     };
     let mut engine = loader.load(plan, capacity)?;
     engine.check(0, &args.tokens)?;

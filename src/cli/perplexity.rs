@@ -129,8 +129,8 @@ impl<'a> Reader<'a> {
     fn new(loader: &Loader, model: Model<'a>, length: usize) -> Result<Self> {
         let capacity = Capacity {
             context: Some(length),
-            sequences: 1,
             kv: loader.kv,
+            ..Capacity::default()
         };
         let engine = loader.load(model.plan, capacity)?;
         Ok(Self {

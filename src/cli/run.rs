@@ -11,8 +11,8 @@ use clap::{Args, ValueEnum};
 use super::console::{print, print_line, print_to_stderr};
 use super::load::{DeviceArgs, positive};
 use super::{MODEL_HELP, Session};
-use crate::backend::{Capacity, Sampling};
-use crate::engine::{Engine, Finish, Generation, Request, Sequence};
+use crate::backend::{Capacity, Draft, Sampling};
+use crate::engine::{Conversation, DraftStatistics, Engine, Finish, Generation, Request};
 use crate::error::{Error, Result};
 use crate::model;
 use crate::report::Report;
@@ -40,6 +40,12 @@ pub struct RunArgs {
     /// Whether a reasoning model thinks before it answers [default: as its template says]
     #[arg(long, value_enum)]
     think: Option<Switch>,
+    /// Verify guessed tokens along with each step; the answer stays the same
+    #[arg(long, value_enum, default_value_t = Draft::None)]
+    draft: Draft,
+    /// After each answer, print the SHA-256 of all that the sequence stores
+    #[arg(long)]
+    digest: bool,
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
@@ -110,9 +116,10 @@ pub fn run(session: &Session, args: &RunArgs) -> Result<()> {
     let chat = chat.transpose()?;
 
     let capacity = Capacity {
-        context: None,
-        sequences: 1,
         kv: loader.kv,
+        captures: usize::from(args.prompt.is_none() && plan.needs_slots()),
+        draft: args.draft,
+        ..Capacity::default()
     };
     let engine = loader.load(plan, capacity)?;
     session.report.note(&describe_sampling(&sampling));
@@ -120,7 +127,8 @@ pub fn run(session: &Session, args: &RunArgs) -> Result<()> {
     session.report.note(&format!("loaded in {load_time:.2} s"));
     let mut speaker = Speaker {
         report: &session.report,
-        sequence: engine.sequence(),
+        conversation: engine.conversation(),
+        digest: args.digest,
         engine,
         text: &text,
         sampling,
@@ -209,7 +217,8 @@ fn read_turn() -> Result<Option<String>> {
 struct Speaker<'a> {
     report: &'a dyn Report,
     engine: Engine,
-    sequence: Sequence,
+    conversation: Conversation,
+    digest: bool,
     text: &'a TextSettings,
     sampling: Sampling,
     limit: Option<usize>,
@@ -231,11 +240,15 @@ impl Speaker<'_> {
             answer += &piece;
             print(piece)
         };
-        let generation = self
-            .engine
-            .generate(&mut self.sequence, &request, self.report, emit)?;
+        let generation =
+            self.engine
+                .generate(&mut self.conversation, &request, self.report, emit)?;
         print_line(stream.finish())?;
         self.report_statistics(request.prompt.len(), &generation);
+        if self.digest {
+            let digest = self.engine.digest(&self.conversation.sequence)?;
+            self.report.note(&format!("state digest: {digest}"));
+        }
         Ok(answer)
     }
 
@@ -255,12 +268,21 @@ impl Speaker<'_> {
             0 => String::new(),
             cached => format!(" ({cached} cached)"),
         };
+        let DraftStatistics { verified, accepted } = generation.drafts;
+        let decoded = generation.decode_steps + accepted;
         self.report.note(&format!(
             "prompt: {prompt_length} tokens{cached}{}; generated: {} tokens{}",
             rate(generation.prefilled, generation.prefill_time),
-            generation.decode_steps + 1,
-            rate(generation.decode_steps, generation.decode_time),
+            decoded + 1,
+            rate(decoded, generation.decode_time),
         ));
+        if verified > 0 {
+            self.report.note(&format!(
+                "drafts: {accepted} of {verified} tokens accepted ({:.0}%), {:.2} tokens a step",
+                100.0 * accepted as f64 / verified as f64,
+                decoded as f64 / generation.decode_steps as f64,
+            ));
+        }
     }
 }
 

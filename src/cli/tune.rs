@@ -8,8 +8,8 @@ use super::console::print_line;
 use super::gpu::{EffortArgs, Gpu};
 use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
+use crate::backend::Capacity;
 use crate::backend::cuda::{CudaBackend, products_of};
-use crate::backend::{Capacity, KvType};
 use crate::codegen::{Generator, Product};
 use crate::device::Card;
 use crate::error::{Error, Result};
@@ -82,8 +82,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
             if let Some(plan) = plan.filter(|_| tuner.has_finals()) {
                 let capacity = Capacity {
                     context: Some(plan.context.min(1024)),
-                    sequences: 1,
-                    kv: KvType::F16,
+                    ..Capacity::default()
                 };
                 CudaBackend::new(gpu.card.clone(), &mut tuner, &plan, capacity)?;
                 print_line("in the model")?;

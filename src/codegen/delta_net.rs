@@ -5,6 +5,9 @@ use serde::Serialize;
 use super::{Generator, Head, Source, context_of};
 use crate::error::{Error, Result};
 
+/// The most rows of a sequence that can be taken back after a step.
+pub const MOST_DRAFTS: usize = 3;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct DeltaNetShape {
     pub key_heads: usize,
@@ -19,6 +22,11 @@ impl DeltaNetShape {
     /// `sizeof(State)`: one value head of one sequence.
     pub fn head_bytes(&self) -> usize {
         4 * self.head_size * (self.head_size + 4 * (self.taps - 1))
+    }
+
+    /// `sizeof(Stash)`: what the drafts of one sequence do to one value head.
+    pub fn stash_bytes(&self) -> usize {
+        MOST_DRAFTS * 36 * self.head_size
     }
 
     fn check(&self) -> Result<()> {
@@ -46,6 +54,8 @@ impl Generator {
         };
         let mut context = context_of(shape)?;
         context.insert("state_bytes", &shape.head_bytes());
+        context.insert("stash_bytes", &shape.stash_bytes());
+        context.insert("most_drafts", &MOST_DRAFTS);
         self.kernel("delta_net.cu.tera", head, context)
     }
 }

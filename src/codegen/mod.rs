@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::spec::{Arch, Specs};
 
 pub use attention::{AttentionShape, GateShape, KvType, PAGE};
-pub use delta_net::DeltaNetShape;
+pub use delta_net::{DeltaNetShape, MOST_DRAFTS};
 pub use layout::{Layout, TILE_ROWS};
 pub use pace::Pace;
 pub use problem::{ExpertShape, MatrixShape, Product, Router, RoutingInput};

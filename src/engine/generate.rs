@@ -2,10 +2,21 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Engine, Sequence};
-use crate::backend::{Output, Sampling};
+use super::{Capture, DraftStatistics, Engine, Sequence, Turn};
+use crate::backend::{Output, PAGE, Sampling};
 use crate::error::{Error, Result};
 use crate::report::Report;
+
+/// A template may end a prompt with a few tokens that the next turn's lacks, such as the opening
+/// of a thought. A chat's capture stays this far before the end.
+const OPENING_TOKENS: usize = 16;
+
+/// One text after another, each of which may start as the last did.
+pub struct Conversation {
+    pub sequence: Sequence,
+    /// Near the end of the last prompt, if the model needs captures and the engine has room.
+    capture: Option<Capture>,
+}
 
 pub struct Request<'a> {
     pub prompt: &'a [u32],
@@ -30,16 +41,49 @@ pub struct Generation {
     pub prefill_time: Duration,
     /// When the prefill gave the first token.
     pub first_token: Instant,
-    /// Each step gave one more token, the stop token included.
+    /// Each step gave one more token, the stop token included, and so did each accepted draft token.
     pub decode_steps: usize,
+    pub drafts: DraftStatistics,
     pub decode_time: Duration,
 }
 
 impl Engine {
+    pub fn conversation(&self) -> Conversation {
+        Conversation {
+            sequence: self.sequence(),
+            capture: None,
+        }
+    }
+
+    /// Returns to the last turn's capture if `prompt` can use it, and prefills up to this turn's.
+    /// Gives the number of tokens that ran.
+    fn move_capture(
+        &mut self,
+        Conversation { sequence, capture }: &mut Conversation,
+        prompt: &[u32],
+        report: &dyn Report,
+    ) -> Result<usize> {
+        self.check(0, prompt)?;
+        if let Some(last) = capture.take().filter(|last| last.serves(prompt)) {
+            *sequence = self.sequence();
+            *sequence = self.restore(&last)?;
+        }
+        let end = prompt.len().saturating_sub(OPENING_TOKENS) / PAGE * PAGE;
+        if end == 0 || !(self.needs_captures() && self.can_capture()) {
+            return Ok(0);
+        }
+        let mut computed = 0;
+        if !(sequence.continues_as(prompt) && sequence.tokens.len() >= end) {
+            computed = (self.prefill(sequence, &prompt[..end], Output::Nothing, report)?).computed;
+        }
+        *capture = Some(self.capture(sequence)?);
+        Ok(computed)
+    }
+
     /// Answers the request, giving `emit` each token as it is drawn, but never a stop token.
     pub fn generate(
         &mut self,
-        sequence: &mut Sequence,
+        conversation: &mut Conversation,
         request: &Request,
         report: &dyn Report,
         mut emit: impl FnMut(u32) -> Result<()>,
@@ -47,31 +91,47 @@ impl Engine {
         let sampling = [request.sampling];
         let output = Output::Tokens(&sampling);
         let start = Instant::now();
+        let before_capture = self.move_capture(conversation, request.prompt, report)?;
+        let sequence = &mut conversation.sequence;
         let prefill = self.prefill(sequence, request.prompt, output, report)?;
         let first_token = Instant::now();
-        let mut drawn = prefill.drawn;
-        let mut decode_steps = 0;
+        let no_token = || Error::Device("the back end drew no token".into());
+        let mut drawn = vec![prefill.drawn.ok_or_else(no_token)?];
+        let (mut decode_steps, mut drafts) = (0, DraftStatistics::default());
+        let mut most = request.limit.unwrap_or(usize::MAX);
         let finish = loop {
-            let token = drawn.ok_or_else(|| Error::Device("the back end drew no token".into()))?;
+            most -= drawn.len();
+            let token = drawn.pop().ok_or_else(no_token)?;
+            drawn.into_iter().try_for_each(&mut emit)?;
             if request.stop_tokens.contains(&token) {
                 break Finish::StopToken;
             }
             emit(token)?;
-            if request.limit == Some(decode_steps + 1) {
+            if most == 0 {
                 break Finish::Limit;
             }
             if sequence.tokens.len() == self.context() {
                 break Finish::ContextFull;
             }
-            drawn = self.decode(&mut [(sequence, &[token])], output)?.pop();
+            let turn = Turn {
+                sequence,
+                token,
+                sampling: request.sampling,
+                most,
+                stop_tokens: request.stop_tokens,
+            };
+            let step = self.step(&mut [turn])?.remove(0);
+            drawn = step.tokens;
             decode_steps += 1;
+            drafts += step.drafts;
         };
         Ok(Generation {
             finish,
-            prefilled: prefill.computed,
+            prefilled: before_capture + prefill.computed,
             prefill_time: first_token - start,
             first_token,
             decode_steps,
+            drafts,
             decode_time: first_token.elapsed(),
         })
     }

@@ -1,26 +1,36 @@
 //! The engine drives a back end: it gives sequences their KV pages and turns their tokens into rows.
 
+mod capture;
+mod drafts;
 mod generate;
 mod pages;
 mod sequence;
+mod speculate;
 
 use std::rc::Rc;
 
-use crate::backend::{Backend, Output, PAGE, Phase, Row};
+use crate::backend::{Backend, Capacity, Output, Phase, Row};
 use crate::error::{Error, Result};
 use crate::report::Report;
 use pages::PageList;
+use sequence::OutputRow;
 
-pub use generate::{Finish, Generation, Request};
+pub use capture::Capture;
+pub use drafts::DraftStatistics;
+pub use generate::{Conversation, Finish, Generation, Request};
 pub use sequence::Sequence;
+pub use speculate::{Drawn, Turn};
 
 pub struct Engine {
     backend: Box<dyn Backend>,
     vocabulary: usize,
     /// Always empty: new sequences reach the pool through it.
     no_pages: PageList,
-    /// A slot is free while no sequence holds a clone of it.
+    capacity: Capacity,
+    /// The sequences' slots, then the captures'.
     slots: Vec<Rc<u32>>,
+    /// How often the back end has run.
+    runs: u64,
 }
 
 /// What a prefill did.
@@ -32,14 +42,15 @@ pub struct Prefill {
 }
 
 impl Engine {
-    /// `sequences` is the number that `backend` was opened for.
-    pub fn new(backend: Box<dyn Backend>, vocabulary: usize, sequences: usize) -> Self {
-        let pages = backend.context().div_ceil(PAGE) * sequences;
+    /// `capacity` is what `backend` was opened for.
+    pub fn new(backend: Box<dyn Backend>, vocabulary: usize, capacity: Capacity) -> Self {
         Self {
+            no_pages: PageList::in_new_pool(capacity.pages(backend.context())),
             backend,
             vocabulary,
-            no_pages: PageList::in_new_pool(pages),
-            slots: (0..sequences as u32).map(Rc::new).collect(),
+            capacity,
+            slots: (0..capacity.slots() as u32).map(Rc::new).collect(),
+            runs: 0,
         }
     }
 
@@ -90,7 +101,8 @@ impl Engine {
             let last = end == prompt.len();
             let output = if last { output } else { Output::Nothing };
             let rows: Vec<Row> = sequence.rows(&prompt[start..end]).collect();
-            drawn = self.backend.run(Phase::Prefill, &rows, output)?;
+            drawn = self.run(Phase::Prefill, &rows, output)?;
+            (sequence.output, sequence.drafts) = (Some(self.output_row(0)), 0);
             sequence.tokens.extend(&prompt[start..end]);
             sequence.prefilled = end;
             report.progress("reading the prompt", (end - kept) as u64, computed as u64);
@@ -116,22 +128,30 @@ impl Engine {
             .iter()
             .flat_map(|(sequence, tokens)| sequence.rows(tokens))
             .collect();
-        let drawn = self.backend.run(Phase::Decode, &rows, output)?;
-        for (sequence, tokens) in batch {
+        let drawn = self.run(Phase::Decode, &rows, output)?;
+        let mut end = 0;
+        for (sequence, tokens) in batch.iter_mut().filter(|(_, tokens)| !tokens.is_empty()) {
+            end += tokens.len();
             sequence.tokens.extend(*tokens);
+            sequence.output = Some(self.output_row(end - 1));
+            sequence.drafts = self.capacity.drafts().min(tokens.len() - 1);
         }
         Ok(drawn)
     }
 
+    fn run(&mut self, phase: Phase, rows: &[Row], output: Output) -> Result<Vec<u32>> {
+        self.runs += 1;
+        self.backend.run(phase, rows, output)
+    }
+
+    fn output_row(&self, row: usize) -> OutputRow {
+        let run = self.runs;
+        OutputRow { run, row }
+    }
+
     fn make_room(&self, sequence: &mut Sequence, positions: usize) -> Result<()> {
         if sequence.slot.is_none() && self.backend.needs_slots() {
-            let free = self.slots.iter().find(|slot| Rc::strong_count(slot) == 1);
-            sequence.slot = Some(free.cloned().ok_or_else(|| {
-                let count = self.slots.len();
-                Error::Device(format!(
-                    "all {count} sequences are in use; run fewer at once"
-                ))
-            })?);
+            sequence.slot = Some(self.sequence_slot()?);
         }
         sequence.pages.grow_to(positions)
     }

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::drafts::Acceptance;
 use super::pages::PageList;
 use crate::backend::{PAGE, Row};
 
@@ -12,6 +13,18 @@ pub struct Sequence {
     pub(super) pages: PageList,
     /// Taken with the first token, if the back end needs slots.
     pub(super) slot: Option<Rc<u32>>,
+    /// Where the logits after the last token are, if they were computed.
+    pub(super) output: Option<OutputRow>,
+    /// How many of the last tokens can still be taken back.
+    pub(super) drafts: usize,
+    pub(super) acceptance: Acceptance,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct OutputRow {
+    /// Counts the engine's runs.
+    pub run: u64,
+    pub row: usize,
 }
 
 impl Sequence {
@@ -21,6 +34,9 @@ impl Sequence {
             prefilled: 0,
             pages,
             slot: None,
+            output: None,
+            drafts: 0,
+            acceptance: Acceptance::default(),
         }
     }
 
@@ -29,7 +45,7 @@ impl Sequence {
     /// That is whole pages of prefilled rows: decoded rows round differently, and reusing them
     /// would make an answer depend on what was cached. The prompt's last token is always left to
     /// run, since its logits are wanted. A sequence with a slot shares nothing: the slot holds only
-    /// its latest state.
+    /// its latest state, and an earlier one takes a [`Capture`](super::Capture).
     pub fn prefix_for(&self, prompt: &[u32]) -> Self {
         let candidates = self.tokens[..self.prefilled].iter().zip(prompt);
         let common = candidates.take_while(|(old, new)| old == new).count();
@@ -40,27 +56,41 @@ impl Sequence {
         Self {
             tokens: prompt[..pages * PAGE].to_vec(),
             prefilled: pages * PAGE,
-            pages: self.pages.share(pages),
-            slot: None,
+            ..Self::empty(self.pages.share(pages))
         }
     }
 
     /// Keeps what `prompt` can use. A slot serves on if `prompt` continues all that it has seen.
     pub(super) fn rewind_for(&mut self, prompt: &[u32]) {
-        let continues = (prompt.split_last()).is_some_and(|(_, it)| it.starts_with(&self.tokens));
-        if !(self.slot.is_some() && continues && self.prefilled == self.tokens.len()) {
+        if !(self.slot.is_some() && self.continues_as(prompt)) {
             *self = self.prefix_for(prompt);
         }
+    }
+
+    /// Whether it is whole pages of prefilled rows, and `prompt` adds to them.
+    pub(super) fn continues_as(&self, prompt: &[u32]) -> bool {
+        let length = self.tokens.len();
+        (self.prefilled == length && length.is_multiple_of(PAGE))
+            && (prompt.len() > length && prompt.starts_with(&self.tokens))
+    }
+
+    pub(super) fn last_row(&self) -> Option<Row<'_>> {
+        let &token = self.tokens.last()?;
+        Some(self.row(token, self.tokens.len() - 1))
     }
 
     /// The rows that would append `tokens`.
     pub(super) fn rows<'a>(&'a self, tokens: &'a [u32]) -> impl Iterator<Item = Row<'a>> {
         let positions = self.tokens.len()..;
-        tokens.iter().zip(positions).map(|(&token, position)| Row {
+        (tokens.iter().zip(positions)).map(|(&token, position)| self.row(token, position))
+    }
+
+    pub(super) fn row(&self, token: u32, position: usize) -> Row<'_> {
+        Row {
             token,
             position,
             pages: self.pages.pages(),
             slot: self.slot.as_deref().copied().unwrap_or(0),
-        })
+        }
     }
 }

@@ -17,6 +17,7 @@ pub struct DeltaNetWeights {
 pub struct DeltaNetOperands {
     /// `count` [`super::DeviceRow`]s, with each sequence's together and in order.
     pub rows: Address,
+    /// With 0, the one row at `rows` only names a slot whose kept drafts are to be applied.
     pub count: usize,
     /// The rows are known to be of one sequence.
     pub one_sequence: bool,
@@ -25,6 +26,8 @@ pub struct DeltaNetOperands {
     pub weights: DeltaNetWeights,
     /// [`DeltaNetShape::head_bytes`] for each value head of each slot.
     pub states: Address,
+    /// [`DeltaNetShape::stash_bytes`] likewise; unused unless rows have drafts.
+    pub stash: Address,
     pub out: Address,
 }
 
@@ -62,6 +65,7 @@ impl DeltaNetKernel {
             ("gain", weights.norm.gain),
             ("epsilon", float(weights.norm.epsilon)),
             ("states", operands.states),
+            ("stashes", operands.stash),
             ("out", operands.out),
         ];
         let first_rows = if operands.one_sequence {

@@ -23,6 +23,10 @@ pub struct DeviceRow {
     pub min_p: f32,
     pub slot: u32,
     pub seed: u64,
+    /// In a sequence's first row: how many drafts of its last step were kept, and how many of its
+    /// rows in this step are drafts.
+    pub kept_drafts: u32,
+    pub drafts: u32,
 }
 
 pub struct EmbedKernel(Kernel);

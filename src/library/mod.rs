@@ -1,6 +1,7 @@
 //! The public kernel library. This file and `operations` are a thin shell over cudarc's types; the
 //! logic is in `workshop` and `operator`, which run on any device.
 
+mod digest;
 mod error;
 mod operations;
 pub(crate) mod operator;
@@ -18,6 +19,7 @@ use crate::kernels::{from_device, to_device};
 use operator::{Span, wrong};
 use workshop::{Matrices, Piece, Workshop};
 
+pub use digest::{StateDigest, StatePart};
 pub use error::{Error, ErrorKind};
 pub use operations::{Indexed, Input, InputRows, Matmul, MoeDown, MoeGateUp, Quantized};
 pub use options::{Batch, Effort, Options};

@@ -1,5 +1,7 @@
 //! What a plan reads for each token, and what it keeps for each sequence.
 
+use std::ops::Range;
+
 use super::{Attention, DeltaNet, Matrix, Op, Plan};
 use crate::codegen::{KvType, PAGE};
 
@@ -32,6 +34,14 @@ impl Plan {
     pub fn kv_bytes(&self, kv: KvType, context: usize, batch: usize) -> usize {
         (self.attentions())
             .map(|it| (it.pages(context, batch)).saturating_mul(PAGE * it.position_bytes(kv)))
+            .fold(0, usize::saturating_add)
+    }
+
+    /// Bytes of KV that a capture copies: its rings, and the page that it ends in.
+    pub fn captured_kv_bytes(&self, kv: KvType, context: usize, batch: usize) -> usize {
+        let pages = |it: &Attention| it.window.map_or(1, |_| it.pages(context, batch));
+        (self.attentions())
+            .map(|it| pages(it).saturating_mul(PAGE * it.position_bytes(kv)))
             .fold(0, usize::saturating_add)
     }
 
@@ -77,6 +87,24 @@ impl Attention {
     pub fn pages(&self, context: usize, batch: usize) -> usize {
         let ring = self.window.map_or(usize::MAX, |window| window + batch - 1);
         context.min(ring).div_ceil(PAGE)
+    }
+
+    /// What a row at `position` sees: the index of each page, and the positions within it.
+    pub fn live_pages(&self, position: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let end = position + 1;
+        let start = end.saturating_sub(self.window.unwrap_or(end));
+        (start / PAGE..end.div_ceil(PAGE)).map(move |index| {
+            let first = index * PAGE;
+            (index, start.saturating_sub(first)..PAGE.min(end - first))
+        })
+    }
+
+    /// The bytes of a cached head, less its padding.
+    pub fn used_bytes(&self, kv: KvType) -> usize {
+        match kv {
+            KvType::F16 => 2 * self.head_size,
+            KvType::Q8 => self.head_size + size_of::<f32>(),
+        }
     }
 
     pub fn position_bytes(&self, kv: KvType) -> usize {

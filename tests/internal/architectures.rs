@@ -228,9 +228,9 @@ fn a_bias_chooses_experts_but_does_not_weigh_them() {
 
 fn capacity(kv: KvType) -> Capacity {
     Capacity {
-        context: None,
         sequences: 2,
         kv,
+        ..Capacity::default()
     }
 }
 
@@ -260,7 +260,11 @@ fn a_window_bounds_the_cache_and_state_does_not_grow() {
 }
 
 fn engine(plan: Plan) -> Engine {
-    Engine::new(Box::new(backend(plan, Activations::F32)), VOCABULARY, 2)
+    Engine::new(
+        Box::new(backend(plan, Activations::F32)),
+        VOCABULARY,
+        capacity(KvType::F16),
+    )
 }
 
 /// How many tokens ran, and the logits.
@@ -274,11 +278,11 @@ fn a_sequence_with_a_slot_is_reused_only_by_a_prompt_that_continues_it() {
     for gguf in [support::qwen35(), support::step35()] {
         let (mut engine, prompt) = (engine(plan_of(&gguf).unwrap()), tokens(300));
         let [mut first, mut second, mut third] = [(); 3].map(|()| engine.sequence());
-        let (_, short) = prefill(&mut engine, &mut first, &prompt[..70]);
+        let (_, short) = prefill(&mut engine, &mut first, &prompt[..64]);
         let (_, long) = prefill(&mut engine, &mut second, &prompt);
-        assert!(prefill(&mut engine, &mut first, &prompt) == (230, long.clone()));
-        assert!(prefill(&mut engine, &mut first, &prompt[..70]) == (70, short));
-        (engine.decode(&mut [(&mut first, &prompt[70..71])], Output::Nothing)).unwrap();
+        assert!(prefill(&mut engine, &mut first, &prompt) == (236, long.clone()));
+        assert!(prefill(&mut engine, &mut first, &prompt[..64]) == (64, short));
+        (engine.decode(&mut [(&mut first, &prompt[64..65])], Output::Nothing)).unwrap();
         assert!(prefill(&mut engine, &mut first, &prompt) == (300, long));
         let refused = engine.prefill(&mut third, &prompt, Output::Logits, &Silent);
         assert_error(refused, "all 2 sequences are in use");

@@ -3,7 +3,7 @@
 use super::model::{GREEDY, backend, largest_gap, logits, plan_of, rows, tokens};
 use super::support::{self, CONTEXT, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend, route, sample};
-use crate::backend::{Backend, Capacity, KvType, Output, Phase, Row, Sampling};
+use crate::backend::{Backend, Capacity, Output, Phase, Row, Sampling};
 use crate::checkpoint::Tensor;
 use crate::model::{Matrix, Op, Plan, Routing, Scoring, Value};
 use crate::spec::Specs;
@@ -104,8 +104,7 @@ fn the_context_is_the_models_own_unless_one_is_given() {
     let context = |context| {
         let capacity = Capacity {
             context,
-            sequences: 1,
-            kv: KvType::F16,
+            ..Capacity::default()
         };
         let plan = plan_of(&support::llama()).unwrap();
         CpuBackend::new(plan, capacity, Activations::F32).map(|backend| backend.context())

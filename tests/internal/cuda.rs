@@ -81,7 +81,7 @@ pub fn capacity_for(prompts: &[usize], steps: usize) -> Capacity {
     Capacity {
         context: Some(prompts.iter().max().unwrap() + steps),
         sequences: prompts.len(),
-        kv: KvType::F16,
+        ..Capacity::default()
     }
 }
 
@@ -220,7 +220,7 @@ fn median_divergence(reference: &[Vec<f32>], other: &[Vec<f32>]) -> f64 {
     all[all.len() / 2]
 }
 
-fn plan_of(rig: &Rig, gguf: &support::Gguf) -> Plan {
+pub fn plan_of(rig: &Rig, gguf: &support::Gguf) -> Plan {
     let file = tempfile::NamedTempFile::new().unwrap();
     gguf.write(file.path());
     let checkpoint =
@@ -395,8 +395,7 @@ fn a_model_too_large_for_the_card_is_refused_with_the_sizes_and_the_context_is_l
             &plan,
             Capacity {
                 context,
-                sequences: 1,
-                kv: KvType::F16,
+                ..Capacity::default()
             },
         )
         .err()
@@ -409,9 +408,7 @@ fn a_model_too_large_for_the_card_is_refused_with_the_sizes_and_the_context_is_l
         &roomy,
         &plan,
         Capacity {
-            context: None,
-            sequences: 1,
-            kv: KvType::F16,
+            ..Capacity::default()
         },
     )
     .unwrap()

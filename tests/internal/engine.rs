@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use crate::backend::{Backend, Output, PAGE, Phase, Row, Sampling};
-use crate::engine::{Engine, Finish, Generation, Request, Sequence};
+use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row, Sampling};
+use crate::engine::{Conversation, Engine, Finish, Generation, Request};
 use crate::error::Result;
 use crate::report::Silent;
 
@@ -79,6 +79,19 @@ impl Backend for Recorder {
     fn logits(&mut self) -> Result<Vec<f32>> {
         Ok(Vec::new())
     }
+
+    fn copy_slot(&mut self, _: u32, _: u32) -> Result<()> {
+        unreachable!("it keeps nothing by slot")
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        for at in 0..PAGE {
+            if let Some(&token) = self.cache.get(&(from, at)) {
+                self.cache.insert((to, at), token);
+            }
+        }
+        Ok(())
+    }
 }
 
 fn engine(context: usize, sequences: usize) -> (Engine, Calls) {
@@ -89,7 +102,11 @@ fn engine(context: usize, sequences: usize) -> (Engine, Calls) {
         cache: HashMap::new(),
         calls: Rc::clone(&calls),
     };
-    let engine = Engine::new(Box::new(recorder), VOCABULARY, sequences);
+    let capacity = Capacity {
+        sequences,
+        ..Capacity::default()
+    };
+    let engine = Engine::new(Box::new(recorder), VOCABULARY, capacity);
     (engine, calls)
 }
 
@@ -108,7 +125,7 @@ fn continuation(prompt: &[u32], count: usize) -> Vec<u32> {
 
 fn generate(
     engine: &mut Engine,
-    sequence: &mut Sequence,
+    conversation: &mut Conversation,
     prompt: &[u32],
     limit: Option<usize>,
     stop_tokens: &[u32],
@@ -120,7 +137,7 @@ fn generate(
         limit,
     };
     let mut tokens = Vec::new();
-    let generation = engine.generate(sequence, &request, &Silent, |token| {
+    let generation = engine.generate(conversation, &request, &Silent, |token| {
         tokens.push(token);
         Ok(())
     })?;
@@ -130,8 +147,8 @@ fn generate(
 #[test]
 fn prompts_prefill_in_chunks_and_answers_decode() {
     let (mut engine, calls) = engine(512, 1);
-    let (mut sequence, prompt) = (engine.sequence(), prompt(257));
-    let (tokens, generation) = generate(&mut engine, &mut sequence, &prompt, Some(3), &[]).unwrap();
+    let (mut chat, prompt) = (engine.conversation(), prompt(257));
+    let (tokens, generation) = generate(&mut engine, &mut chat, &prompt, Some(3), &[]).unwrap();
     assert_eq!(tokens, continuation(&prompt, 3));
     assert_eq!(generation.finish, Finish::Limit);
     let expected = [
@@ -147,10 +164,10 @@ fn prompts_prefill_in_chunks_and_answers_decode() {
 #[test]
 fn a_stop_token_ends_the_answer_and_is_not_emitted() {
     let (mut engine, _) = engine(64, 1);
-    let (mut sequence, prompt) = (engine.sequence(), prompt(5));
+    let (mut chat, prompt) = (engine.conversation(), prompt(5));
     let expected = continuation(&prompt, 4);
     let (tokens, generation) =
-        generate(&mut engine, &mut sequence, &prompt, None, &expected[3..]).unwrap();
+        generate(&mut engine, &mut chat, &prompt, None, &expected[3..]).unwrap();
     assert_eq!(tokens, expected[..3]);
     assert_eq!(generation.finish, Finish::StopToken);
 }
@@ -159,9 +176,8 @@ fn a_stop_token_ends_the_answer_and_is_not_emitted() {
 fn generation_ends_when_the_context_is_full() {
     for (length, count) in [(60, 11), (70, 1)] {
         let (mut engine, _) = engine(70, 1);
-        let (mut sequence, prompt) = (engine.sequence(), prompt(length));
-        let (tokens, generation) =
-            generate(&mut engine, &mut sequence, &prompt, None, &[]).unwrap();
+        let (mut chat, prompt) = (engine.conversation(), prompt(length));
+        let (tokens, generation) = generate(&mut engine, &mut chat, &prompt, None, &[]).unwrap();
         assert_eq!(tokens, continuation(&prompt, count));
         assert_eq!(generation.finish, Finish::ContextFull);
     }
@@ -184,10 +200,9 @@ fn a_later_prompt_keeps_whole_prefilled_pages_of_the_common_prefix() {
         (&[7, 7], 0),
     ];
     let (mut engine, calls) = engine(384, 1);
-    let mut sequence = engine.sequence();
+    let mut chat = engine.conversation();
     for (prompt, kept) in turns {
-        let (tokens, generation) =
-            generate(&mut engine, &mut sequence, prompt, Some(80), &[]).unwrap();
+        let (tokens, generation) = generate(&mut engine, &mut chat, prompt, Some(80), &[]).unwrap();
         assert_eq!(tokens, continuation(prompt, 80));
         assert_eq!(generation.prefilled, prompt.len() - kept);
         let (_, start, rows, _) = calls.take()[0];
@@ -217,9 +232,11 @@ fn sequences_decode_together_across_page_ends() {
 #[test]
 fn a_page_is_free_when_its_last_holder_is_dropped() {
     let (mut engine, _) = engine(128, 1);
-    let (mut first, mut other, prompt) = (engine.sequence(), engine.sequence(), prompt(100));
+    let (mut first, mut other, prompt) =
+        (engine.conversation(), engine.conversation(), prompt(100));
     generate(&mut engine, &mut first, &prompt, Some(1), &[]).unwrap();
-    let mut fork = first.prefix_for(&prompt);
+    let mut fork = engine.conversation();
+    fork.sequence = first.sequence.prefix_for(&prompt);
     drop(first);
 
     let error = generate(&mut engine, &mut other, &[9; 65], Some(1), &[]).unwrap_err();
@@ -235,16 +252,16 @@ fn a_page_is_free_when_its_last_holder_is_dropped() {
 #[test]
 fn bad_prompts_never_reach_the_back_end() {
     let (mut engine, calls) = engine(70, 1);
-    let mut sequence = engine.sequence();
+    let mut chat = engine.conversation();
     for (prompt, expected) in [
         (prompt(71), "71 tokens, but the context holds 70"),
         (vec![1, 1000], "token 1000 is outside"),
         (vec![], "empty"),
     ] {
-        let error = generate(&mut engine, &mut sequence, &prompt, None, &[]).unwrap_err();
+        let error = generate(&mut engine, &mut chat, &prompt, None, &[]).unwrap_err();
         assert!(error.to_string().contains(expected), "{error}");
     }
-    let decoded = engine.decode(&mut [(&mut sequence, &[1000])], Output::Logits);
+    let decoded = engine.decode(&mut [(&mut chat.sequence, &[1000])], Output::Logits);
     assert!(decoded.is_err());
     assert_eq!(calls.take(), []);
 }

@@ -23,6 +23,7 @@ mod spec_catalog;
 mod spec_decode;
 mod spec_format;
 mod spec_variant;
+mod state;
 #[path = "../support/mod.rs"]
 mod support;
 mod text;

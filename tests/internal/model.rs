@@ -35,9 +35,8 @@ pub fn plan_of_folder(folder: &Folder) -> Result<Plan> {
 
 pub fn backend(plan: Plan, activations: Activations) -> CpuBackend {
     let capacity = Capacity {
-        context: None,
         sequences: 2,
-        kv: KvType::F16,
+        ..Capacity::default()
     };
     CpuBackend::new(plan, capacity, activations).unwrap()
 }

@@ -10,6 +10,7 @@ use rayon::prelude::*;
 
 use super::vector::{add_scaled, dot, rms_norm, softmax};
 use crate::backend::{KvType, PAGE, Row};
+use crate::library::{StateDigest, StatePart};
 use crate::model::{Attention, Norm, RopeStyle};
 
 /// One layer's cache.
@@ -45,6 +46,46 @@ impl KvCache {
             self.keys.write(row, &key);
             self.values.write(row, value);
         }
+    }
+
+    pub fn copy_slot(&mut self, from: usize, to: usize) {
+        let ring = self.keys.ring.unwrap_or(0);
+        (0..ring).for_each(|page| self.copy(from * ring + page, to * ring + page));
+    }
+
+    pub fn copy_page(&mut self, from: usize, to: usize) {
+        if self.keys.ring.is_none() {
+            self.copy(from, to);
+        }
+    }
+
+    fn copy(&mut self, from: usize, to: usize) {
+        for Pages { pages, .. } in [&mut self.keys, &mut self.values] {
+            match pages.get(&from).cloned() {
+                Some(page) => pages.insert(to, page),
+                None => pages.remove(&to),
+            };
+        }
+    }
+
+    /// Adds what `last` sees: a part for the keys of each page, and one for its values.
+    pub fn digest(&self, last: &Row, digest: &mut StateDigest) {
+        for (index, live) in self.attention.live_pages(last.position) {
+            for pages in [&self.keys, &self.values] {
+                let (length, used) = (pages.head_length(), self.attention.used_bytes(pages.kv));
+                let page = pages.pages.get(&pages.number(last, index * PAGE));
+                let heads = (page.iter().flat_map(|page| page.chunks(PAGE * length)))
+                    .flat_map(|run| run[live.start * length..live.end * length].chunks(length));
+                let heads: Vec<&[u8]> = heads.map(|it| &bytemuck::cast_slice(it)[..used]).collect();
+                digest.add(StatePart::Kv, Some(&heads.concat()));
+            }
+        }
+    }
+
+    #[cfg(test)]
+    pub fn stored(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        let pages = (self.keys.pages.values_mut()).chain(self.values.pages.values_mut());
+        pages.map(|page| bytemuck::cast_slice_mut(page))
     }
 
     /// The rows must have been appended.

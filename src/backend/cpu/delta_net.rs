@@ -5,13 +5,19 @@ use std::collections::HashMap;
 use rayon::prelude::*;
 
 use super::vector::{add_scaled, dot, rms_norm, sigmoid, silu};
-use crate::backend::Row;
+use crate::backend::{Capacity, Row, not_drafts, runs};
+use crate::error::Result;
+use crate::library::{StateDigest, StatePart};
 use crate::model::DeltaNet;
 
 /// One layer's state, by slot.
 #[derive(Default)]
-pub struct States(HashMap<u32, State>);
+pub struct States {
+    slots: HashMap<u32, State>,
+    drafts: HashMap<u32, Drafts>,
+}
 
+#[derive(Clone)]
 struct State {
     /// The last `taps - 1` inputs of the convolution, oldest first.
     window: Vec<f32>,
@@ -19,25 +25,84 @@ struct State {
     matrices: Vec<f32>,
 }
 
+/// The state before the drafts of a slot's last step, and their inputs.
+struct Drafts {
+    before: State,
+    inputs: Vec<[Vec<f32>; 4]>,
+}
+
 impl States {
-    /// `inputs` are u, z, beta and alpha.
-    pub fn advance(&mut self, net: &DeltaNet, rows: &[Row], inputs: [&[f32]; 4]) -> Vec<f32> {
+    /// `inputs` are u, z, beta and alpha. `capacity` says which rows are drafts.
+    pub fn advance(
+        &mut self,
+        net: &DeltaNet,
+        rows: &[Row],
+        capacity: Capacity,
+        inputs: [&[f32]; 4],
+    ) -> Vec<f32> {
+        let mut inputs = inputs.map(|input| input.chunks(input.len() / rows.len()));
+        let mut next = || (inputs.each_mut()).map(|rows| rows.next().unwrap_or_default());
         let mut out = Vec::new();
-        for (index, row) in rows.iter().enumerate() {
-            if row.position == 0 {
-                self.0.remove(&row.slot);
+        for (run, drafts) in runs(rows, capacity) {
+            let slot = run[0].slot;
+            if run[0].position == 0 {
+                self.slots.remove(&slot);
             }
-            let state = self.0.entry(row.slot).or_insert_with(|| State {
+            self.drafts.remove(&slot);
+            let state = self.slots.entry(slot).or_insert_with(|| State {
                 window: vec![0.0; (net.taps - 1) * net.channels()],
                 matrices: vec![0.0; net.value_heads * net.head_size * net.head_size],
             });
-            let own = inputs.map(|input| {
-                let width = input.len() / rows.len();
-                &input[index * width..][..width]
-            });
-            out.extend(state.step(net, own));
+            for index in 0..run.len() {
+                let own = next();
+                if index + drafts >= run.len() {
+                    let stash = self.drafts.entry(slot).or_insert_with(|| Drafts {
+                        before: state.clone(),
+                        inputs: Vec::new(),
+                    });
+                    stash.inputs.push(own.map(<[f32]>::to_vec));
+                }
+                out.extend(state.step(net, own));
+            }
         }
         out
+    }
+
+    pub fn take_back(&mut self, net: &DeltaNet, slot: u32, count: usize) -> Result<()> {
+        let drafts = self.drafts.get_mut(&slot);
+        let Some(Drafts { before, inputs }) = drafts.filter(|it| count <= it.inputs.len()) else {
+            return Err(not_drafts(count));
+        };
+        inputs.truncate(inputs.len() - count);
+        let mut state = before.clone();
+        for own in inputs {
+            state.step(net, own.each_ref().map(Vec::as_slice));
+        }
+        self.slots.insert(slot, state);
+        Ok(())
+    }
+
+    pub fn copy_slot(&mut self, from: u32, to: u32) {
+        self.drafts.remove(&to);
+        match self.slots.get(&from).cloned() {
+            Some(state) => self.slots.insert(to, state),
+            None => self.slots.remove(&to),
+        };
+    }
+
+    pub fn digest(&self, slot: u32, digest: &mut StateDigest) {
+        let state = self.slots.get(&slot);
+        let window = state.map(|it| bytemuck::cast_slice(&it.window));
+        digest.add(StatePart::Convolution, window);
+        let matrices = state.map(|it| bytemuck::cast_slice(&it.matrices));
+        digest.add(StatePart::Recurrent, matrices);
+    }
+
+    #[cfg(test)]
+    pub fn stored(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        let states = self.slots.values_mut();
+        let parts = states.flat_map(|State { window, matrices }| [window, matrices]);
+        parts.map(|part| bytemuck::cast_slice_mut(part))
     }
 }
 

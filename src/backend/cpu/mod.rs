@@ -16,8 +16,9 @@ use std::fs;
 
 use rayon::prelude::*;
 
-use super::{Backend, Capacity, Output, PAGE, Phase, Row, check_rows};
+use super::{Backend, Capacity, Draft, Output, PAGE, Phase, Row, check_rows};
 use crate::error::{Error, Result};
+use crate::library::{StateDigest, StatePart};
 use crate::model::{Gate, Matrix, Op, Plan, Routing, Value};
 use attention::KvCache;
 use delta_net::States;
@@ -40,20 +41,21 @@ pub struct CpuBackend {
     plan: Plan,
     activations: Activations,
     context: usize,
-    sequences: usize,
+    capacity: Capacity,
     /// For each value, the output of the last operation that reads it.
     last_reader: HashMap<Value, Value>,
     /// By the output of their attention operation.
     caches: HashMap<Value, KvCache>,
     /// By the output of their DeltaNet operation.
     states: HashMap<Value, States>,
+    /// The head's input and output in the last run.
+    hidden: Vec<f32>,
     logits: Vec<f32>,
 }
 
 impl CpuBackend {
     pub fn new(plan: Plan, capacity: Capacity, activations: Activations) -> Result<Self> {
-        let sequences = capacity.sequences;
-        if sequences == 0 || capacity.context == Some(0) {
+        if capacity.sequences == 0 || capacity.context == Some(0) {
             let message = "the context and the number of sequences must be at least 1";
             return Err(Error::Usage(message.into()));
         }
@@ -61,7 +63,7 @@ impl CpuBackend {
         let cache = |op: &Op| match op {
             Op::Attention { attention, out, .. } => Some((
                 *out,
-                KvCache::new(attention, capacity.kv, context, batch_rows(sequences)),
+                KvCache::new(attention, capacity.kv, context, batch_rows(capacity)),
             )),
             _ => None,
         };
@@ -73,17 +75,26 @@ impl CpuBackend {
             plan,
             activations,
             context,
-            sequences,
+            capacity,
             last_reader,
             caches,
             states: HashMap::new(),
+            hidden: Vec::new(),
             logits: Vec::new(),
         })
     }
 
     fn forward(&mut self, phase: Phase, rows: &[Row], wants_logits: bool) -> Vec<f32> {
+        let draft = match phase {
+            Phase::Prefill => Draft::None,
+            Phase::Decode => self.capacity.draft,
+        };
         let mut pass = Pass {
             rows,
+            capacity: Capacity {
+                draft,
+                ..self.capacity
+            },
             activations: self.activations,
             last_reader: &self.last_reader,
             caches: &mut self.caches,
@@ -97,8 +108,19 @@ impl CpuBackend {
         if phase == Phase::Prefill {
             pass.keep_last_row();
         }
+        self.hidden = pass.values[&self.plan.head[0].inputs()[0]].clone();
         pass.run(&self.plan.head);
         pass.values.remove(&self.plan.logits).unwrap_or_default()
+    }
+
+    /// All the memory that holds state or outputs.
+    #[cfg(test)]
+    pub fn stored(&mut self) -> Vec<&mut [u8]> {
+        let outputs = [&mut self.logits, &mut self.hidden].map(|it| bytemuck::cast_slice_mut(it));
+        (outputs.into_iter())
+            .chain(self.caches.values_mut().flat_map(KvCache::stored))
+            .chain(self.states.values_mut().flat_map(States::stored))
+            .collect()
     }
 }
 
@@ -116,13 +138,13 @@ impl Backend for CpuBackend {
     }
 
     fn max_rows(&self, _: Phase) -> usize {
-        batch_rows(self.sequences)
+        batch_rows(self.capacity)
     }
 
     fn run(&mut self, phase: Phase, rows: &[Row], output: Output) -> Result<Vec<u32>> {
         self.logits.clear();
         let (most, vocabulary) = (self.max_rows(phase), self.plan.vocabulary());
-        check_rows(rows, most, vocabulary, self.context, self.sequences)?;
+        check_rows(rows, most, vocabulary, self.context, self.capacity)?;
         let wants_logits = !matches!(output, Output::Nothing);
         // From inside the pool, a parallel loop starts without putting its caller to sleep.
         self.logits = rayon::scope(|_| self.forward(phase, rows, wants_logits));
@@ -139,11 +161,54 @@ impl Backend for CpuBackend {
     fn logits(&mut self) -> Result<Vec<f32>> {
         Ok(self.logits.clone())
     }
+
+    fn copy_slot(&mut self, from: u32, to: u32) -> Result<()> {
+        (self.caches.values_mut()).for_each(|it| it.copy_slot(from as usize, to as usize));
+        (self.states.values_mut()).for_each(|it| it.copy_slot(from, to));
+        Ok(())
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        (self.caches.values_mut()).for_each(|it| it.copy_page(from as usize, to as usize));
+        Ok(())
+    }
+
+    fn take_back(&mut self, slot: u32, count: usize) -> Result<()> {
+        for op in &self.plan.trunk {
+            if let Op::DeltaNet { net, out, .. } = op {
+                let states = self.states.entry(*out).or_default();
+                states.take_back(net, slot, count)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()> {
+        let rows = self.logits.len() / self.plan.vocabulary();
+        let row = output.filter(|&row| row < rows);
+        for (part, values) in [
+            (StatePart::Logits, &self.logits),
+            (StatePart::Hidden, &self.hidden),
+        ] {
+            let own = row.and_then(|row| values.chunks(values.len() / rows).nth(row));
+            to.add(part, own.map(bytemuck::cast_slice));
+        }
+        for out in self.plan.trunk.iter().map(Op::output) {
+            if let Some(cache) = self.caches.get(&out) {
+                cache.digest(last, to);
+            } else if let Some(states) = self.states.get(&out) {
+                states.digest(last.slot, to);
+            }
+        }
+        Ok(())
+    }
 }
 
 /// One batch on its way through the plan.
 struct Pass<'a> {
     rows: &'a [Row<'a>],
+    /// Says which rows are drafts.
+    capacity: Capacity,
     activations: Activations,
     last_reader: &'a HashMap<Value, Value>,
     caches: &'a mut HashMap<Value, KvCache>,
@@ -219,7 +284,7 @@ impl Pass<'_> {
             }
             Op::DeltaNet { inputs, net, out } => {
                 let states = self.states.entry(*out).or_default();
-                states.advance(net, self.rows, inputs.each_ref().map(read))
+                states.advance(net, self.rows, self.capacity, inputs.each_ref().map(read))
             }
             Op::SwiGlu {
                 gate, up, clamp, ..
@@ -275,17 +340,23 @@ fn embed(table: &Matrix, rows: &[Row]) -> Vec<f32> {
     embedded
 }
 
-fn batch_rows(sequences: usize) -> usize {
-    BATCH_ROWS.max(sequences)
+fn batch_rows(capacity: Capacity) -> usize {
+    BATCH_ROWS.max(capacity.width())
 }
 
 /// Full KV caches may take half of the free memory. The mapped weights need the rest.
-fn default_context(plan: &Plan, Capacity { sequences, kv, .. }: Capacity) -> usize {
-    let share = free_memory().map_or(usize::MAX, |free| free / 2 / sequences);
-    let room = share.saturating_sub(plan.state_bytes());
-    let fits =
-        |context| context <= PAGE || plan.kv_bytes(kv, context, batch_rows(sequences)) <= room;
-    plan.longest_context(fits)
+fn default_context(plan: &Plan, capacity: Capacity) -> usize {
+    let (kv, rows) = (capacity.kv, batch_rows(capacity));
+    // A sequence with drafts also keeps its state from before them.
+    let states = capacity.slots() + capacity.sequences * usize::from(capacity.drafts() > 0);
+    let room = free_memory().map_or(usize::MAX, |free| free / 2);
+    let room = room.saturating_sub(states.saturating_mul(plan.state_bytes()));
+    let bytes = |context| {
+        let own = (plan.kv_bytes(kv, context, rows)).saturating_mul(capacity.sequences);
+        let captured = plan.captured_kv_bytes(kv, context, rows);
+        own.saturating_add(captured.saturating_mul(capacity.captures))
+    };
+    plan.longest_context(|context| context <= PAGE || bytes(context) <= room)
 }
 
 /// In bytes, on systems that tell as Linux does.

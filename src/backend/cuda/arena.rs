@@ -18,7 +18,7 @@ impl CudaBackend {
     /// caches, which a sequence never reads before it has written them itself.
     pub(super) fn prepare_arena(&mut self) -> Result<()> {
         let (own_pages, position) = (self.context.div_ceil(PAGE), POSITION.min(self.context - 1));
-        let pages: Vec<u32> = (0..(self.sequences * own_pages) as u32).collect();
+        let pages: Vec<u32> = (0..(self.capacity.sequences * own_pages) as u32).collect();
         let row = |(pages, slot)| Row {
             token: slot % self.vocabulary() as u32,
             position,
@@ -36,13 +36,13 @@ impl Arena for CudaBackend {
     fn install(&mut self, product: &str, kernel: &ProductKernel) -> Result<bool> {
         let mut used = false;
         for (step, own) in self.steps.all.iter().zip(&mut self.programs.decode) {
-            if matches!(step, Step::Product(fused) if fused.product(self.sequences).to_string() == product)
+            if matches!(step, Step::Product(fused) if fused.product(self.capacity.width()).to_string() == product)
             {
                 *own = StepKernel::Product(kernel.clone());
                 used = true;
             }
         }
-        let scratch = kernel.scratch_bytes(self.sequences);
+        let scratch = kernel.scratch_bytes(self.capacity.width());
         if used && scratch > self.memory.staged.bytes {
             self.memory.staged = self.device.allocate(scratch)?;
         }
@@ -50,9 +50,11 @@ impl Arena for CudaBackend {
     }
 
     fn time(&mut self) -> Result<f64> {
-        let graph =
-            self.device
-                .record(&self.launches(Phase::Decode, self.sequences, Reach::Logits)?)?;
+        let graph = self.device.record(&self.launches(
+            Phase::Decode,
+            self.capacity.sequences,
+            Reach::Logits,
+        )?)?;
         let mut times = (0..REPLAYS)
             .map(|_| graph.time())
             .collect::<Result<Vec<_>>>()?;

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::memory::batch_rows;
 use super::program::StepKernel;
 use super::weights::Constants;
 use super::{CudaBackend, Reach};
@@ -137,13 +136,13 @@ impl CudaBackend {
                     scale: attention.scale,
                     norms,
                     cache: self.kept[index],
-                    ring: attention.pages(self.context, batch_rows(self.sequences)),
+                    ring: self.ring(attention),
                     parts: memory.parts.address,
                     out: self.address(*out),
                 })
             }
             (
-                Step::DeltaNet { inputs, out, .. },
+                Step::DeltaNet { inputs, net, out },
                 &Constants::DeltaNet(weights),
                 StepKernel::DeltaNet(kernel),
             ) => Ok(vec![kernel.launch(&DeltaNetOperands {
@@ -153,6 +152,7 @@ impl CudaBackend {
                 inputs: inputs.map(|input| self.address(input)),
                 weights,
                 states: self.kept[index],
+                stash: self.stash(index, net),
                 out: self.address(*out),
             })?]),
             _ => unreachable!("constants and kernels are made step by step"),

@@ -8,12 +8,12 @@ use crate::backend::{Capacity, PAGE};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernels::DeviceRow;
-use crate::model::Plan;
+use crate::model::{DeltaNet, Plan};
 
 /// Left free for modules, graphs, scratch and the upload's staging.
 const RESERVED_BYTES: usize = 384 << 20;
 
-/// Bytes on the device, for all sequences together. The kernels' scratch adds a few megabytes.
+/// Bytes on the device, for all sequences and captures together. The kernels' scratch adds a few megabytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
     pub weights: usize,
@@ -40,24 +40,34 @@ impl Footprint {
 }
 
 /// The most rows of a batch.
-pub fn batch_rows(sequences: usize) -> usize {
-    sequences.max(PREFILL_ROWS)
+pub fn batch_rows(capacity: Capacity) -> usize {
+    capacity.width().max(PREFILL_ROWS)
 }
 
 /// The rows of a batch, then their page tables.
-pub fn row_bytes(sequences: usize, context: usize) -> usize {
-    batch_rows(sequences) * size_of::<DeviceRow>() + 4 * sequences * context.div_ceil(PAGE)
+pub fn row_bytes(capacity: Capacity, context: usize) -> usize {
+    batch_rows(capacity) * size_of::<DeviceRow>() + 4 * capacity.width() * context.div_ceil(PAGE)
 }
 
-/// A step's KV cache or recurrent state, for all sequences.
-pub fn kept_bytes(step: &Step, Capacity { sequences, kv, .. }: Capacity, context: usize) -> usize {
+/// One slot's recurrent state.
+pub fn state_bytes(net: &DeltaNet) -> usize {
+    net.value_heads * delta_net_shape(net).head_bytes()
+}
+
+/// A step's KV cache or recurrent state, for all sequences and captures.
+pub fn kept_bytes(step: &Step, capacity: Capacity, context: usize) -> usize {
     match step {
         Step::Attention { attention, .. } => {
-            let pages = attention.pages(context, batch_rows(sequences));
-            sequences * pages * PAGE * attention.position_bytes(kv)
+            let pages = match attention.window {
+                Some(_) => capacity.slots() * attention.pages(context, batch_rows(capacity)),
+                None => capacity.pages(context),
+            };
+            pages * PAGE * attention.position_bytes(capacity.kv)
         }
         Step::DeltaNet { net, .. } => {
-            sequences * net.value_heads * delta_net_shape(net).head_bytes()
+            let stashes = capacity.sequences * usize::from(capacity.drafts() > 0);
+            capacity.slots() * state_bytes(net)
+                + stashes * net.value_heads * delta_net_shape(net).stash_bytes()
         }
         Step::Embed { .. } | Step::Product(_) => 0,
     }
@@ -74,26 +84,29 @@ pub struct Sizes<'a> {
 
 impl<'a> Sizes<'a> {
     pub fn new(plan: &'a Plan, steps: &Steps, capacity: Capacity) -> Self {
-        let sequences = capacity.sequences;
         Self {
             plan,
             capacity,
-            places: Places::new(steps, batch_rows(sequences), sequences),
+            places: Places::new(steps, batch_rows(capacity), capacity.width()),
             weights: Placement::new(steps, 0, 0).bytes,
             state: steps
                 .all
                 .iter()
+                .filter(|step| !matches!(step, Step::Attention { .. }))
                 .map(|step| kept_bytes(step, capacity, 0))
                 .sum(),
         }
     }
 
     fn footprint(&self, context: usize) -> Footprint {
-        let Capacity { sequences, kv, .. } = self.capacity;
+        let (capacity, rows) = (self.capacity, batch_rows(self.capacity));
+        let own = self.plan.kv_bytes(capacity.kv, context, rows);
+        let captured = self.plan.captured_kv_bytes(capacity.kv, context, rows);
         Footprint {
             weights: self.weights,
-            working: self.places.bytes + row_bytes(sequences, context),
-            kv: (self.plan.kv_bytes(kv, context, batch_rows(sequences))).saturating_mul(sequences),
+            working: self.places.bytes + row_bytes(capacity, context),
+            kv: (own.saturating_mul(capacity.sequences))
+                .saturating_add(captured.saturating_mul(capacity.captures)),
             state: self.state,
         }
     }

@@ -5,18 +5,21 @@ mod arena;
 mod launches;
 mod memory;
 mod program;
+mod state;
 mod values;
 mod weights;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::fuse::Steps;
-use super::{Backend, Capacity, Output, PAGE, Phase, Row, Sampling, check_rows};
+use super::{Backend, Capacity, Output, PAGE, Phase, Row, Sampling, check_rows, not_drafts, runs};
 use crate::codegen::Product;
 use crate::device::{Address, Buffer, Device, Graph};
 use crate::error::Result;
 use crate::kernels::{DeviceRow, SampleKernel, from_device};
+use crate::library::StateDigest;
 use crate::model::{Plan, Value};
 use crate::tune::{Tuner, distinct};
 pub use memory::footprint;
@@ -38,10 +41,13 @@ pub struct CudaBackend {
     kept: Vec<Address>,
     needs_slots: bool,
     context: usize,
-    sequences: usize,
+    capacity: Capacity,
+    /// For each slot, the drafts that were kept and are not yet part of its recurrent state.
+    stashed: Vec<u32>,
     /// Decode steps, by their number of rows and how far they go.
     graphs: HashMap<(usize, Reach), Box<dyn Graph>>,
-    output_rows: usize,
+    /// The rows of the last run that have logits.
+    outputs: Range<usize>,
 }
 
 struct Memory {
@@ -75,8 +81,7 @@ impl CudaBackend {
         plan: &Plan,
         capacity: Capacity,
     ) -> Result<Self> {
-        let (generator, report, sequences) =
-            (tuner.field.generator, tuner.report, capacity.sequences);
+        let (generator, report) = (tuner.field.generator, tuner.report);
         let steps = Steps::new(plan)?;
         let sizes = Sizes::new(plan, &steps, capacity);
         let context = sizes.fit_context(&*device)?;
@@ -99,10 +104,10 @@ impl CudaBackend {
             _weights: weights,
             values: allocate(places.bytes)?,
             kept: allocate(kept_sizes().sum())?,
-            rows: allocate(row_bytes(sequences, context))?,
+            rows: allocate(row_bytes(capacity, context))?,
             staged: allocate(programs.scratch.staged)?,
             parts: allocate(programs.scratch.parts)?,
-            drawn: allocate(4 * sequences)?,
+            drawn: allocate(4 * capacity.width())?,
         };
         device.fill(memory.parts.address, 0xFF, memory.parts.bytes)?;
         let mut next = memory.kept.address;
@@ -113,7 +118,7 @@ impl CudaBackend {
             })
             .collect();
         let mut backend = Self {
-            sampler: SampleKernel::new(&*device, generator, sequences, report)?,
+            sampler: SampleKernel::new(&*device, generator, capacity.width(), report)?,
             device,
             logits: plan.logits,
             steps,
@@ -124,9 +129,10 @@ impl CudaBackend {
             kept,
             needs_slots: plan.needs_slots(),
             context,
-            sequences,
+            capacity,
+            stashed: vec![0; capacity.slots()],
             graphs: HashMap::new(),
-            output_rows: 0,
+            outputs: 0..0,
         };
         if tuner.has_finals() {
             backend.prepare_arena()?;
@@ -144,7 +150,7 @@ impl CudaBackend {
     }
 
     /// Describes `rows` to the kernels. `samplings` belong to the last of them.
-    fn write_rows(&self, phase: Phase, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
+    fn write_rows(&mut self, phase: Phase, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
         let header_words = size_of::<DeviceRow>() / 4 * rows.len();
         let (mut header, mut tables) = (Vec::new(), Vec::<u32>::new());
         for row in rows {
@@ -159,6 +165,15 @@ impl CudaBackend {
             });
             if !shares_table {
                 tables.extend(&row.pages[..=row.position / PAGE]);
+            }
+        }
+        if self.needs_slots && phase == Phase::Decode {
+            let mut first = 0;
+            for (run, drafts) in runs(rows, self.capacity) {
+                let stashed = &mut self.stashed[run[0].slot as usize];
+                header[first].kept_drafts = std::mem::replace(stashed, drafts as u32);
+                header[first].drafts = drafts as u32;
+                first += run.len();
             }
         }
         for (row, sampling) in header.iter_mut().rev().zip(samplings.iter().rev()) {
@@ -195,7 +210,7 @@ impl Backend for CudaBackend {
     fn max_rows(&self, phase: Phase) -> usize {
         match phase {
             Phase::Prefill => PREFILL_ROWS,
-            Phase::Decode => self.sequences,
+            Phase::Decode => self.capacity.width(),
         }
     }
 
@@ -205,18 +220,24 @@ impl Backend for CudaBackend {
             self.max_rows(phase),
             self.vocabulary(),
             self.context,
-            self.sequences,
+            self.capacity,
         )?;
+        for row in rows.iter().filter(|row| row.position == 0) {
+            self.stashed[row.slot as usize] = 0;
+        }
+        if phase == Phase::Prefill {
+            self.settle(rows[0].slot)?;
+        }
         let (reach, samplings) = match output {
             Output::Nothing => (Reach::Trunk, &[][..]),
             Output::Logits => (Reach::Logits, &[][..]),
             Output::Tokens(samplings) => (Reach::Tokens, samplings),
         };
         self.write_rows(phase, rows, samplings)?;
-        self.output_rows = match (reach, phase) {
-            (Reach::Trunk, _) => 0,
-            (_, Phase::Prefill) => 1,
-            (_, Phase::Decode) => rows.len(),
+        self.outputs = match (reach, phase) {
+            (Reach::Trunk, _) => 0..0,
+            (_, Phase::Prefill) => rows.len() - 1..rows.len(),
+            (_, Phase::Decode) => 0..rows.len(),
         };
         if phase == Phase::Prefill {
             self.device
@@ -233,7 +254,7 @@ impl Backend for CudaBackend {
         }
         match reach {
             Reach::Tokens => {
-                from_device(&*self.device, self.memory.drawn.address, self.output_rows)
+                from_device(&*self.device, self.memory.drawn.address, self.outputs.len())
             }
             _ => self.device.wait().map(|()| Vec::new()),
         }
@@ -243,7 +264,25 @@ impl Backend for CudaBackend {
         from_device(
             &*self.device,
             self.address(self.logits),
-            self.output_rows * self.vocabulary(),
+            self.outputs.len() * self.vocabulary(),
         )
+    }
+
+    fn copy_slot(&mut self, from: u32, to: u32) -> Result<()> {
+        self.copy_slots(from, to)
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        self.copy_pages(from, to)
+    }
+
+    fn take_back(&mut self, slot: u32, count: usize) -> Result<()> {
+        let stashed = &mut self.stashed[slot as usize];
+        *stashed = (stashed.checked_sub(count as u32)).ok_or_else(|| not_drafts(count))?;
+        Ok(())
+    }
+
+    fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()> {
+        self.add_to_digest(last, output, to)
     }
 }

@@ -89,7 +89,7 @@ fn attention_shape(attention: &Attention, gate: Option<Gate>, kv: KvType) -> Att
 
 impl Programs {
     pub fn new(tuner: &mut Tuner, steps: &Steps, capacity: Capacity) -> Result<Self> {
-        let sequences = capacity.sequences;
+        let sequences = capacity.width();
         let (device, generator, report) = (tuner.device, tuner.field.generator, tuner.report);
         let mut tuned = tuner.choose(&products(steps, sequences))?.into_iter();
         let mut attentions: HashMap<AttentionShape, Rc<AttentionKernel>> = HashMap::new();

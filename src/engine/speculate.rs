@@ -1,0 +1,138 @@
+//! The step that draws tokens, and verifies drafts on its way.
+//!
+//! A draw depends only on the seed, the position and the logits. A draft token is accepted when it
+//! equals the draw, so the text is the same with and without drafts, whatever the sampling.
+
+use std::iter;
+
+use super::drafts::{DraftStatistics, look_up};
+use super::{Engine, Sequence};
+use crate::backend::{Draft, Output, Sampling};
+use crate::error::{Error, Result};
+
+/// One sequence's part in [`Engine::step`].
+pub struct Turn<'a> {
+    pub sequence: &'a mut Sequence,
+    /// The last token drawn, which the sequence does not hold yet.
+    pub token: u32,
+    pub sampling: Sampling,
+    /// The most tokens to draw; at least 1, which means no draft.
+    pub most: usize,
+    /// Nothing is drawn after one of these.
+    pub stop_tokens: &'a [u32],
+}
+
+/// What a step drew for one sequence.
+#[derive(Debug)]
+pub struct Drawn {
+    /// At least one. The sequence now holds all but the last, which is its next [`Turn::token`].
+    pub tokens: Vec<u32>,
+    /// The row of [`Engine::logits`] that gave the first token. The others' follow it.
+    pub first_row: usize,
+    pub drafts: DraftStatistics,
+}
+
+impl Engine {
+    /// One decode step for up to [`Capacity::sequences`] sequences, each with a draft of the kind
+    /// that [`Capacity::draft`] names and of the length that its acceptance rate warrants.
+    ///
+    /// A scheduler calls it in place of [`Self::decode`], with or without drafts, and passes on
+    /// [`Drawn::tokens`] in order. A sequence whose tokens the caller draws itself, from changed
+    /// logits, takes a [`Turn::most`] of 1. Drafts never pass the context's end, and are left out
+    /// when the pool has no page for them.
+    ///
+    /// [`Capacity::sequences`]: crate::backend::Capacity::sequences
+    /// [`Capacity::draft`]: crate::backend::Capacity::draft
+    pub fn step(&mut self, turns: &mut [Turn]) -> Result<Vec<Drawn>> {
+        for turn in turns.iter_mut() {
+            let held = turn.sequence.tokens.len();
+            self.check(held, &[turn.token])?;
+            self.make_room(turn.sequence, held + 1)?;
+        }
+        let lengths: Vec<usize> = turns.iter_mut().map(|it| self.draft_length(it)).collect();
+        let guesses = self.guess(turns, &lengths)?;
+        let drafts: Vec<&[u32]> = (turns.iter().zip(&guesses).zip(lengths))
+            .map(|((turn, guesses), length)| {
+                let usable = guesses.iter().take(length);
+                &guesses[..usable
+                    .take_while(|it| !turn.stop_tokens.contains(it))
+                    .count()]
+            })
+            .collect();
+        let drawn = self.verify(turns, &drafts)?;
+        for ((turn, guesses), drawn) in turns.iter_mut().zip(&guesses).zip(&drawn) {
+            turn.sequence.acceptance.record(guesses, &drawn.tokens);
+        }
+        Ok(drawn)
+    }
+
+    /// Runs each turn's token and its draft in one step, and takes back what was not accepted.
+    pub fn verify(&mut self, turns: &mut [Turn], drafts: &[&[u32]]) -> Result<Vec<Drawn>> {
+        let (mut batch, mut samplings) = (Vec::new(), Vec::new());
+        let rows: Vec<Vec<u32>> = (turns.iter().zip(drafts))
+            .map(|(turn, draft)| [&[turn.token], *draft].concat())
+            .collect();
+        for (turn, rows) in turns.iter_mut().zip(&rows) {
+            samplings.extend(iter::repeat_n(turn.sampling, rows.len()));
+            batch.push((&mut *turn.sequence, &rows[..]));
+        }
+        let all = self.decode(&mut batch, Output::Tokens(&samplings))?;
+        let (mut results, mut first_row) = (Vec::new(), 0);
+        for (turn, draft) in turns.iter_mut().zip(drafts) {
+            let (drawn, verified) = (&all[first_row..], draft.len());
+            let accepted = draft.iter().zip(drawn).take_while(|(a, b)| a == b).count();
+            self.take_back(turn.sequence, verified - accepted)?;
+            results.push(Drawn {
+                tokens: drawn[..=accepted].to_vec(),
+                first_row,
+                drafts: DraftStatistics { verified, accepted },
+            });
+            first_row += 1 + verified;
+        }
+        Ok(results)
+    }
+
+    /// Leaves `sequence` as if its last [`Self::decode`] had lacked its last `count` tokens. That
+    /// is at most [`Capacity::drafts`](crate::backend::Capacity::drafts), and never all of them.
+    pub fn take_back(&mut self, sequence: &mut Sequence, count: usize) -> Result<()> {
+        if count == 0 {
+            return Ok(());
+        }
+        let Some(drafts) = sequence.drafts.checked_sub(count) else {
+            return Err(Error::Usage(format!(
+                "{count} tokens cannot be taken back: the last step left {} drafts",
+                sequence.drafts
+            )));
+        };
+        if let Some(&slot) = sequence.slot.as_deref() {
+            self.backend.take_back(slot, count)?;
+        }
+        sequence.drafts = drafts;
+        sequence.tokens.truncate(sequence.tokens.len() - count);
+        if let Some(output) = &mut sequence.output {
+            output.row -= count;
+        }
+        Ok(())
+    }
+
+    /// The most draft tokens to verify, for which it finds pages.
+    fn draft_length(&self, turn: &mut Turn) -> usize {
+        let held = turn.sequence.tokens.len() + 1;
+        let length = (turn.sequence.acceptance.length())
+            .min(self.capacity.drafts())
+            .min(turn.most.saturating_sub(1))
+            .min(self.context() - held);
+        (turn.sequence.pages.grow_to(held + length)).map_or(0, |()| length)
+    }
+
+    /// The tokens that are likely to follow each turn's. There may be fewer than `lengths`, or one
+    /// more, which is not verified but tells when drafts would pay again.
+    fn guess(&mut self, turns: &mut [Turn], lengths: &[usize]) -> Result<Vec<Vec<u32>>> {
+        Ok(match self.capacity.draft {
+            Draft::None => vec![Vec::new(); turns.len()],
+            Draft::Ngram => (turns.iter().zip(lengths))
+                .map(|(turn, length)| look_up(&turn.sequence.tokens, turn.token, length + 1))
+                .collect(),
+        })
+    }
+}

@@ -1,0 +1,294 @@
+//! Captures, rollback and the state digest, on the CPU and the CUDA back ends.
+
+use super::cuda::{self, on_both, plan_of};
+use super::rig::Rig;
+use super::support::{self, Gguf, VOCABULARY};
+use crate::backend::cpu::{Activations, CpuBackend};
+use crate::backend::{
+    Backend, Capacity, Draft, KvType, MOST_DRAFTS, Output, PAGE, Phase, Row, Sampling,
+};
+use crate::engine::{Engine, Request, Sequence, Turn};
+use crate::kernels::from_device;
+use crate::library::{StateDigest, StatePart};
+use crate::model::Plan;
+use crate::report::Silent;
+
+pub const GREEDY: Sampling = Sampling {
+    temperature: 0.0,
+    top_k: 0,
+    top_p: 1.0,
+    min_p: 0.0,
+    seed: 0,
+};
+
+/// Two sequences, a capture, and room for drafts.
+pub const CAPACITY: Capacity = Capacity {
+    context: Some(3 * PAGE),
+    sequences: 2,
+    kv: KvType::F16,
+    captures: 1,
+    draft: Draft::Ngram,
+};
+
+/// Dense, recurrent and windowed.
+fn models() -> [Gguf; 3] {
+    [support::llama(), support::qwen35_moe(), support::step35()]
+}
+
+pub fn on_the_cpu(plan: Plan, capacity: Capacity) -> Engine {
+    let backend = CpuBackend::new(plan, capacity, Activations::Int8).unwrap();
+    Engine::new(Box::new(backend), VOCABULARY, capacity)
+}
+
+pub fn on_the_device(rig: &Rig, plan: &Plan, capacity: Capacity) -> Engine {
+    let backend = cuda::open(rig, plan, capacity).unwrap();
+    Engine::new(Box::new(backend), VOCABULARY, capacity)
+}
+
+pub fn tokens(count: usize, seed: u64) -> Vec<u32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| rng.u32(..VOCABULARY as u32)).collect()
+}
+
+pub fn prefilled(engine: &mut Engine, prompt: &[u32]) -> Sequence {
+    let mut sequence = engine.sequence();
+    (engine.prefill(&mut sequence, prompt, Output::Logits, &Silent)).unwrap();
+    sequence
+}
+
+pub fn turn(sequence: &mut Sequence, token: u32) -> Turn<'_> {
+    Turn {
+        sequence,
+        token,
+        sampling: Sampling {
+            temperature: 1.0,
+            ..GREEDY
+        },
+        most: usize::MAX,
+        stop_tokens: &[],
+    }
+}
+
+/// The text from token 1 on, and the digest after each of `steps` plain steps.
+fn plain(engine: &mut Engine, sequence: &mut Sequence, steps: usize) -> (Vec<u32>, Vec<String>) {
+    let (mut text, mut digests) = (vec![1], Vec::new());
+    for step in 0..steps {
+        let drawn = engine.verify(&mut [turn(sequence, text[step])], &[&[]]);
+        text.extend(&drawn.unwrap()[0].tokens);
+        digests.push(engine.digest(sequence).unwrap());
+    }
+    (text, digests)
+}
+
+fn rolls_back_and_restores(mut engine: Engine) {
+    // The first draft crosses the end of a page, and the capture is within one.
+    let mut first = prefilled(&mut engine, &tokens(PAGE - 2, 1));
+    let capture = engine.capture(&first).unwrap();
+    let (text, digests) = plain(&mut engine, &mut first, 13);
+    drop(first);
+
+    // A digest settles a draft, so the runs that take none leave that to the next step.
+    for (accepted, digested) in [([0, 1, 2, 3], true), ([2, 3, 1, 0], false)] {
+        let [mut first, mut second] = [(); 2].map(|()| engine.restore(&capture).unwrap());
+        let mut at = 0;
+        for (step, accepted) in accepted.into_iter().enumerate() {
+            let mut draft = text[at + 1..][..MOST_DRAFTS].to_vec();
+            (draft[accepted..].iter_mut()).for_each(|it| *it = (*it + 1) % VOCABULARY as u32);
+            let mut turns = [turn(&mut second, text[step]), turn(&mut first, text[at])];
+            let drawn = engine.verify(&mut turns, &[&[], &draft]).unwrap();
+            assert_eq!(drawn[1].tokens, text[at + 1..][..=accepted]);
+            at += accepted + 1;
+            if digested || step == 3 {
+                assert_eq!(engine.digest(&first).unwrap(), digests[at - 1]);
+                assert_eq!(engine.digest(&second).unwrap(), digests[step]);
+            }
+        }
+        assert!(engine.take_back(&mut second, 1).is_err());
+    }
+
+    // A capture holds the drafts that were kept just before it.
+    let mut first = engine.restore(&capture).unwrap();
+    drop(capture);
+    let draft = [text[1], text[2], (text[3] + 1) % VOCABULARY as u32];
+    (engine.verify(&mut [turn(&mut first, 1)], &[&draft])).unwrap();
+    let capture = engine.capture(&first).unwrap();
+    let mut second = engine.restore(&capture).unwrap();
+    for sequence in [&mut second, &mut first] {
+        (engine.verify(&mut [turn(sequence, text[3])], &[&[]])).unwrap();
+        assert_eq!(engine.digest(sequence).unwrap(), digests[3]);
+    }
+}
+
+#[test]
+fn forced_drafts_and_captures_leave_the_digest_of_plain_decode_on_the_cpu() {
+    let rig = Rig::emulated();
+    for (gguf, kv) in models().iter().zip([KvType::Q8, KvType::F16, KvType::F16]) {
+        rolls_back_and_restores(on_the_cpu(plan_of(&rig, gguf), Capacity { kv, ..CAPACITY }));
+    }
+}
+
+fn rolls_back_and_restores_on(rig: &Rig) {
+    for (gguf, kv) in models().iter().zip([KvType::Q8, KvType::F16, KvType::F16]) {
+        let capacity = Capacity { kv, ..CAPACITY };
+        rolls_back_and_restores(on_the_device(rig, &plan_of(rig, gguf), capacity));
+    }
+}
+
+/// One sequence fills its only page, so that every stored byte is live.
+const ONE_PAGE: Capacity = Capacity {
+    context: Some(PAGE),
+    sequences: 1,
+    kv: KvType::F16,
+    captures: 0,
+    draft: Draft::None,
+};
+
+/// `flip(backend, part, share)` flips a bit that far through a part, if there is such a part.
+fn every_part_counts<B: Backend>(mut backend: B, flip: impl Fn(&mut B, usize, f64) -> bool) {
+    let row = |(position, token)| Row {
+        token,
+        position,
+        pages: &[0],
+        slot: 0,
+    };
+    let rows: Vec<Row> = tokens(PAGE, 2).into_iter().enumerate().map(row).collect();
+    backend
+        .run(Phase::Decode, &rows[..1], Output::Nothing)
+        .unwrap();
+    backend
+        .run(Phase::Prefill, &rows[1..], Output::Logits)
+        .unwrap();
+    let digest = |backend: &mut B| {
+        let mut digest = StateDigest::new(PAGE);
+        (backend.digest(&rows[PAGE - 1], Some(0), &mut digest)).unwrap();
+        digest.finish()
+    };
+    let (original, mut part) = (digest(&mut backend), 0);
+    while flip(&mut backend, part, 0.0) {
+        flip(&mut backend, part, 0.0);
+        for share in [0.0, 0.31, 0.5, 0.87, 1.0] {
+            flip(&mut backend, part, share);
+            assert_ne!(digest(&mut backend), original, "part {part} at {share}");
+            flip(&mut backend, part, share);
+        }
+        part += 1;
+    }
+    // Logits, the hidden row, and two layers.
+    assert!(part >= 4 && digest(&mut backend) == original);
+}
+
+#[test]
+fn one_flipped_bit_changes_the_digest_on_the_cpu() {
+    for gguf in &models()[..2] {
+        let plan = plan_of(&Rig::emulated(), gguf);
+        let backend = CpuBackend::new(plan, ONE_PAGE, Activations::Int8).unwrap();
+        every_part_counts(backend, |backend, part, share| {
+            let part = backend.stored().into_iter().nth(part);
+            part.map(|it| it[((it.len() - 1) as f64 * share) as usize] ^= 1)
+                .is_some()
+        });
+    }
+}
+
+fn one_flipped_bit_changes_the_digest(rig: &Rig) {
+    for gguf in &models()[..2] {
+        let backend = cuda::open(rig, &plan_of(rig, gguf), ONE_PAGE).unwrap();
+        every_part_counts(backend, |backend, part, share| {
+            let Some(&(address, bytes)) = backend.stored().get(part) else {
+                return false;
+            };
+            let at = address + ((bytes - 1) as f64 * share) as u64;
+            let byte = from_device::<u8>(&*rig.device, at, 1).unwrap()[0];
+            rig.device.write(at, &[byte ^ 1]).unwrap();
+            true
+        });
+    }
+}
+
+#[test]
+fn the_digest_frames_its_parts_as_documented() {
+    let mut digest = StateDigest::new(3);
+    digest.add(StatePart::Logits, None);
+    digest.add(StatePart::Kv, Some(b"ab"));
+    let bytes = b"\x03\0\0\0\0\0\0\0\x01\0\x03\x01\x02\0\0\0\0\0\0\0ab";
+    let expected = <sha2::Sha256 as sha2::Digest>::digest(bytes);
+    assert_eq!(digest.finish(), format!("{expected:x}"));
+}
+
+#[test]
+fn captures_are_limited_and_counted_in_the_memory_plan() {
+    let rig = Rig::emulated();
+    for gguf in &models()[1..] {
+        let plan = plan_of(&rig, gguf);
+        let planned = |captures| {
+            let capacity = Capacity {
+                captures,
+                ..CAPACITY
+            };
+            let footprint = crate::backend::cuda::footprint(&plan, capacity).unwrap();
+            footprint.kv + footprint.state
+        };
+        let backend = cuda::open(&rig, &plan, CAPACITY).unwrap();
+        let allocated: usize = backend.stored().iter().map(|&(_, bytes)| bytes).sum();
+        assert!(allocated == planned(1) && planned(1) > planned(0));
+
+        let mut engine = on_the_cpu(plan, CAPACITY);
+        let sequence = prefilled(&mut engine, &[1, 2]);
+        let held = engine.capture(&sequence).unwrap();
+        let refusal = engine.capture(&sequence).err().unwrap().to_string();
+        assert!(refusal.contains("all 1 captures") && !engine.can_capture());
+        drop(held);
+        assert!(engine.can_capture());
+    }
+}
+
+#[test]
+fn a_chat_with_recurrent_or_windowed_layers_goes_on_from_its_capture() {
+    let (rig, text) = (Rig::emulated(), tokens(400, 3));
+    let capacity = Capacity {
+        context: Some(400),
+        captures: 1,
+        ..Capacity::default()
+    };
+    let answer = |engine: &mut Engine, conversation: &mut _, prompt: &[u32]| {
+        let request = Request {
+            prompt,
+            sampling: GREEDY,
+            stop_tokens: &[],
+            limit: Some(3),
+        };
+        let generation = engine.generate(conversation, &request, &Silent, |_| Ok(()));
+        prompt.len() - generation.unwrap().prefilled
+    };
+    let mut other_ending = text[..340].to_vec();
+    other_ending[195] ^= 1;
+    let turns = [
+        (&text[..150], 0),
+        (&text[..150], 128),
+        (&text[..200], 128),
+        (&other_ending, 128),
+        (&other_ending[..330], 320),
+        (&text[..300], 0),
+    ];
+    for gguf in &models()[1..] {
+        let mut engine = on_the_cpu(plan_of(&rig, gguf), capacity);
+        let mut chat = engine.conversation();
+        for (prompt, cached) in turns {
+            assert_eq!(answer(&mut engine, &mut chat, prompt), cached);
+            let capacity = Capacity {
+                captures: 0,
+                ..capacity
+            };
+            let mut cold = on_the_cpu(plan_of(&rig, gguf), capacity);
+            let mut fresh = cold.conversation();
+            answer(&mut cold, &mut fresh, prompt);
+            let expected = cold.digest(&fresh.sequence).unwrap();
+            assert_eq!(engine.digest(&chat.sequence).unwrap(), expected);
+        }
+    }
+}
+
+on_both! {
+    forced_drafts: rolls_back_and_restores_on();
+    flipped_bits: one_flipped_bit_changes_the_digest();
+}
