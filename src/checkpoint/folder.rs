@@ -9,6 +9,7 @@ use std::sync::Arc;
 use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors};
 
+use super::tensor::Blocks;
 use super::{
     Checkpoint, Metadata, Tensor, Unreadable, bad_file, check_not_placeholder, cut_short, map_file,
     quantized,
@@ -105,6 +106,10 @@ impl Stored {
             dims, map, range, ..
         } = self.clone();
         Ok(Tensor::within(name.to_owned(), format, dims, map, range))
+    }
+
+    pub fn release(&self) {
+        self.map.release(self.range.clone());
     }
 
     /// One row, for a type of one byte.

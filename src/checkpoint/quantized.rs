@@ -254,6 +254,11 @@ struct Nvfp4 {
 }
 
 impl Conversion for Nvfp4 {
+    fn release(&self) {
+        self.codes.release();
+        self.scales.release();
+    }
+
     fn write_row(&self, row: usize, blocks: &mut [u8]) {
         const GROUP_BYTES: usize = NVFP4_GROUP / 2;
         const CODE_BYTES: usize = NVFP4_GROUPS_IN_BLOCK * GROUP_BYTES;
@@ -287,6 +292,10 @@ struct ScaledFp8 {
 }
 
 impl Conversion for ScaledFp8 {
+    fn release(&self) {
+        self.codes.release();
+    }
+
     fn write_row(&self, row: usize, blocks: &mut [u8]) {
         let (k, n) = (self.codes.dims[0], self.codes.dims[1]);
         let scale_row = row / n * n.div_ceil(self.block_rows) + row % n / self.block_rows;

@@ -4,11 +4,32 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
+use memmap2::Mmap;
 use rayon::prelude::*;
 
 use crate::spec::Format;
 
-type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+type Bytes = Arc<dyn Blocks>;
+
+pub(super) trait Blocks: AsRef<[u8]> + Send + Sync {
+    /// See [`Tensor::release`].
+    fn release(&self, _range: Range<usize>) {}
+}
+
+impl Blocks for Vec<u8> {}
+
+#[cfg(not(unix))]
+impl Blocks for Mmap {}
+
+#[cfg(unix)]
+impl Blocks for Mmap {
+    fn release(&self, range: Range<usize>) {
+        let advice = memmap2::UncheckedAdvice::DontNeed;
+        // SAFETY: the map is of a file and is only read, so a page comes back with the same bytes.
+        // Should the system refuse, the pages merely stay.
+        _ = unsafe { self.unchecked_advise_range(advice, range.start, range.len()) };
+    }
+}
 
 #[derive(Clone)]
 enum Storage {
@@ -20,6 +41,9 @@ enum Storage {
 pub(super) trait Conversion: Send + Sync {
     /// Rows are counted through all outer dims.
     fn write_row(&self, row: usize, blocks: &mut [u8]);
+
+    /// See [`Tensor::release`].
+    fn release(&self);
 }
 
 /// A tensor's blocks, as a GGUF holds them. Clones share the bytes.
@@ -117,6 +141,14 @@ impl Tensor {
         let end = start + self.row_bytes();
         assert!(end <= self.range.end, "{} lacks row {row}", self.name);
         self.read(start..end)
+    }
+
+    /// Lets the file's pages leave this process's resident memory, until they are read again.
+    pub fn release(&self) {
+        match &self.storage {
+            Storage::Blocks(bytes) => bytes.release(self.range.clone()),
+            Storage::Converted(conversion) => conversion.release(),
+        }
     }
 
     /// `range` is of whole rows.

@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 
 use super::Session;
 use super::gpu::{Gpu, TuningArgs};
-use crate::backend::cpu::{Activations, CpuBackend};
+use crate::backend::cpu::{self, Activations, CpuBackend};
 use crate::backend::cuda::CudaBackend;
 use crate::backend::{Backend, Capacity, KvType};
 use crate::device::Card;
@@ -32,6 +32,9 @@ pub struct DeviceArgs {
     /// What the KV cache holds; q8 takes about half the memory
     #[arg(long, value_enum, default_value_t = KvFlag::F16)]
     kv: KvFlag,
+    /// Threads for a model on the CPU [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
     #[command(flatten)]
     tuning: TuningArgs,
 }
@@ -85,6 +88,7 @@ pub struct Loader<'a> {
     session: &'a Session,
     device: Device,
     options: TuneOptions,
+    threads: Option<usize>,
     /// Opened on first use, so that a bad model is reported before NVRTC is fetched.
     gpu: OnceCell<Option<Gpu<'a>>>,
     /// The user's choice, which overrides a command's own.
@@ -111,6 +115,7 @@ impl DeviceArgs {
             session,
             device,
             options: self.tuning.resolve(&session.specs)?,
+            threads: self.threads.map(usize::from),
             gpu: OnceCell::new(),
             context: self.ctx,
             kv: self.kv.into(),
@@ -199,6 +204,11 @@ impl<'a> Loader<'a> {
             Device::Cpu(activations) => activations,
             Device::Auto | Device::Cuda => Activations::Int8,
         };
-        Ok(Box::new(CpuBackend::new(plan, capacity, activations)?))
+        let options = cpu::Options {
+            threads: self.threads,
+            ..cpu::Options::new(activations)
+        };
+        let report = &self.session.report;
+        Ok(Box::new(CpuBackend::open(plan, capacity, options, report)?))
     }
 }

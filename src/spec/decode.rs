@@ -1,6 +1,6 @@
 //! Decodes blocks of any format on the CPU.
 //!
-//! The CPU back end does this for every weight of every token. So each stage runs over a batch of
+//! The CPU's reference path does this for every weight of every token. So each stage runs over a batch of
 //! blocks that fits on the stack, which spreads the cost of interpreting the spec and leaves plain
 //! loops over arrays.
 
@@ -110,6 +110,34 @@ impl Format {
         for ((blocks, codes), (scales, offsets)) in batches {
             self.decode_batch(blocks, codes, scales, offsets);
         }
+    }
+
+    /// The codes of [`Self::decode_codes`] alone.
+    pub fn codes(&self, blocks: &[u8], codes: &mut [i8]) {
+        assert_eq!(self.row_bytes(codes.len()), Some(blocks.len()));
+        for (mut batch, codes) in self
+            .batches(blocks)
+            .zip(codes.chunks_mut(self.batch_values()))
+        {
+            batch.codes(codes);
+        }
+    }
+
+    /// For each span, the value of an expression that could be part of the scale or the offset.
+    pub fn evaluate(&self, expression: &Expr, blocks: &[u8], out: &mut [f32]) {
+        assert_eq!(self.row_bytes(out.len() * self.span()), Some(blocks.len()));
+        let spans = out.chunks_mut(self.batch_values() / self.span());
+        for (mut batch, out) in self.batches(blocks).zip(spans) {
+            batch.evaluate(expression, out);
+        }
+    }
+
+    fn batches<'a>(&'a self, blocks: &'a [u8]) -> impl Iterator<Item = Batch<'a>> {
+        (blocks.chunks(self.decoder.batch_blocks * self.block_bytes)).map(|blocks| Batch {
+            format: self,
+            blocks,
+            words: [[0; 8]; _],
+        })
     }
 
     fn batch_values(&self) -> usize {

@@ -52,7 +52,7 @@ fn int8_activations_round_a_little() {
 }
 
 /// Multiplies each token's embedding by `matrix`.
-fn product_plan(table: Tensor, matrix: Tensor) -> Plan {
+pub fn product_plan(table: Tensor, matrix: Tensor) -> Plan {
     let [table, matrix] = [table, matrix].map(|tensor| Matrix { tensor, scale: 1.0 });
     let (input, out) = (Value(0), Value(1));
     Plan {

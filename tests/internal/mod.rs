@@ -3,6 +3,7 @@
 mod architectures;
 mod checkpoint;
 mod cpu;
+mod cpu_speed;
 mod cuda;
 mod device;
 mod emulator;
@@ -19,6 +20,7 @@ mod products;
 mod quantize;
 mod random_specs;
 mod rig;
+mod simd;
 mod spec_catalog;
 mod spec_decode;
 mod spec_format;

@@ -8,10 +8,11 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::ValueTree;
 
+use super::cpu_speed::check_tiles;
 use super::products::{draw_kernels, failures};
 use super::rig::{Rig, runner, shapes_to_draw};
 use super::spec_decode::check_decoding;
-use crate::spec::{Format, Input};
+use crate::spec::{Format, Input, Specs};
 
 #[derive(Clone, Debug)]
 struct Field {
@@ -184,6 +185,16 @@ fn parse(text: &str) -> Arc<Format> {
 fn random_specs_decode_as_a_plain_reading_does() {
     let outcome = runner("decoding", 100).run(&(0..CLASSES).prop_flat_map(specs), |text| {
         check_decoding(&parse(&text));
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn random_specs_keep_their_weights_in_the_cpus_tiles() {
+    let catalog = Specs::load(None).unwrap();
+    let outcome = runner("tiles", 60).run(&(0..CLASSES).prop_flat_map(specs), |text| {
+        check_tiles(&catalog, &parse(&text));
         Ok(())
     });
     outcome.unwrap();

@@ -1,17 +1,22 @@
 //! Causal attention over a paged cache of keys and values.
+//!
+//! A task is the query heads of one KV head, over a stretch of what one row sees. The stretches
+//! depend on the row's position alone.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use half::f16;
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use rayon::prelude::*;
-
-use super::vector::{add_scaled, dot, rms_norm, softmax};
+use super::Cores;
+use super::pages::{Head, Holds, Pages};
+use super::simd::{LANES, Simd};
+use super::vector::{add_scaled, odds, rms_norm};
 use crate::backend::{KvType, PAGE, Row};
 use crate::library::{StateDigest, StatePart};
 use crate::model::{Attention, Norm, RopeStyle};
+
+/// Enough to keep many threads busy on a model with few KV heads.
+const MOST_STRETCHES: usize = 8;
+const SHORTEST_STRETCH: usize = 8 * PAGE;
 
 /// One layer's cache.
 pub struct KvCache {
@@ -21,30 +26,23 @@ pub struct KvCache {
     values: Pages,
 }
 
+/// What a stretch gives to each of its query heads.
+struct Partial {
+    /// The largest score, and the sum of the odds against it.
+    odds: Vec<(f32, f32)>,
+    /// The values, weighed by those odds, in whole tiles.
+    sums: Vec<f32>,
+}
+
 impl KvCache {
     /// A sequence gets up to `batch` rows at a time.
     pub fn new(attention: &Attention, kv: KvType, context: usize, batch: usize) -> Self {
-        let pages = || Pages {
-            kv,
-            head_size: attention.head_size,
-            ring: attention.window.map(|_| attention.pages(context, batch)),
-            pages: HashMap::new(),
-        };
+        let ring = attention.window.map(|_| attention.pages(context, batch));
         Self {
             attention: attention.clone(),
             frequencies: attention.rope.frequencies_for(context).clone(),
-            keys: pages(),
-            values: pages(),
-        }
-    }
-
-    pub fn append(&mut self, rows: &[Row], keys: &[f32], values: &[f32]) {
-        let width = keys.len() / rows.len();
-        let norm = self.attention.head_norms.as_ref().map(|[_, key]| key);
-        for ((row, key), value) in (rows.iter().zip(keys.chunks(width))).zip(values.chunks(width)) {
-            let key = self.norm_and_rotate(key, norm, row.position);
-            self.keys.write(row, &key);
-            self.values.write(row, value);
+            keys: Pages::new(Holds::Keys, kv, attention.head_size, ring),
+            values: Pages::new(Holds::Values, kv, attention.head_size, ring),
         }
     }
 
@@ -72,12 +70,10 @@ impl KvCache {
     pub fn digest(&self, last: &Row, digest: &mut StateDigest) {
         for (index, live) in self.attention.live_pages(last.position) {
             for pages in [&self.keys, &self.values] {
-                let (length, used) = (pages.head_length(), self.attention.used_bytes(pages.kv));
-                let page = pages.pages.get(&pages.number(last, index * PAGE));
-                let heads = (page.iter().flat_map(|page| page.chunks(PAGE * length)))
-                    .flat_map(|run| run[live.start * length..live.end * length].chunks(length));
-                let heads: Vec<&[u8]> = heads.map(|it| &bytemuck::cast_slice(it)[..used]).collect();
-                digest.add(StatePart::Kv, Some(&heads.concat()));
+                let heads = pages.heads(last, index * PAGE);
+                let stored =
+                    heads.flat_map(|head| live.clone().flat_map(move |at| head.stored(at)));
+                digest.add(StatePart::Kv, Some(&Vec::from_iter(stored)));
             }
         }
     }
@@ -85,146 +81,152 @@ impl KvCache {
     #[cfg(test)]
     pub fn stored(&mut self) -> impl Iterator<Item = &mut [u8]> {
         let pages = (self.keys.pages.values_mut()).chain(self.values.pages.values_mut());
-        pages.map(|page| bytemuck::cast_slice_mut(page))
+        pages.map(Vec::as_mut_slice)
     }
 
-    /// The rows must have been appended.
-    pub fn attend(&self, rows: &[Row], queries: &[f32]) -> Vec<f32> {
-        let width = queries.len() / rows.len();
-        let group_width = width / self.attention.kv_heads;
-        let norm = self.attention.head_norms.as_ref().map(|[query, _]| query);
-        let mut attended = vec![0.0; queries.len()];
-        let per_row = (
-            rows,
-            queries.par_chunks(width),
-            attended.par_chunks_mut(width),
-        );
-        per_row.into_par_iter().for_each(|(row, query, out)| {
-            let query = self.norm_and_rotate(query, norm, row.position);
-            let groups = (query.par_chunks(group_width)).zip(out.par_chunks_mut(group_width));
-            groups.enumerate().for_each(|(kv_head, (queries, out))| {
-                self.attend_group(row, kv_head, queries, out);
+    /// Appends the rows' keys and values, and then attends with their queries.
+    pub fn attend(&mut self, cores: &Cores, rows: &[Row], inputs: [&[f32]; 3]) -> Vec<f32> {
+        let [queries, keys, values] = inputs.map(|input| input.chunks(input.len() / rows.len()));
+        let prepared = (cores.pool)
+            .map(rows.iter().zip(queries.zip(keys)), |(row, (query, key))| {
+                self.norm_and_rotate([query, key], row.position)
             });
+        for ((row, [_, key]), value) in rows.iter().zip(&prepared).zip(values) {
+            self.keys.write(row, key);
+            self.values.write(row, value);
+        }
+
+        let kv_heads = self.attention.kv_heads;
+        let width = self.attention.heads / kv_heads * self.attention.head_size;
+        let stretches: Vec<_> = rows.iter().map(|row| self.stretches(row)).collect();
+        let mut partials: Vec<Vec<Option<Partial>>> = (0..rows.len() * kv_heads)
+            .map(|group| stretches[group / kv_heads].iter().map(|_| None).collect())
+            .collect();
+        let mut tasks = Vec::new();
+        for (group, partials) in partials.iter_mut().enumerate() {
+            let places = partials.iter_mut().enumerate();
+            tasks.extend(places.map(|(at, to)| ((group % kv_heads, at, group / kv_heads), to)));
+        }
+        // Rows that read the same pages follow one another, while those are in the cache.
+        tasks.sort_unstable_by_key(|&(key, _)| key);
+        cores.pool.for_each(tasks, |((kv_head, at, row), to)| {
+            let queries = &prepared[row][0][kv_head * width..][..width];
+            let positions = stretches[row][at].clone();
+            *to = Some(self.attend_stretch(cores.simd, &rows[row], kv_head, positions, queries));
+        });
+
+        let mut attended = vec![0.0; inputs[0].len()];
+        let per_row = (partials.chunks(kv_heads)).zip(attended.chunks_mut(kv_heads * width));
+        cores.pool.for_each(per_row, |(groups, out)| {
+            for (partials, out) in groups.iter().zip(out.chunks_mut(width)) {
+                self.combine(partials.iter().flatten(), out);
+            }
         });
         attended
     }
 
-    /// Serves the query heads that share one KV head.
-    fn attend_group(&self, row: &Row, kv_head: usize, queries: &[f32], out: &mut [f32]) {
-        let (head_size, end) = (self.attention.head_size, row.position + 1);
-        let visible = end.saturating_sub(self.attention.window.unwrap_or(end))..end;
-        let mut scores = vec![vec![0.0; visible.len()]; queries.len() / head_size];
-        self.keys.read(row, kv_head, visible.clone(), |at, key| {
-            for (scores, query) in scores.iter_mut().zip(queries.chunks(head_size)) {
-                scores[at] = dot(query, key) * self.attention.scale;
-            }
-        });
-        scores.iter_mut().for_each(|scores| softmax(scores));
-        self.values.read(row, kv_head, visible, |at, value| {
-            for (scores, out) in scores.iter().zip(out.chunks_mut(head_size)) {
-                add_scaled(out, scores[at], value);
-            }
-        });
+    fn stretches(&self, row: &Row) -> Vec<Range<usize>> {
+        let end = row.position + 1;
+        let start = end.saturating_sub(self.attention.window.unwrap_or(end));
+        let length = (end - start).div_ceil(MOST_STRETCHES);
+        cut(start..end, length.next_multiple_of(SHORTEST_STRETCH)).collect()
     }
 
-    /// Prepares all the query heads or all the key heads of one row.
-    fn norm_and_rotate(&self, heads: &[f32], norm: Option<&Norm>, position: usize) -> Vec<f32> {
-        let mut heads = norm.map_or_else(|| heads.to_vec(), |norm| rms_norm(heads, norm));
-        let rope = &self.attention.rope;
-        for (pair, frequency) in self.frequencies.iter().enumerate() {
-            let (sin, cos) = (position as f64 * frequency).sin_cos();
-            let (sin, cos) = (sin as f32 * rope.magnitude, cos as f32 * rope.magnitude);
-            let (first, second) = match rope.style {
-                RopeStyle::Adjacent => (2 * pair, 2 * pair + 1),
-                RopeStyle::Halves => (pair, pair + self.frequencies.len()),
-            };
-            for head in heads.chunks_mut(self.attention.head_size) {
-                let (a, b) = (head[first], head[second]);
-                (head[first], head[second]) = (a * cos - b * sin, a * sin + b * cos);
-            }
-        }
-        heads
-    }
-}
-
-struct Pages {
-    kv: KvType,
-    head_size: usize,
-    /// The pages of each slot, in a layer with a window.
-    ring: Option<usize>,
-    /// By page number, each laid out as `[kv_head][position]` and allocated on first write.
-    pages: HashMap<usize, Vec<u16>>,
-}
-
-impl Pages {
-    fn number(&self, row: &Row, position: usize) -> usize {
-        match self.ring {
-            Some(ring) => row.slot as usize * ring + position / PAGE % ring,
-            None => row.pages[position / PAGE] as usize,
-        }
-    }
-
-    fn write(&mut self, row: &Row, heads: &[f32]) {
-        let (number, length) = (self.number(row, row.position), self.head_length());
-        let page = (self.pages.entry(number))
-            .or_insert_with(|| vec![0; heads.len() / self.head_size * PAGE * length]);
-        for (stored, head) in (page.chunks_mut(PAGE * length)).zip(heads.chunks(self.head_size)) {
-            let stored = &mut stored[row.position % PAGE * length..][..length];
-            encode(self.kv, head, stored);
-        }
-    }
-
-    /// Visits one head at each of `positions`, counted from 0. A page never written reads as zeros.
-    fn read(
+    fn attend_stretch(
         &self,
+        simd: Simd,
         row: &Row,
-        head: usize,
+        kv_head: usize,
         positions: Range<usize>,
-        mut visit: impl FnMut(usize, &[f32]),
-    ) {
-        let (mut widened, length) = (vec![0.0; self.head_size], self.head_length());
-        let mut page = None;
-        for (index, position) in positions.enumerate() {
-            if index == 0 || position % PAGE == 0 {
-                page = self.pages.get(&self.number(row, position));
+        queries: &[f32],
+    ) -> Partial {
+        let queries: Vec<_> = queries.chunks(self.attention.head_size).collect();
+        // Scores come in whole tiles. Those of other positions are never read.
+        let first = positions.start / LANES * LANES;
+        let stride = (positions.end - first).next_multiple_of(LANES);
+        let columns = |positions: &Range<usize>| positions.start - first..positions.end - first;
+        let mut scores = vec![0.0; queries.len() * stride];
+        let visit = |pages: &Pages, visit: &mut dyn FnMut(Head, Range<usize>, Range<usize>)| {
+            for part in cut(positions.clone(), PAGE) {
+                if let Some(head) = pages.heads(row, part.start).nth(kv_head) {
+                    let at = part.start % PAGE;
+                    visit(head, at..at + part.len(), columns(&part));
+                }
             }
-            let start = (head * PAGE + position % PAGE) * length;
-            match page {
-                Some(page) => decode(self.kv, &page[start..][..length], &mut widened),
-                None => widened.fill(0.0),
+        };
+        visit(&self.keys, &mut |head, within, columns| {
+            let sums = &mut scores[columns.start / LANES * LANES..];
+            simd.accumulate(head.tiles(within.clone()), &queries, sums, stride);
+            for scores in scores.chunks_mut(stride) {
+                head.apply_scales(within.start, &mut scores[columns.clone()]);
             }
-            visit(index, &widened);
+        });
+        let scale = self.attention.scale;
+        let odds = (scores.chunks_mut(stride))
+            .map(|scores| simd.exponentiate(&mut scores[columns(&positions)], scale))
+            .collect();
+        let width = self.attention.head_size.next_multiple_of(LANES);
+        let mut sums = vec![0.0; queries.len() * width];
+        visit(&self.values, &mut |head, within, columns| {
+            let weights: Vec<&[f32]> = (scores.chunks_mut(stride))
+                .map(|scores| {
+                    head.apply_scales(within.start, &mut scores[columns.clone()]);
+                    &scores[columns.clone()]
+                })
+                .collect();
+            simd.accumulate(head.tiles(within), &weights, &mut sums, width);
+        });
+        Partial { odds, sums }
+    }
+
+    fn combine<'a>(&self, partials: impl Iterator<Item = &'a Partial> + Clone, out: &mut [f32]) {
+        let size = self.attention.head_size;
+        for (head, out) in out.chunks_mut(size).enumerate() {
+            let each = || partials.clone().map(|it| it.odds[head]);
+            let largest = each().fold(f32::NEG_INFINITY, |most, (own, _)| own.max(most));
+            let total: f32 = each().map(|(own, sum)| odds(own, largest) * sum).sum();
+            for (partial, (own, _)) in partials.clone().zip(each()) {
+                let sums = &partial.sums[head * size.next_multiple_of(LANES)..];
+                add_scaled(out, odds(own, largest) / total, sums);
+            }
         }
     }
 
-    fn head_length(&self) -> usize {
-        self.kv.head_bytes(self.head_size).div_ceil(2)
+    /// Prepares all the query heads and all the key heads of one row.
+    fn norm_and_rotate(&self, [query, key]: [&[f32]; 2], position: usize) -> [Vec<f32>; 2] {
+        let normed = |heads: &[f32], which: usize| {
+            let norm: Option<&Norm> = self.attention.head_norms.as_ref().map(|it| &it[which]);
+            norm.map_or_else(|| heads.to_vec(), |norm| rms_norm(heads, norm))
+        };
+        let mut both = [normed(query, 0), normed(key, 1)];
+        let rope = &self.attention.rope;
+        let turns: Vec<_> = (self.frequencies.iter())
+            .map(|frequency| (position as f64 * frequency).sin_cos())
+            .map(|(sin, cos)| (sin as f32 * rope.magnitude, cos as f32 * rope.magnitude))
+            .collect();
+        let rotate = |a: &mut f32, b: &mut f32, &(sin, cos): &(f32, f32)| {
+            (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+        };
+        for head in (both.iter_mut()).flat_map(|it| it.chunks_mut(self.attention.head_size)) {
+            match rope.style {
+                RopeStyle::Adjacent => {
+                    let pairs = head.as_chunks_mut().0.iter_mut();
+                    (pairs.zip(&turns)).for_each(|([a, b], turn)| rotate(a, b, turn));
+                }
+                RopeStyle::Halves => {
+                    let (firsts, seconds) = head.split_at_mut(turns.len());
+                    let pairs = firsts.iter_mut().zip(seconds);
+                    (pairs.zip(&turns)).for_each(|((a, b), turn)| rotate(a, b, turn));
+                }
+            }
+        }
+        both
     }
 }
 
-fn encode(kv: KvType, head: &[f32], stored: &mut [u16]) {
-    match kv {
-        KvType::F16 => (stored.reinterpret_cast_mut::<f16>()).convert_from_f32_slice(head),
-        KvType::Q8 => {
-            let scale = head.iter().fold(0.0, |most, x| x.abs().max(most)) / 127.0;
-            let (codes, rest) = bytemuck::cast_slice_mut::<_, u8>(stored).split_at_mut(head.len());
-            for (code, x) in codes.iter_mut().zip(head) {
-                *code = (x / scale).round_ties_even() as i8 as u8;
-            }
-            rest[..4].copy_from_slice(&scale.to_ne_bytes());
-        }
-    }
-}
-
-fn decode(kv: KvType, stored: &[u16], head: &mut [f32]) {
-    match kv {
-        KvType::F16 => stored.reinterpret_cast::<f16>().convert_to_f32_slice(head),
-        KvType::Q8 => {
-            let (codes, rest) = bytemuck::cast_slice::<_, u8>(stored).split_at(head.len());
-            let scale: f32 = bytemuck::pod_read_unaligned(&rest[..4]);
-            for (x, &code) in head.iter_mut().zip(codes) {
-                *x = scale * f32::from(code as i8);
-            }
-        }
-    }
+/// `range`, cut at every multiple of `length`.
+fn cut(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
+    let part =
+        move |index: usize| range.start.max(index * length)..range.end.min((index + 1) * length);
+    (range.start / length..range.end.div_ceil(length)).map(part)
 }

@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
-use rayon::prelude::*;
-
+use super::pool::Pool;
 use super::vector::{add_scaled, dot, rms_norm, sigmoid, silu};
 use crate::backend::{Capacity, Row, not_drafts, runs};
 use crate::error::Result;
 use crate::library::{StateDigest, StatePart};
 use crate::model::DeltaNet;
+
+/// Channels of the convolution in one thread's task.
+const TASK_CHANNELS: usize = 512;
 
 /// One layer's state, by slot.
 #[derive(Default)]
@@ -35,6 +37,7 @@ impl States {
     /// `inputs` are u, z, beta and alpha. `capacity` says which rows are drafts.
     pub fn advance(
         &mut self,
+        pool: &Pool,
         net: &DeltaNet,
         rows: &[Row],
         capacity: Capacity,
@@ -62,13 +65,19 @@ impl States {
                     });
                     stash.inputs.push(own.map(<[f32]>::to_vec));
                 }
-                out.extend(state.step(net, own));
+                out.extend(state.step(pool, net, own));
             }
         }
         out
     }
 
-    pub fn take_back(&mut self, net: &DeltaNet, slot: u32, count: usize) -> Result<()> {
+    pub fn take_back(
+        &mut self,
+        pool: &Pool,
+        net: &DeltaNet,
+        slot: u32,
+        count: usize,
+    ) -> Result<()> {
         let drafts = self.drafts.get_mut(&slot);
         let Some(Drafts { before, inputs }) = drafts.filter(|it| count <= it.inputs.len()) else {
             return Err(not_drafts(count));
@@ -76,7 +85,7 @@ impl States {
         inputs.truncate(inputs.len() - count);
         let mut state = before.clone();
         for own in inputs {
-            state.step(net, own.each_ref().map(Vec::as_slice));
+            state.step(pool, net, own.each_ref().map(Vec::as_slice));
         }
         self.slots.insert(slot, state);
         Ok(())
@@ -107,17 +116,17 @@ impl States {
 }
 
 impl State {
-    fn step(&mut self, net: &DeltaNet, [u, z, beta, alpha]: [&[f32]; 4]) -> Vec<f32> {
+    fn step(&mut self, pool: &Pool, net: &DeltaNet, [u, z, beta, alpha]: [&[f32]; 4]) -> Vec<f32> {
         let size = net.head_size;
-        let mut mixed = self.convolve(net, u);
+        let mut mixed = self.convolve(pool, net, u);
         let (directions, values) = mixed.split_at_mut(2 * net.key_heads * size);
         for head in directions.chunks_mut(size) {
             let scale = 1.0 / (dot(head, head) + net.norm.epsilon).sqrt();
             head.iter_mut().for_each(|x| *x *= scale);
         }
         let (queries, keys) = directions.split_at(net.key_heads * size);
-        let heads = (self.matrices.par_chunks_mut(size * size)).zip(values.par_chunks(size));
-        let read = heads.enumerate().flat_map_iter(|(head, (matrix, value))| {
+        let heads = (self.matrices.chunks_mut(size * size)).zip(values.chunks(size));
+        let read = pool.map(heads.enumerate(), |(head, (matrix, value))| {
             let [query, key] = [queries, keys].map(|it| &it[net.key_head(head) * size..][..size]);
             let decay =
                 (net.decay_rates[head] * softplus(alpha[head] + net.alpha_bias[head])).exp();
@@ -128,19 +137,24 @@ impl State {
             for (row, &key) in matrix.chunks_mut(size).zip(key) {
                 add_scaled(row, key, &delta);
             }
-            (recall(matrix, query).into_iter()).map(move |x| x / (size as f32).sqrt())
+            Vec::from_iter((recall(matrix, query).into_iter()).map(|x| x / (size as f32).sqrt()))
         });
-        let normed = rms_norm(&read.collect::<Vec<_>>(), &net.norm);
+        let normed = rms_norm(&read.concat(), &net.norm);
         normed.iter().zip(z).map(|(x, &z)| x * silu(z)).collect()
     }
 
-    fn convolve(&mut self, net: &DeltaNet, input: &[f32]) -> Vec<f32> {
+    fn convolve(&mut self, pool: &Pool, net: &DeltaNet, input: &[f32]) -> Vec<f32> {
         self.window.extend(input);
         let channel = |(channel, taps): (usize, &[f32])| {
             let history = self.window[channel..].iter().step_by(input.len());
             silu(history.zip(taps).map(|(x, tap)| x * tap).sum())
         };
-        let mixed = (net.convolution.chunks(net.taps).enumerate().map(channel)).collect();
+        let mut mixed = vec![0.0; input.len()];
+        let pieces = (mixed.chunks_mut(TASK_CHANNELS)).zip((0..).step_by(TASK_CHANNELS));
+        pool.for_each(pieces, |(mixed, first)| {
+            let channels = net.convolution.chunks(net.taps).enumerate().skip(first);
+            (mixed.iter_mut().zip(channels)).for_each(|(out, it)| *out = channel(it));
+        });
         self.window.drain(..input.len());
         mixed
     }

@@ -1,11 +1,7 @@
-//! Routing and the experts' products. A slot is one choice of an expert by one row; a batch's
-//! slots are grouped by expert, so that each expert's weights are decoded once.
+//! Routing and the experts' products. A slot is one choice of an expert by one row.
 
-use rayon::prelude::*;
-
-use super::Activations;
-use super::matmul::multiply;
-use super::vector::{add_scaled, comparable, sigmoid, softmax, swiglu};
+use super::matmul::Multiplier;
+use super::vector::{add_scaled, comparable, sigmoid, softmax};
 use crate::model::{Experts, Routing, Scoring};
 
 /// Each slot's expert and weight.
@@ -38,54 +34,38 @@ pub fn route(logits: &[f32], routing: &Routing) -> Vec<(usize, f32)> {
 }
 
 pub fn gate_up(
+    multiplier: Multiplier,
     experts: [&Experts; 2],
     clamp: Option<f32>,
     slots: &[(usize, f32)],
     input: &[f32],
-    activations: Activations,
 ) -> Vec<f32> {
-    let [gate, up] = experts.map(|experts| multiply_slots(experts, slots, input, activations));
-    swiglu(&gate, &up, clamp)
+    let [gate, up] = experts.map(|it| multiplier.multiply_slots(&it.0, &choices(slots), input));
+    multiplier.cores.swiglu(&gate, &up, clamp)
 }
 
 pub fn down(
+    multiplier: Multiplier,
     experts: &Experts,
     slots: &[(usize, f32)],
     used: usize,
     input: &[f32],
-    activations: Activations,
 ) -> Vec<f32> {
     let n = experts.0[0].n();
-    let products = multiply_slots(experts, slots, input, activations);
+    let products = multiplier.multiply_slots(&experts.0, &choices(slots), input);
     let mut sums = vec![0.0; slots.len() / used * n];
-    for (slot, (product, &(_, weight))) in products.chunks(n).zip(slots).enumerate() {
-        add_scaled(&mut sums[slot / used * n..][..n], weight, product);
-    }
+    let rows = (sums.chunks_mut(n)).zip(products.chunks(used * n).zip(slots.chunks(used)));
+    multiplier
+        .cores
+        .pool
+        .for_each(rows, |(sum, (products, slots))| {
+            for (product, &(_, weight)) in products.chunks(n).zip(slots) {
+                add_scaled(sum, weight, product);
+            }
+        });
     sums
 }
 
-/// One product for each slot. `input` has a row for each slot, or one for each run of slots.
-fn multiply_slots(
-    Experts(matrices): &Experts,
-    slots: &[(usize, f32)],
-    input: &[f32],
-    activations: Activations,
-) -> Vec<f32> {
-    let (n, k) = (matrices[0].n(), matrices[0].k());
-    let slots_per_row = slots.len() / (input.len() / k);
-    let expert = |slot: &usize| slots[*slot].0;
-    let mut by_expert: Vec<usize> = (0..slots.len()).collect();
-    by_expert.sort_by_key(expert);
-    let grouped: Vec<Vec<f32>> = (by_expert.par_chunk_by(|a, b| expert(a) == expert(b)))
-        .map(|group| {
-            let row = |slot: &usize| &input[slot / slots_per_row * k..][..k];
-            let rows = group.iter().map(row).collect::<Vec<_>>().concat();
-            multiply(&matrices[expert(&group[0])], &rows, activations)
-        })
-        .collect();
-    let mut products = vec![0.0; slots.len() * n];
-    for (slot, product) in (by_expert.iter()).zip(grouped.iter().flat_map(|it| it.chunks(n))) {
-        products[slot * n..][..n].copy_from_slice(product);
-    }
-    products
+fn choices(slots: &[(usize, f32)]) -> Vec<usize> {
+    slots.iter().map(|&(expert, _)| expert).collect()
 }

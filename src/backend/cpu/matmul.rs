@@ -1,155 +1,155 @@
-//! Matrix products. A row of weights is decoded once, and then meets every row of the batch.
+//! Matrix products. A slot is one row of activations meeting one matrix of a stack; slots are
+//! grouped by matrix, so that each piece of the weights is read once for the whole batch.
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
-use super::Activations;
+use super::Cores;
+use super::recipe::Recipe;
+use super::simd::{FloatTiles, GROUP, Group, LANES};
 use super::vector::dot;
+use super::weights::{Tiled, Weights};
 use crate::model::Matrix;
 
-/// Activations that share a scale.
-const GROUP: usize = 32;
-/// Rows of weights in one thread's task.
-const TASK_ROWS: usize = 32;
+/// Tasks for each thread, so that a slow thread holds up little.
+const TASKS_PER_THREAD: usize = 4;
+/// A task's sums for a whole batch stay in the cache.
+const MOST_TASK_TILES: usize = 32;
 
-/// `input` is rows of `k` values; the result has `n` for each of them.
-pub fn multiply(matrix: &Matrix, input: &[f32], activations: Activations) -> Vec<f32> {
-    let (n, k) = (matrix.n(), matrix.k());
-    let format = &matrix.tensor.format;
-    let input = if activations == Activations::Int8 && !format.is_float() {
-        let span = format.span();
-        Input::Quantized(input.chunks(k).map(|row| quantize(row, span)).collect())
-    } else {
-        Input::Floats(input.chunks(k).collect())
-    };
-    let tasks: Vec<Vec<f32>> = ((0..n).into_par_iter().step_by(TASK_ROWS))
-        .map(|first| run_task(matrix, first..n.min(first + TASK_ROWS), &input))
-        .collect();
+#[derive(Clone, Copy)]
+pub struct Multiplier<'a> {
+    pub cores: &'a Cores,
+    pub weights: &'a Weights,
+}
 
-    let batch = tasks[0].len() / n.min(TASK_ROWS);
-    let mut product = Vec::with_capacity(batch * n);
-    for row in 0..batch {
-        for sums in &tasks {
-            product.extend((sums[row..].iter().step_by(batch)).map(|sum| sum * matrix.scale));
-        }
+/// Some rows of one matrix, for all of its slots.
+struct Task<'a> {
+    matrix: usize,
+    rows: Range<usize>,
+    slots: &'a [usize],
+    outputs: Vec<&'a mut [f32]>,
+}
+
+impl Multiplier<'_> {
+    /// `input` is rows of `k` values; the result has `n` for each of them.
+    pub fn multiply(self, matrix: &Matrix, input: &[f32]) -> Vec<f32> {
+        let choices = vec![0; input.len() / matrix.k()];
+        self.multiply_slots(std::slice::from_ref(matrix), &choices, input)
     }
-    product
-}
 
-enum Input<'a> {
-    Floats(Vec<&'a [f32]>),
-    Quantized(Vec<QuantizedRow>),
-}
-
-/// Activations as `scale * code`, cut into the spans over which the weights' scale is constant too.
-struct QuantizedRow {
-    /// They fit in 8 bits, but SIMD multiplies and adds pairs of 16.
-    codes: Vec<i16>,
-    scales: Vec<f32>,
-    /// Of each span's rounded values, to meet the weights' offsets.
-    sums: Vec<f32>,
-}
-
-fn quantize(values: &[f32], span: usize) -> QuantizedRow {
-    let mut row = QuantizedRow {
-        codes: Vec::with_capacity(values.len()),
-        scales: Vec::with_capacity(values.len() / span),
-        sums: Vec::with_capacity(values.len() / span),
-    };
-    for group in values.as_chunks::<GROUP>().0 {
-        let scale = group.iter().fold(0.0, |max, x| x.abs().max(max)) / 127.0;
-        // A group of zeros gives NaN here, which the cast turns into 0.
-        let codes = group.map(|x| i16::from((x / scale).round_ties_even() as i8));
-        for codes in codes.chunks(span) {
-            row.scales.push(scale);
-            row.sums.push(scale * f32::from(codes.iter().sum::<i16>()));
-        }
-        row.codes.extend(codes);
-    }
-    row
-}
-
-fn run_task(matrix: &Matrix, weight_rows: Range<usize>, input: &Input) -> Vec<f32> {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        /// The same arithmetic in the same order, in wider registers.
-        #[target_feature(enable = "avx2")]
-        fn with_avx2(matrix: &Matrix, weight_rows: Range<usize>, input: &Input) -> Vec<f32> {
-            sums(matrix, weight_rows, input)
-        }
-        // SAFETY: the processor has AVX2.
-        return unsafe { with_avx2(matrix, weight_rows, input) };
-    }
-    sums(matrix, weight_rows, input)
-}
-
-/// For each row of weights, its product with each row of the input.
-#[inline(always)]
-fn sums(matrix: &Matrix, weight_rows: Range<usize>, input: &Input) -> Vec<f32> {
-    match input {
-        Input::Floats(rows) => float_sums(matrix, weight_rows, rows),
-        Input::Quantized(rows) => match matrix.tensor.format.span() {
-            4 => integer_sums::<4>(matrix, weight_rows, rows),
-            8 => integer_sums::<8>(matrix, weight_rows, rows),
-            16 => integer_sums::<16>(matrix, weight_rows, rows),
-            _ => integer_sums::<GROUP>(matrix, weight_rows, rows),
-        },
-    }
-}
-
-#[inline(always)]
-fn float_sums(matrix: &Matrix, weight_rows: Range<usize>, rows: &[&[f32]]) -> Vec<f32> {
-    let tensor = &matrix.tensor;
-    let mut sums = Vec::with_capacity(weight_rows.len() * rows.len());
-    let mut weights = vec![0.0; matrix.k()];
-    for weight_row in weight_rows {
-        tensor.format.decode(&tensor.row(weight_row), &mut weights);
-        for row in rows {
-            sums.push(dot(&weights, row));
-        }
-    }
-    sums
-}
-
-#[inline(always)]
-fn integer_sums<const SPAN: usize>(
-    matrix: &Matrix,
-    weight_rows: Range<usize>,
-    rows: &[QuantizedRow],
-) -> Vec<f32> {
-    let tensor = &matrix.tensor;
-    let mut sums = Vec::with_capacity(weight_rows.len() * rows.len());
-    let mut codes = vec![0; matrix.k()];
-    let mut scales = vec![0.0; matrix.k() / SPAN];
-    let mut offsets = scales.clone();
-    for weight_row in weight_rows {
-        (tensor.format).decode_codes(
-            &tensor.row(weight_row),
-            &mut codes,
-            &mut scales,
-            &mut offsets,
-        );
-        for row in rows {
-            let spans = (codes.as_chunks::<SPAN>().0.iter()).zip(row.codes.as_chunks::<SPAN>().0);
-            let mut sum = dot(&offsets, &row.sums);
-            for ((weights, values), (weight_scale, value_scale)) in
-                spans.zip(scales.iter().zip(&row.scales))
-            {
-                sum += weight_scale * value_scale * integer_dot(weights, values) as f32;
+    /// One product for each slot, with the matrix of its choice. `input` has a row for each slot,
+    /// or one for each run of slots.
+    pub fn multiply_slots(self, matrices: &[Matrix], choices: &[usize], input: &[f32]) -> Vec<f32> {
+        let (n, k) = (matrices[0].n(), matrices[0].k());
+        let slots_per_row = choices.len() / (input.len() / k);
+        let tiled = self.weights.find(matrices);
+        let groups = match tiled.map(|it| it.recipe) {
+            Some(Recipe::Quantized { .. }) => self.quantize(input),
+            _ => Vec::new(),
+        };
+        let mut by_matrix: Vec<usize> = (0..choices.len()).collect();
+        by_matrix.sort_by_key(|&slot| choices[slot]);
+        let mut products = vec![0.0; choices.len() * n];
+        let tasks = self.tasks(choices, &by_matrix, &mut products);
+        self.cores.pool.for_each(tasks, |task| {
+            let matrix = &matrices[task.matrix];
+            let starts = task.slots.iter().map(|slot| slot / slots_per_row * k);
+            let sums = match tiled {
+                Some(tiled) => self.tiled_sums(tiled, &task, k, starts, (input, &groups)),
+                None => {
+                    let inputs: Vec<_> = starts.map(|start| &input[start..][..k]).collect();
+                    plain_sums(matrix, task.rows, &inputs)
+                }
+            };
+            let rows = sums.chunks(sums.len() / task.slots.len());
+            for (output, sums) in task.outputs.into_iter().zip(rows) {
+                (output.iter_mut().zip(sums)).for_each(|(out, sum)| *out = sum * matrix.scale);
             }
-            sums.push(sum);
+        });
+        products
+    }
+
+    fn quantize(self, input: &[f32]) -> Vec<Group> {
+        let Cores { pool, simd } = self.cores;
+        let mut groups = vec![Group::default(); input.len() / GROUP];
+        let pieces = (input.chunks(Cores::PIECE)).zip(groups.chunks_mut(Cores::PIECE / GROUP));
+        pool.for_each(pieces, |(values, groups)| simd.quantize(values, groups));
+        groups
+    }
+
+    fn tasks<'a>(
+        self,
+        choices: &[usize],
+        by_matrix: &'a [usize],
+        products: &'a mut [f32],
+    ) -> Vec<Task<'a>> {
+        let n = products.len() / choices.len();
+        let runs = || by_matrix.chunk_by(|&a, &b| choices[a] == choices[b]);
+        let tiles = runs().count() * n.div_ceil(LANES);
+        let task_tiles = tiles.div_ceil(TASKS_PER_THREAD * self.cores.pool.threads());
+        let task_rows = task_tiles.min(MOST_TASK_TILES) * LANES;
+        let mut pieces: Vec<_> = (products.chunks_mut(n))
+            .map(|product| product.chunks_mut(task_rows))
+            .collect();
+        let mut tasks = Vec::new();
+        for slots in runs() {
+            for first in (0..n).step_by(task_rows) {
+                let mut outputs = Vec::with_capacity(slots.len());
+                outputs.extend(slots.iter().filter_map(|&slot| pieces[slot].next()));
+                tasks.push(Task {
+                    matrix: choices[slots[0]],
+                    rows: first..n.min(first + task_rows),
+                    slots,
+                    outputs,
+                });
+            }
+        }
+        tasks
+    }
+
+    /// For each slot, a sum for every row of the task's tiles. `starts` are the slots' first values.
+    fn tiled_sums(
+        self,
+        tiled: Tiled,
+        task: &Task,
+        k: usize,
+        starts: impl Iterator<Item = usize>,
+        (floats, groups): (&[f32], &[Group]),
+    ) -> Vec<f32> {
+        let (simd, width) = (self.cores.simd, task.rows.len().next_multiple_of(LANES));
+        let bytes = &*tiled.tiles(task.matrix, task.rows.clone());
+        let mut sums = vec![0.0; task.slots.len() * width];
+        match *tiled.recipe {
+            Recipe::Quantized { ref packing, .. } => {
+                let input = |start| &groups[start / GROUP..][..k / GROUP];
+                let inputs: Vec<_> = starts.map(input).collect();
+                simd.multiply(packing, bytes, &inputs, &mut sums);
+            }
+            Recipe::Floats(element) => {
+                let tiles = FloatTiles {
+                    bytes,
+                    element,
+                    count: width / LANES,
+                    tile_bytes: tiled.recipe.tile_bytes(k),
+                    steps: k,
+                };
+                let inputs: Vec<_> = starts.map(|start| &floats[start..][..k]).collect();
+                simd.accumulate(tiles, &inputs, &mut sums, width);
+            }
+        }
+        sums
+    }
+}
+
+/// The reference: each row of weights is decoded from the file, and then meets every input.
+fn plain_sums(matrix: &Matrix, rows: Range<usize>, inputs: &[&[f32]]) -> Vec<f32> {
+    let tensor = &matrix.tensor;
+    let mut sums = vec![0.0; inputs.len() * rows.len()];
+    let mut weights = vec![0.0; matrix.k()];
+    for (column, row) in rows.clone().enumerate() {
+        tensor.format.decode(&tensor.row(row), &mut weights);
+        for (sum, input) in sums[column..].iter_mut().step_by(rows.len()).zip(inputs) {
+            *sum = dot(&weights, input);
         }
     }
     sums
-}
-
-#[inline(always)]
-fn integer_dot<const SPAN: usize>(weights: &[i8; SPAN], values: &[i16; SPAN]) -> i32 {
-    let mut sum = 0i32;
-    for index in 0..SPAN {
-        // It cannot wrap. Saying so keeps overflow checks out of the loop in debug builds.
-        sum = sum.wrapping_add(i32::from(weights[index]) * i32::from(values[index]));
-    }
-    sum
 }

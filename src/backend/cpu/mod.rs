@@ -1,45 +1,46 @@
-//! Executes a plan on the CPU's threads, one operation after another, straight from the mapped
-//! file. It is the reference for the other back ends.
+//! Executes a plan on the CPU's threads, one operation after another. With `f32` activations it
+//! decodes straight from the mapped file, and is the reference for the other back ends.
 //!
 //! A value is its rows, one after another. No sum's order depends on the batch or on the threads,
 //! so a row's result is always the same to the bit.
 
 mod attention;
+mod cores;
 mod delta_net;
 mod experts;
 mod matmul;
+mod options;
+mod pages;
+pub mod pool;
+pub mod recipe;
 mod sampling;
+pub mod simd;
 mod vector;
+mod weights;
 
 use std::collections::HashMap;
-use std::fs;
-
-use rayon::prelude::*;
 
 use super::{Backend, Capacity, Draft, Output, PAGE, Phase, Row, check_rows};
 use crate::error::{Error, Result};
 use crate::library::{StateDigest, StatePart};
 use crate::model::{Gate, Matrix, Op, Plan, Routing, Value};
+use crate::report::Report;
 use attention::KvCache;
+use cores::Cores;
 use delta_net::States;
 pub use experts::route;
+use matmul::Multiplier;
+pub use options::{Activations, Options};
 pub use sampling::sample;
+use weights::Weights;
 
-/// Enough rows that decoding the weights is a small part of a batch's cost.
+/// Enough rows that reading the weights is a small part of a batch's cost.
 const BATCH_ROWS: usize = 128;
-
-/// What quantized weights are multiplied with. Float weights always take `f32`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activations {
-    /// Rounded to 8 bits, with an `f32` scale for each 32 values.
-    Int8,
-    /// Not rounded: the exact reference.
-    F32,
-}
 
 pub struct CpuBackend {
     plan: Plan,
-    activations: Activations,
+    cores: Cores,
+    weights: Weights,
     context: usize,
     capacity: Capacity,
     /// For each value, the output of the last operation that reads it.
@@ -54,11 +55,37 @@ pub struct CpuBackend {
 }
 
 impl CpuBackend {
+    #[cfg(test)]
     pub fn new(plan: Plan, capacity: Capacity, activations: Activations) -> Result<Self> {
+        Self::open(
+            plan,
+            capacity,
+            Options::new(activations),
+            &crate::report::Silent,
+        )
+    }
+
+    pub fn open(
+        plan: Plan,
+        capacity: Capacity,
+        options: Options,
+        report: &dyn Report,
+    ) -> Result<Self> {
         if capacity.sequences == 0 || capacity.context == Some(0) {
             let message = "the context and the number of sequences must be at least 1";
             return Err(Error::Usage(message.into()));
         }
+        let cores = Cores::new(options.threads, options.simd)?;
+        let weights = match options.activations {
+            Activations::Int8 => {
+                let ops = plan.trunk.iter().chain(&plan.head);
+                Weights::new(ops, options.weight_bytes, &cores.pool, report)?
+            }
+            Activations::F32 => Weights::default(),
+        };
+        let (threads, set) = (cores.pool.threads(), cores.simd.name());
+        let plural = if threads == 1 { "" } else { "s" };
+        report.note(&format!("running {set} on {threads} thread{plural}"));
         let context = (capacity.context).unwrap_or_else(|| default_context(&plan, capacity));
         let cache = |op: &Op| match op {
             Op::Attention { attention, out, .. } => Some((
@@ -73,7 +100,8 @@ impl CpuBackend {
             .collect();
         Ok(Self {
             plan,
-            activations,
+            cores,
+            weights,
             context,
             capacity,
             last_reader,
@@ -95,7 +123,10 @@ impl CpuBackend {
                 draft,
                 ..self.capacity
             },
-            activations: self.activations,
+            multiplier: Multiplier {
+                cores: &self.cores,
+                weights: &self.weights,
+            },
             last_reader: &self.last_reader,
             caches: &mut self.caches,
             states: &mut self.states,
@@ -146,16 +177,16 @@ impl Backend for CpuBackend {
         let (most, vocabulary) = (self.max_rows(phase), self.plan.vocabulary());
         check_rows(rows, most, vocabulary, self.context, self.capacity)?;
         let wants_logits = !matches!(output, Output::Nothing);
-        // From inside the pool, a parallel loop starts without putting its caller to sleep.
-        self.logits = rayon::scope(|_| self.forward(phase, rows, wants_logits));
+        self.logits = self.forward(phase, rows, wants_logits);
         let Output::Tokens(samplings) = output else {
             return Ok(Vec::new());
         };
-        let logits = self.logits.par_chunks(self.plan.vocabulary());
+        let logits = self.logits.chunks(self.plan.vocabulary());
         let output_rows = &rows[rows.len() - logits.len()..];
-        Ok((logits.zip(samplings).zip(output_rows))
-            .map(|((logits, sampling), row)| sample(logits, sampling, row.position))
-            .collect())
+        let draws = logits.zip(samplings).zip(output_rows);
+        Ok((self.cores.pool).map(draws, |((logits, sampling), row)| {
+            sample(logits, sampling, row.position)
+        }))
     }
 
     fn logits(&mut self) -> Result<Vec<f32>> {
@@ -177,7 +208,7 @@ impl Backend for CpuBackend {
         for op in &self.plan.trunk {
             if let Op::DeltaNet { net, out, .. } = op {
                 let states = self.states.entry(*out).or_default();
-                states.take_back(net, slot, count)?;
+                states.take_back(&self.cores.pool, net, slot, count)?;
             }
         }
         Ok(())
@@ -209,7 +240,7 @@ struct Pass<'a> {
     rows: &'a [Row<'a>],
     /// Says which rows are drafts.
     capacity: Capacity,
-    activations: Activations,
+    multiplier: Multiplier<'a>,
     last_reader: &'a HashMap<Value, Value>,
     caches: &'a mut HashMap<Value, KvCache>,
     states: &'a mut HashMap<Value, States>,
@@ -235,12 +266,15 @@ impl Pass<'_> {
     }
 
     fn compute(&mut self, op: &Op) -> Vec<f32> {
+        let cores = self.multiplier.cores;
         let read = |value: &Value| self.values[value].as_slice();
         let routes = |routing: &Routing| -> Vec<_> {
             let logits = read(&routing.logits);
-            (logits.chunks(logits.len() / self.rows.len()))
-                .flat_map(|logits| route(logits, routing))
-                .collect()
+            let rows = logits.chunks(logits.len() / self.rows.len());
+            cores
+                .pool
+                .map(rows, |logits| route(logits, routing))
+                .concat()
         };
         match op {
             Op::Embed { table, .. } => embed(table, self.rows),
@@ -251,7 +285,7 @@ impl Pass<'_> {
                 bias,
                 ..
             } => {
-                let mut product = matmul::multiply(matrix, read(input), self.activations);
+                let mut product = self.multiplier.multiply(matrix, read(input));
                 let biases = bias.iter().flat_map(|bias| bias.iter().cycle());
                 product.iter_mut().zip(biases).for_each(|(x, b)| *x += b);
                 product
@@ -268,27 +302,35 @@ impl Pass<'_> {
                     .caches
                     .get_mut(out)
                     .expect("each attention has a cache");
-                cache.append(self.rows, read(key), read(value));
+                let mut attend = |queries: &[f32]| {
+                    cache.attend(cores, self.rows, [queries, read(key), read(value)])
+                };
                 let alternate = |first: usize| {
                     let heads = read(query).chunks(attention.head_size);
                     heads.skip(first).step_by(2).collect::<Vec<_>>().concat()
                 };
                 let (queries, gates) = match gate {
-                    None => return cache.attend(self.rows, read(query)),
+                    None => return attend(read(query)),
                     Some(Gate::InQuery) => (alternate(0), alternate(1)),
                     Some(Gate::PerHead(gates)) => (read(query).to_vec(), read(gates).to_vec()),
                 };
-                let mut attended = cache.attend(self.rows, &queries);
+                let mut attended = attend(&queries);
                 vector::apply_gates(&mut attended, &gates);
                 attended
             }
             Op::DeltaNet { inputs, net, out } => {
                 let states = self.states.entry(*out).or_default();
-                states.advance(net, self.rows, self.capacity, inputs.each_ref().map(read))
+                states.advance(
+                    &cores.pool,
+                    net,
+                    self.rows,
+                    self.capacity,
+                    inputs.each_ref().map(read),
+                )
             }
             Op::SwiGlu {
                 gate, up, clamp, ..
-            } => vector::swiglu(read(gate), read(up), *clamp),
+            } => cores.swiglu(read(gate), read(up), *clamp),
             Op::ExpertGateUp {
                 input,
                 routing,
@@ -297,11 +339,11 @@ impl Pass<'_> {
                 clamp,
                 ..
             } => experts::gate_up(
+                self.multiplier,
                 [gate, up],
                 *clamp,
                 &routes(routing),
                 read(input),
-                self.activations,
             ),
             Op::ExpertDown {
                 input,
@@ -310,7 +352,7 @@ impl Pass<'_> {
                 ..
             } => {
                 let slots = routes(routing);
-                experts::down(down, &slots, routing.used, read(input), self.activations)
+                experts::down(self.multiplier, down, &slots, routing.used, read(input))
             }
             Op::Add {
                 base,
@@ -344,12 +386,12 @@ fn batch_rows(capacity: Capacity) -> usize {
     BATCH_ROWS.max(capacity.width())
 }
 
-/// Full KV caches may take half of the free memory. The mapped weights need the rest.
+/// Full KV caches may take half of the free memory. Weights that stay in the file need the rest.
 fn default_context(plan: &Plan, capacity: Capacity) -> usize {
     let (kv, rows) = (capacity.kv, batch_rows(capacity));
     // A sequence with drafts also keeps its state from before them.
     let states = capacity.slots() + capacity.sequences * usize::from(capacity.drafts() > 0);
-    let room = free_memory().map_or(usize::MAX, |free| free / 2);
+    let room = options::free_memory().map_or(usize::MAX, |free| free / 2);
     let room = room.saturating_sub(states.saturating_mul(plan.state_bytes()));
     let bytes = |context| {
         let own = (plan.kv_bytes(kv, context, rows)).saturating_mul(capacity.sequences);
@@ -357,12 +399,4 @@ fn default_context(plan: &Plan, capacity: Capacity) -> usize {
         own.saturating_add(captured.saturating_mul(capacity.captures))
     };
     plan.longest_context(|context| context <= PAGE || bytes(context) <= room)
-}
-
-/// In bytes, on systems that tell as Linux does.
-fn free_memory() -> Option<usize> {
-    let table = fs::read_to_string("/proc/meminfo").ok()?;
-    let (_, rest) = table.split_once("MemAvailable:")?;
-    let kibibytes: usize = rest.split_whitespace().next()?.parse().ok()?;
-    kibibytes.checked_mul(1024)
 }

@@ -5,7 +5,6 @@ use crate::model::Norm;
 /// Independent partial sums: the compiler may not reorder one sum of floats by itself.
 const LANES: usize = 16;
 
-#[inline(always)]
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     let (a_chunks, a_rest) = a.as_chunks::<LANES>();
     let (b_chunks, b_rest) = b.as_chunks::<LANES>();
@@ -41,14 +40,6 @@ pub fn sigmoid(x: f32) -> f32 {
 
 pub fn silu(x: f32) -> f32 {
     x / (1.0 + (-x).exp())
-}
-
-pub fn swiglu(gate: &[f32], up: &[f32], clamp: Option<f32>) -> Vec<f32> {
-    let limit = clamp.unwrap_or(f32::INFINITY);
-    let activate = |(&gate, up): (_, &f32)| {
-        silu(gate).clamp(f32::NEG_INFINITY, limit) * up.clamp(-limit, limit)
-    };
-    gate.iter().zip(up).map(activate).collect()
 }
 
 /// Multiplies each of as many equal runs as there are gates by its gate's sigmoid.
