@@ -2,12 +2,14 @@
 //! projections of one input share a launch, and SwiGLU and residuals become epilogues.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::codegen::{ExpertShape, MOST_SLOTS, MatrixShape, Product, Router, RoutingInput};
 use crate::error::{Error, Result};
 use crate::model::{
-    Attention, DeltaNet, Experts, Gate, Matrix, Norm, Op, Plan, Routing, Scoring, Value,
+    Attention, DeltaNet, Experts, Gate, Handover, Join, Matrix, Norm, Op, Plan, Routing, Scoring,
+    Value,
 };
 use crate::spec::Operation;
 
@@ -26,6 +28,11 @@ pub enum Step {
     DeltaNet {
         inputs: [Value; 4],
         net: DeltaNet,
+        out: Value,
+    },
+    Handover {
+        handover: Handover,
+        join: Option<Join>,
         out: Value,
     },
 }
@@ -115,6 +122,7 @@ impl Step {
                 .chain(gate.and_then(Gate::value))
                 .collect(),
             Self::DeltaNet { inputs, .. } => inputs.to_vec(),
+            Self::Handover { handover, join, .. } => handover.inputs(join.as_ref()),
             Self::Product(fused) => {
                 let logits = fused.routing.as_ref().map(|it| it.logits);
                 let (base, gate) = fused.residual.map(|it| (it.base, it.gate)).unzip();
@@ -128,9 +136,10 @@ impl Step {
 
     pub fn outputs(&self) -> &[Value] {
         match self {
-            Self::Embed { out, .. } | Self::Attention { out, .. } | Self::DeltaNet { out, .. } => {
-                std::slice::from_ref(out)
-            }
+            Self::Embed { out, .. }
+            | Self::Attention { out, .. }
+            | Self::DeltaNet { out, .. }
+            | Self::Handover { out, .. } => std::slice::from_ref(out),
             Self::Product(fused) => &fused.outputs,
         }
     }
@@ -138,19 +147,40 @@ impl Step {
 
 /// A plan after fusion.
 pub struct Steps {
+    /// The trunk, all that keeps the draft blocks up to date, the head, and the rest of each block.
     pub all: Vec<Step>,
     /// The index of the head's first step.
     pub head: usize,
     /// The length of each value, which a shared expert's slot adds to.
     pub widths: Vec<usize>,
+    pub drafts: Vec<DraftSteps>,
+}
+
+/// The steps of a [`DraftBlock`](crate::model::DraftBlock).
+pub struct DraftSteps {
+    pub fill: Range<usize>,
+    pub rest: Range<usize>,
+    pub logits: Value,
 }
 
 impl Steps {
     pub fn new(plan: &Plan) -> Result<Self> {
         let mut widths = plan.widths.clone();
-        let mut all = adopt_shared_experts(fuse(&plan.trunk)?, &mut widths);
-        let head = all.len();
-        all.extend(fuse(&plan.head)?);
+        let (mut all, mut drafts) = (Vec::new(), Vec::new());
+        let mut add = |ops: &[Op]| -> Result<Range<usize>> {
+            let start = all.len();
+            all.extend(adopt_shared_experts(fuse(ops)?, &mut widths));
+            Ok(start..all.len())
+        };
+        add(&plan.trunk)?;
+        let blocks = &plan.drafter.blocks;
+        let fills: Vec<_> = blocks.iter().map(|block| add(&block.fill)).collect();
+        add(&plan.drafter.remember)?;
+        let head = add(&plan.head)?.start;
+        for (block, fill) in blocks.iter().zip(fills) {
+            let (fill, rest, logits) = (fill?, add(&block.rest)?, block.logits);
+            drafts.push(DraftSteps { fill, rest, logits });
+        }
         let mut written = HashSet::new();
         for step in &all {
             if !step.inputs().iter().all(|input| written.contains(input)) {
@@ -158,7 +188,17 @@ impl Steps {
             }
             written.extend(step.outputs().iter().copied());
         }
-        Ok(Self { all, head, widths })
+        Ok(Self {
+            all,
+            head,
+            widths,
+            drafts,
+        })
+    }
+
+    /// The index after the head's last step.
+    pub fn head_end(&self) -> usize {
+        (self.drafts.first()).map_or(self.all.len(), |it| it.rest.start)
     }
 }
 
@@ -194,6 +234,15 @@ fn fuse(ops: &[Op]) -> Result<Vec<Step>> {
         };
         match op {
             Op::DeltaNet { inputs, net, out } => steps.push(Step::DeltaNet { inputs, net, out }),
+            Op::Handover {
+                handover,
+                join,
+                out,
+            } => steps.push(Step::Handover {
+                handover,
+                join,
+                out,
+            }),
             Op::Embed { table, out } => steps.push(Step::Embed { table, out }),
             Op::RmsNorm { input, norm, out } => {
                 norms.insert(out, (input, norm));

@@ -65,6 +65,8 @@ pub enum Draft {
     None,
     /// What followed the last few tokens earlier in the text
     Ngram,
+    /// What the model's own MTP blocks predict
+    Mtp,
 }
 
 /// How much a back end must hold.
@@ -147,6 +149,18 @@ pub trait Backend {
         Err(unsupported(self.device_name(), "--draft with this model"))
     }
 
+    /// The plan's blocks that draft tokens. Every `run` keeps their KV caches up to date.
+    fn draft_blocks(&self) -> usize {
+        0
+    }
+
+    /// Draws the token after each row, as a draft block predicts it; [`Self::logits`] then gives
+    /// the block's. A sequence has one row: in step 0 the token that it will decode next, and in
+    /// each further step the one just drawn. Nothing that a `run` reads changes.
+    fn draft(&mut self, _step: usize, _rows: &[Row], _: &[Sampling]) -> Result<Vec<u32>> {
+        Err(unsupported(self.device_name(), "--draft mtp"))
+    }
+
     /// Adds all that is stored for the sequence that ends with `last`: the logits and the hidden
     /// row of its `output` row in the last `run`, then each layer's live KV or state. A back end
     /// that does not cover all its storage must refuse.
@@ -159,6 +173,17 @@ fn unsupported(device: &str, what: &str) -> Error {
     Error::Usage(format!(
         "{device} does not support {what}; use --device cuda or --device cpu"
     ))
+}
+
+/// A single draft block serves every step. Of several, each serves one.
+fn serving_block(step: usize, blocks: usize) -> Result<usize> {
+    match blocks {
+        1 => Ok(0),
+        _ if step < blocks => Ok(step),
+        _ => Err(Error::Usage(format!(
+            "the model has no MTP block for draft step {step}"
+        ))),
+    }
 }
 
 fn not_drafts(count: usize) -> Error {

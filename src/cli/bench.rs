@@ -13,8 +13,8 @@ use super::console::print_line;
 use super::load::DeviceArgs;
 use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
-use crate::backend::Capacity;
 use crate::backend::cuda::products_of;
+use crate::backend::{Capacity, Draft};
 use crate::error::{Error, Result};
 use crate::model;
 use crate::report::{Report, Silent};
@@ -26,7 +26,7 @@ pub struct BenchArgs {
     /// Time single operations on the GPU, not a model [default shapes: targets]
     #[arg(long, conflicts_with_all = ["model", "tests", "ctx", "kv"])]
     ops: bool,
-    /// `ppN` or `tgN [depth=D] [batch=B]`; may be repeated [default: the six standard tests]
+    /// `ppN` or `tgN [depth=D] [batch=B] [verify=V | draft=MODE]`; may be repeated [default: the six standard tests]
     #[arg(long = "test", value_name = "T")]
     tests: Vec<Test>,
     /// Print each result as a line of JSON
@@ -87,15 +87,18 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
         (plan.kv_bytes_read(loader.kv, positions as usize) + 2 * plan.state_bytes()) as f64
     };
 
-    // A back end picks its kernels for its number of sequences, so each batch size gets its own.
+    // A back end picks its kernels for its number of sequences, so each batch size gets its own,
+    // and so does each kind of draft.
     for tests in group_by_batch(tests) {
         let capacity = Capacity {
             context: tests.iter().map(|test| test.context()).max(),
             sequences: tests[0].batch(),
             kv: loader.kv,
+            draft: tests[0].draft(),
             ..Capacity::default()
         };
-        let mut engine = loader.load(model::plan(&checkpoint, &Silent)?, capacity)?;
+        let survey = model::Survey::new(&checkpoint, capacity.draft == Draft::Mtp);
+        let mut engine = loader.load(survey.into_plan(&Silent)?, capacity)?;
         for test in tests {
             let rate = test.measure(&mut engine, &session.report)?;
             let traffic = test
@@ -164,7 +167,10 @@ fn check_fit(tests: &[Test], context: Option<usize>) -> Result<()> {
 fn group_by_batch(tests: Vec<Test>) -> Vec<Vec<Test>> {
     let mut groups: Vec<Vec<Test>> = Vec::new();
     for test in tests {
-        match groups.iter_mut().find(|g| g[0].batch() == test.batch()) {
+        match groups
+            .iter_mut()
+            .find(|g| (g[0].batch(), g[0].draft()) == (test.batch(), test.draft()))
+        {
             Some(group) => group.push(test),
             None => groups.push(vec![test]),
         }

@@ -8,9 +8,11 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
+use clap::ValueEnum;
+
 use super::load::positive;
-use crate::backend::Output;
-use crate::engine::{Engine, Sequence};
+use crate::backend::{Draft, MOST_DRAFTS, Output, Sampling};
+use crate::engine::{DraftStatistics, Engine, Sequence, Turn};
 use crate::error::{Error, Result};
 use crate::report::{Report, Silent};
 
@@ -21,6 +23,35 @@ const WARM_UP_STEPS: usize = 8;
 const CHEAP_PREFILL: usize = 2048;
 /// Over all sequences. No device caches more, and the random tokens alone could exhaust memory.
 const MOST_POSITIONS: usize = 1 << 26;
+/// Text of so few different tokens always holds a match for prompt lookup.
+const REPEATING_TOKENS: u32 = 2;
+
+const GREEDY: Sampling = Sampling {
+    temperature: 0.0,
+    top_k: 0,
+    top_p: 1.0,
+    min_p: 0.0,
+    seed: 0,
+};
+
+/// What a decode step does for each sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Plain,
+    /// `verify=V`: V rows, of which 0 to V - 1 are taken back in turn.
+    Verify(usize),
+    /// `draft=MODE`: a step of generation. Its draw is thrown away, so that drafts keep missing.
+    Drafted(Draft),
+}
+
+impl Step {
+    fn rows(self) -> usize {
+        match self {
+            Self::Verify(rows) => rows,
+            Self::Plain | Self::Drafted(_) => 1,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Test {
@@ -31,6 +62,7 @@ pub enum Test {
         steps: usize,
         depth: usize,
         batch: usize,
+        step: Step,
     },
 }
 
@@ -49,6 +81,22 @@ impl Test {
             steps: 128,
             depth,
             batch,
+            step: Step::Plain,
+        }
+    }
+
+    /// What the engine must be opened for.
+    pub fn draft(self) -> Draft {
+        match self {
+            Self::Decode {
+                step: Step::Verify(_),
+                ..
+            } => Draft::Ngram,
+            Self::Decode {
+                step: Step::Drafted(draft),
+                ..
+            } => draft,
+            _ => Draft::None,
         }
     }
 
@@ -63,7 +111,9 @@ impl Test {
     pub fn context(self) -> usize {
         match self {
             Self::Prefill { tokens } => tokens,
-            Self::Decode { steps, depth, .. } => depth + WARM_UP_STEPS + steps,
+            Self::Decode {
+                steps, depth, step, ..
+            } => depth + WARM_UP_STEPS + steps * step.rows(),
         }
     }
 
@@ -71,7 +121,10 @@ impl Test {
     pub fn mean_positions(self) -> Option<f64> {
         match self {
             Self::Decode {
-                steps, batch: 1, ..
+                steps,
+                batch: 1,
+                step: Step::Plain,
+                ..
             } => Some(self.context() as f64 - (steps - 1) as f64 / 2.0),
             _ => None,
         }
@@ -79,16 +132,25 @@ impl Test {
 
     /// Tokens a second, summed over the batch, from the median run.
     pub fn measure(self, engine: &mut Engine, report: &dyn Report) -> Result<f64> {
-        let mut runner = Runner { engine, drawn: 0 };
+        let mut runner = Runner {
+            engine,
+            drawn: 0,
+            drafts: DraftStatistics::default(),
+        };
         let (tokens, warm_up_runs, timed_runs) = match self {
             Self::Prefill { tokens } => (tokens, 1, PREFILL_RUNS),
             Self::Decode {
                 steps,
                 depth,
                 batch,
+                step,
             } => {
                 let cheap = depth * batch <= CHEAP_PREFILL;
-                (steps * batch, 0, if cheap { DECODE_RUNS } else { 1 })
+                (
+                    steps * batch * step.rows(),
+                    0,
+                    if cheap { DECODE_RUNS } else { 1 },
+                )
             }
         };
         let (name, runs) = (self.to_string(), warm_up_runs + timed_runs);
@@ -101,10 +163,20 @@ impl Test {
                     steps,
                     depth,
                     batch,
-                } => runner.decode(steps, depth, batch, report)?,
+                    step,
+                } => runner.decode(steps, depth, batch, step, report)?,
             });
         }
         report.progress(&name, runs as u64, runs as u64);
+        if let DraftStatistics {
+            verified: verified @ 1..,
+            accepted,
+        } = runner.drafts
+        {
+            report.note(&format!(
+                "{name}: {accepted} of {verified} draft tokens accepted in {runs} runs"
+            ));
+        }
         if !engine.logits()?.iter().all(|logit| logit.is_finite()) {
             return Err(Error::Model(format!(
                 "the logits after {name} are not finite, so its speed would mean nothing"
@@ -123,6 +195,7 @@ struct Runner<'a> {
     engine: &'a mut Engine,
     /// How many random tokens have been drawn. Each is a hash of this count.
     drawn: u64,
+    drafts: DraftStatistics,
 }
 
 impl Runner<'_> {
@@ -152,21 +225,55 @@ impl Runner<'_> {
         steps: usize,
         depth: usize,
         batch: usize,
+        step: Step,
         report: &dyn Report,
     ) -> Result<Duration> {
         let mut sequences = (0..batch)
             .map(|_| Ok(self.prefill(depth, report)?.0))
             .collect::<Result<Vec<_>>>()?;
-        self.steps(&mut sequences, WARM_UP_STEPS)?;
-        self.steps(&mut sequences, steps)
+        self.steps(&mut sequences, WARM_UP_STEPS, 1)?;
+        match step {
+            Step::Drafted(_) => self.drafted_steps(&mut sequences, steps),
+            Step::Plain | Step::Verify(_) => self.steps(&mut sequences, steps, step.rows()),
+        }
     }
 
-    fn steps(&mut self, sequences: &mut [Sequence], steps: usize) -> Result<Duration> {
-        let tokens = self.random_tokens(steps * sequences.len());
+    fn steps(&mut self, sequences: &mut [Sequence], steps: usize, rows: usize) -> Result<Duration> {
+        let tokens = self.random_tokens(steps * sequences.len() * rows);
         let start = Instant::now();
-        for step in tokens.chunks(sequences.len()) {
-            let mut batch: Vec<_> = sequences.iter_mut().zip(step.chunks(1)).collect();
+        for (index, step) in tokens.chunks(sequences.len() * rows).enumerate() {
+            let mut batch: Vec<_> = sequences.iter_mut().zip(step.chunks(rows)).collect();
             self.engine.decode(&mut batch, Output::Logits)?;
+            for (sequence, _) in batch {
+                self.engine.take_back(sequence, index % rows)?;
+            }
+        }
+        Ok(start.elapsed())
+    }
+
+    /// Until each sequence has `count` more tokens.
+    fn drafted_steps(&mut self, sequences: &mut [Sequence], count: usize) -> Result<Duration> {
+        let (tokens, mut left) = (self.random_tokens(count), vec![count; sequences.len()]);
+        let start = Instant::now();
+        while left.iter().any(|&most| most > 0) {
+            let unfinished = sequences
+                .iter_mut()
+                .zip(&left)
+                .filter(|(_, most)| **most > 0);
+            let mut turns: Vec<Turn> = unfinished
+                .map(|(sequence, &most)| Turn {
+                    sequence,
+                    token: tokens[most - 1] % REPEATING_TOKENS,
+                    sampling: GREEDY,
+                    most,
+                    stop_tokens: &[],
+                })
+                .collect();
+            let drawn = self.engine.step(&mut turns)?;
+            for (most, drawn) in left.iter_mut().filter(|most| **most > 0).zip(drawn) {
+                *most -= drawn.tokens.len();
+                self.drafts += drawn.drafts;
+            }
         }
         Ok(start.elapsed())
     }
@@ -185,19 +292,33 @@ impl FromStr for Test {
 }
 
 fn parse(text: &str) -> Result<Test, String> {
-    let malformed = || "expected `ppN` or `tgN [depth=D] [batch=B]`".to_owned();
+    let malformed =
+        || "expected `ppN` or `tgN [depth=D] [batch=B] [verify=V | draft=MODE]`".to_owned();
     let mut words = text.split_whitespace().peekable();
     match words.next().and_then(|word| word.split_at_checked(2)) {
         Some(("pp", tokens)) if words.peek().is_none() => Ok(Test::Prefill {
             tokens: positive(tokens)?,
         }),
         Some(("tg", steps)) => {
-            let (mut depth, mut batch) = (None, None);
+            let (mut depth, mut batch, mut step) = (None, None, None);
             for word in words {
                 match word.split_once('=') {
                     Some(("depth", "0")) if depth.is_none() => depth = Some(0),
                     Some(("depth", value)) if depth.is_none() => depth = Some(positive(value)?),
                     Some(("batch", value)) if batch.is_none() => batch = Some(positive(value)?),
+                    Some(("verify", value)) if step.is_none() => {
+                        let most = 1 + MOST_DRAFTS;
+                        let rows = value.parse().ok().filter(|it| (1..=most).contains(it));
+                        step = Some(Step::Verify(
+                            rows.ok_or(format!("verify takes 1 to {most} rows"))?,
+                        ));
+                    }
+                    Some(("draft", value)) if step.is_none() => {
+                        let draft = Draft::from_str(value, false);
+                        step = Some(Step::Drafted(
+                            draft.or(Err("draft takes none, ngram or mtp"))?,
+                        ));
+                    }
                     _ => return Err(malformed()),
                 }
             }
@@ -205,6 +326,7 @@ fn parse(text: &str) -> Result<Test, String> {
                 steps: positive(steps)?,
                 depth: depth.unwrap_or(0),
                 batch: batch.unwrap_or(1),
+                step: step.unwrap_or(Step::Plain),
             })
         }
         _ => Err(malformed()),
@@ -219,7 +341,17 @@ impl fmt::Display for Test {
                 steps,
                 depth,
                 batch,
-            } => write!(formatter, "tg{steps} depth={depth} batch={batch}"),
+                step,
+            } => {
+                write!(formatter, "tg{steps} depth={depth} batch={batch}")?;
+                match step {
+                    Step::Plain => Ok(()),
+                    Step::Verify(rows) => write!(formatter, " verify={rows}"),
+                    Step::Drafted(draft) => {
+                        write!(formatter, " draft={}", format!("{draft:?}").to_lowercase())
+                    }
+                }
+            }
         }
     }
 }

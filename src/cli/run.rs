@@ -108,7 +108,7 @@ pub fn run(session: &Session, args: &RunArgs) -> Result<()> {
     let checkpoint = model::open_partly(&args.model, &session.specs, session.offline, report)?;
     // Faults in the text settings show with the model's, and before the back end opens.
     let text = TextSettings::load(checkpoint.metadata());
-    let mut survey = model::Survey::of(&checkpoint);
+    let mut survey = model::Survey::new(&checkpoint, args.draft == Draft::Mtp);
     (survey.problems).extend(text.as_ref().err().map(ToString::to_string));
     let (plan, text) = (survey.into_plan(report)?, text?);
     let sampling = args.sampling.resolve(text.sampling)?;

@@ -4,6 +4,7 @@ mod attention;
 mod decoder;
 mod delta_net;
 mod export;
+mod handover;
 mod layout;
 mod pace;
 mod problem;
@@ -18,6 +19,7 @@ use crate::spec::{Arch, Specs};
 
 pub use attention::{AttentionShape, GateShape, KvType, PAGE};
 pub use delta_net::{DeltaNetShape, MOST_DRAFTS};
+pub use handover::REMEMBERED_ROWS;
 pub use layout::{Layout, TILE_ROWS};
 pub use pace::Pace;
 pub use problem::{ExpertShape, MatrixShape, Product, Router, RoutingInput};

@@ -33,6 +33,11 @@ impl Candidate {
         self.configuration.values[name].max(0) as usize
     }
 
+    /// What decides the order of its sums. Candidates that agree in it give the same bits at any m.
+    pub fn order(&self) -> String {
+        format!("{} slices={}", self.variant.name, self.value("slices"))
+    }
+
     /// The variant's own estimate of its time, in nanoseconds.
     pub fn cost(&self) -> usize {
         self.value("cost")
@@ -56,6 +61,8 @@ pub struct ProductSource {
     pub stage: Option<Source>,
     pub main: Source,
     pub pace: Pace,
+    /// See [`Candidate::order`].
+    pub order: String,
     pub columns: usize,
     pub stage_blocks_per_chunk: usize,
     pub main_blocks_per_chunk: usize,
@@ -272,6 +279,7 @@ impl Generator {
             stage: stage.transpose()?,
             main: self.kernel("product/product.cu.tera", head, context)?,
             pace: candidate.pace,
+            order: candidate.order(),
             columns,
             stage_blocks_per_chunk: quarters.div_ceil(STAGE_THREADS),
             main_blocks_per_chunk: product.slots()

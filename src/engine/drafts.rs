@@ -16,6 +16,8 @@ const LEAST_CHANCE: f32 = 0.3;
 const FIRST_RATE: f32 = 0.7;
 /// The weight of the latest token in the rate.
 const PACE: f32 = 0.2;
+/// Guesses that cost a pass of their own and keep failing are tried at every this many positions.
+const PROBE_INTERVAL: usize = 32;
 
 /// Up to `count` tokens to follow `held` and `next`: those after the latest of the longest earlier
 /// matches of their end.
@@ -66,6 +68,11 @@ impl Acceptance {
     pub fn length(self) -> usize {
         let worthwhile = |&length: &usize| self.rate.powi(length as i32) >= LEAST_CHANCE;
         (1..=MOST_DRAFTS).take_while(worthwhile).count()
+    }
+
+    /// Whether a guess that is not free is worth making, only to see if it is right.
+    pub fn probes(self, position: usize) -> bool {
+        self.rate >= PACE || position.is_multiple_of(PROBE_INTERVAL)
     }
 
     /// A guess need not have been verified to count: a step also draws the token after its last.

@@ -7,7 +7,7 @@ use std::iter;
 
 use super::drafts::{DraftStatistics, look_up};
 use super::{Engine, Sequence};
-use crate::backend::{Draft, Output, Sampling};
+use crate::backend::{Draft, MOST_DRAFTS, Output, Sampling};
 use crate::error::{Error, Result};
 
 /// One sequence's part in [`Engine::step`].
@@ -127,12 +127,48 @@ impl Engine {
 
     /// The tokens that are likely to follow each turn's. There may be fewer than `lengths`, or one
     /// more, which is not verified but tells when drafts would pay again.
-    fn guess(&mut self, turns: &mut [Turn], lengths: &[usize]) -> Result<Vec<Vec<u32>>> {
+    fn guess(&mut self, turns: &[Turn], lengths: &[usize]) -> Result<Vec<Vec<u32>>> {
         Ok(match self.capacity.draft {
             Draft::None => vec![Vec::new(); turns.len()],
             Draft::Ngram => (turns.iter().zip(lengths))
                 .map(|(turn, length)| look_up(&turn.sequence.tokens, turn.token, length + 1))
                 .collect(),
+            Draft::Mtp => self.predict(turns, lengths)?,
         })
+    }
+
+    /// Runs the model's draft blocks. They draw with each turn's own sampling, and so with the
+    /// random numbers of the draws that they stand in for.
+    fn predict(&mut self, turns: &[Turn], lengths: &[usize]) -> Result<Vec<Vec<u32>>> {
+        let steps = match self.backend.draft_blocks() {
+            0 | 1 => MOST_DRAFTS,
+            blocks => blocks,
+        };
+        let wanted = |index: usize| {
+            let Turn { sequence, most, .. } = &turns[index];
+            let probes = *most > 1 && sequence.acceptance.probes(sequence.tokens.len());
+            lengths[index].max(probes.into())
+        };
+        let mut guesses = vec![Vec::new(); turns.len()];
+        for step in 0..steps {
+            let active: Vec<usize> = (0..turns.len()).filter(|&it| wanted(it) > step).collect();
+            if active.is_empty() {
+                break;
+            }
+            let (rows, samplings): (Vec<_>, Vec<_>) = (active.iter())
+                .map(|&index| {
+                    let (turn, last) = (&turns[index], guesses[index].last().copied());
+                    let position = turn.sequence.tokens.len() + step;
+                    let row = turn.sequence.row(last.unwrap_or(turn.token), position);
+                    (row, turn.sampling)
+                })
+                .unzip();
+            self.runs += 1;
+            let drawn = self.backend.draft(step, &rows, &samplings)?;
+            for (index, token) in active.into_iter().zip(drawn) {
+                guesses[index].push(token);
+            }
+        }
+        Ok(guesses)
     }
 }

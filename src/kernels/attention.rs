@@ -31,7 +31,7 @@ pub struct AttentionOperands {
 }
 
 pub struct AttentionKernel {
-    shape: AttentionShape,
+    pub shape: AttentionShape,
     append: Option<Kernel>,
     attend: Kernel,
 }

@@ -4,6 +4,7 @@
 mod attention;
 mod bandwidth;
 mod delta_net;
+mod handover;
 mod product;
 mod rows;
 mod stage;
@@ -17,6 +18,7 @@ use crate::report::Report;
 pub use attention::{AttentionKernel, AttentionOperands};
 pub use bandwidth::measure_bandwidth;
 pub use delta_net::{DeltaNetKernel, DeltaNetOperands, DeltaNetWeights};
+pub use handover::{HandoverKernel, HandoverOperands};
 pub use product::{ExpertEntry, ProductKernel, ProductOperands, Residual, Routes, Weights};
 pub use rows::{DeviceRow, EmbedKernel, SampleKernel};
 pub use stage::StageKernel;

@@ -82,6 +82,8 @@ pub struct ProductKernel {
     /// Each kernel, with its blocks for a chunk of tokens.
     passes: Vec<(Kernel, usize)>,
     pub pace: Pace,
+    /// See [`crate::codegen::Candidate::order`].
+    pub order: String,
     columns: usize,
     scratch_bytes_per_chunk: usize,
 }
@@ -104,6 +106,7 @@ impl ProductKernel {
                     .map(|(blocks, kernel)| Ok((kernel?, blocks)))
                     .collect::<Result<_>>()?,
                 pace: source.pace,
+                order: source.order.clone(),
                 columns: source.columns,
                 scratch_bytes_per_chunk: source.scratch_bytes_per_chunk,
             })

@@ -29,6 +29,7 @@ pub struct DeviceRow {
     pub drafts: u32,
 }
 
+#[derive(Clone)]
 pub struct EmbedKernel(Kernel);
 
 impl EmbedKernel {

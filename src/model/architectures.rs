@@ -1,6 +1,6 @@
 //! The architectures that kgen runs. A new one is a function and a row of the table.
 
-use super::builder::{Builder, Heads, OutputGate, SharedExpert};
+use super::builder::{Builder, Handed, Heads, OutputGate, SharedExpert};
 use super::settings::{Mixer, Settings};
 use super::{Plan, RopeStyle, names};
 use crate::checkpoint::GgufMetadata;
@@ -93,7 +93,7 @@ fn granite(mut model: Builder, settings: &Settings) -> Result<Plan> {
     };
     model.embed(scales.embedding.unwrap_or(1.0));
     model.residual_scale = scales.residual.unwrap_or(1.0);
-    for layer in 0..settings.layers.len() {
+    for layer in settings.trunk() {
         model.add_attention(layer, heads)?;
         model.add_feed_forward(layer, SharedExpert::Optional)?;
     }
@@ -107,22 +107,21 @@ fn qwen35(mut model: Builder, settings: &Settings) -> Result<Plan> {
         gate: OutputGate::InQuery,
         ..PLAIN_HEADS
     };
+    let layer = |model: &mut Builder, layer: usize| {
+        match settings.layers[layer].mixer {
+            Mixer::Attention(_) => model.add_attention(layer, heads)?,
+            Mixer::DeltaNet(sizes) => model.add_delta_net(layer, sizes)?,
+        }
+        model.add_feed_forward(layer, SharedExpert::Gated)
+    };
     model.centre_norms();
     model.embed(1.0);
-    for (index, layer) in settings.layers.iter().enumerate() {
-        match layer.mixer {
-            Mixer::Attention(_) => model.add_attention(index, heads)?,
-            Mixer::DeltaNet(sizes) => model.add_delta_net(index, sizes)?,
-        }
-        model.add_feed_forward(index, SharedExpert::Gated)?;
-    }
-    model.finish(1.0)
+    settings.trunk().try_for_each(|it| layer(&mut model, it))?;
+    model.finish_with_drafts(Handed::AfterHeadNorm, layer)
 }
 
 fn step35(mut model: Builder, settings: &Settings) -> Result<Plan> {
-    model.centre_norms();
-    model.embed(1.0);
-    for layer in 0..settings.layers.len() {
+    let layer = |model: &mut Builder, layer: usize| {
         let gated = model.has(&names::HEAD_GATE.at(layer));
         let heads = Heads {
             normed: model.has(&names::QUERY_NORM.at(layer)),
@@ -136,18 +135,21 @@ fn step35(mut model: Builder, settings: &Settings) -> Result<Plan> {
         };
         model.add_attention(layer, heads)?;
         if model.has(&names::ROUTER.at(layer)) {
-            model.add_experts(layer, SharedExpert::Optional)?;
+            model.add_experts(layer, SharedExpert::Optional)
         } else {
-            model.add_dense(layer)?;
+            model.add_dense(layer)
         }
-    }
-    model.finish(1.0)
+    };
+    model.centre_norms();
+    model.embed(1.0);
+    settings.trunk().try_for_each(|it| layer(&mut model, it))?;
+    model.finish_with_drafts(Handed::BeforeHeadNorm, layer)
 }
 
 /// Layers that are all alike, with no scales.
 fn uniform(mut model: Builder, settings: &Settings, heads: Heads) -> Result<Plan> {
     model.embed(1.0);
-    for layer in 0..settings.layers.len() {
+    for layer in settings.trunk() {
         model.add_attention(layer, heads)?;
         model.add_feed_forward(layer, SharedExpert::None)?;
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Attention, DeltaNet, Matrix, Op, Plan};
-use crate::codegen::{KvType, PAGE};
+use crate::codegen::{KvType, PAGE, REMEMBERED_ROWS};
 
 impl Plan {
     /// Bytes of matrices that decoding one token reads.
@@ -54,9 +54,16 @@ impl Plan {
         self.trunk.iter().map(state).sum()
     }
 
-    /// Whether a sequence has more than pages: recurrent state, or the rings of windowed layers.
+    /// Bytes of the hidden rows that one sequence keeps for its drafts.
+    pub fn remembered_bytes(&self) -> usize {
+        let hidden = self.drafter.remember.iter().flat_map(Op::inputs);
+        size_of::<f32>() * REMEMBERED_ROWS * hidden.map(|it| self.widths[it.0]).sum::<usize>()
+    }
+
+    /// Whether a sequence has more than pages: recurrent state, hidden rows, or windows' rings.
     pub fn needs_slots(&self) -> bool {
-        self.state_bytes() > 0 || self.attentions().any(|it| it.window.is_some())
+        self.state_bytes() + self.remembered_bytes() > 0
+            || self.attentions().any(|it| it.window.is_some())
     }
 
     /// The longest context, up to the model's own, that `fits`. Below that it is whole pages.
@@ -74,7 +81,7 @@ impl Plan {
     }
 
     fn attentions(&self) -> impl Iterator<Item = &Attention> {
-        self.trunk.iter().filter_map(|op| match op {
+        self.every_row().filter_map(|op| match op {
             Op::Attention { attention, .. } => Some(attention),
             _ => None,
         })

@@ -13,14 +13,15 @@ mod settings;
 mod weights;
 
 use crate::checkpoint::{self, Checkpoint, Metadata};
+use crate::codegen::MOST_DRAFTS;
 use crate::error::{Error, Result};
 use crate::report::Report;
 use crate::spec::Specs;
 use architectures::Architecture;
 use builder::Builder;
 pub use plan::{
-    Attention, DeltaNet, Experts, Gate, Matrix, Norm, Op, Plan, Rope, RopeStyle, Routing, Scoring,
-    Value,
+    Attention, DeltaNet, DraftBlock, Drafter, Experts, Gate, Handover, Join, Matrix, Norm, Op,
+    Plan, Rope, RopeStyle, Routing, Scoring, Value,
 };
 use settings::Settings;
 use weights::Weights;
@@ -48,7 +49,7 @@ pub fn open_partly(
 ) -> Result<Checkpoint> {
     if let Some(config) = checkpoint::hub_config(model, offline, report)? {
         Architecture::of_config(&config)
-            .and_then(|it| Settings::from_config(&config, it.gguf_name))
+            .and_then(|it| Settings::from_config(&config, it.gguf_name, 0))
             .map_err(|error| checkpoint::unsupported(model, &lines(&error)))?;
     }
     Checkpoint::open(model, specs, offline, report)
@@ -71,15 +72,28 @@ pub struct Survey<'c> {
 
 impl<'c> Survey<'c> {
     pub fn of(checkpoint: &'c Checkpoint) -> Self {
+        Self::new(checkpoint, false)
+    }
+
+    /// With `mtp`, the plan has the blocks that draft further tokens, and lacking them is a problem.
+    pub fn new(checkpoint: &'c Checkpoint, mtp: bool) -> Self {
         let mut weights = Weights::new(checkpoint);
         let mut problems = checkpoint.problems().to_vec();
-        let plan = read_settings(checkpoint.metadata()).and_then(|(architecture, settings)| {
-            // Tensors that could not be read would only be reported again, as missing.
-            let build = || (architecture.build)(Builder::new(&settings, &mut weights)?, &settings);
-            problems.is_empty().then(build).transpose()
-        });
+        let drafts = if mtp { MOST_DRAFTS } else { 0 };
+        let plan =
+            read_settings(checkpoint.metadata(), drafts).and_then(|(architecture, settings)| {
+                // Tensors that could not be read would only be reported again, as missing.
+                let build =
+                    || (architecture.build)(Builder::new(&settings, &mut weights)?, &settings);
+                problems.is_empty().then(build).transpose()
+            });
         problems.extend(plan.as_ref().err().into_iter().flat_map(lines));
         let plan = plan.ok().flatten();
+        if mtp && plan.as_ref().is_some_and(|it| it.drafter.blocks.is_empty()) {
+            let problem = "--draft mtp needs the MTP block of a qwen35, qwen35moe or step35 model, \
+                           and this one has none; --draft ngram works with any";
+            problems.push(problem.into());
+        }
         let unused = plan.iter().flat_map(|_| weights.unused());
         Self {
             name: checkpoint.name(),
@@ -106,16 +120,16 @@ impl<'c> Survey<'c> {
     }
 }
 
-fn read_settings(metadata: &Metadata) -> Result<(&'static Architecture, Settings)> {
+fn read_settings(metadata: &Metadata, drafts: usize) -> Result<(&'static Architecture, Settings)> {
     let (architecture, settings) = match metadata {
         Metadata::Gguf(metadata) => {
             let architecture = Architecture::of_gguf(metadata)?;
-            let settings = Settings::from_gguf(metadata, architecture.gguf_name)?;
+            let settings = Settings::from_gguf(metadata, architecture.gguf_name, drafts)?;
             (architecture, settings)
         }
         Metadata::Folder { config, .. } => {
             let architecture = Architecture::of_config(config)?;
-            let settings = Settings::from_config(config, architecture.gguf_name)?;
+            let settings = Settings::from_config(config, architecture.gguf_name, drafts)?;
             (architecture, settings)
         }
     };

@@ -94,6 +94,27 @@ pub const ROUTER_BIAS: Part = part(
 );
 pub const SHARED_GATE: Part = part(&["ffn_gate_inp_shexp"], &["mlp.shared_expert_gate"]);
 
+pub const DRAFT_EMBEDDING: Part = part(&["nextn.embed_tokens"], &["embed_tokens"]);
+pub const DRAFT_EMBEDDING_NORM: Part = part(&["nextn.enorm"], &["enorm", "pre_fc_norm_embedding"]);
+pub const DRAFT_HIDDEN_NORM: Part = part(&["nextn.hnorm"], &["hnorm", "pre_fc_norm_hidden"]);
+pub const DRAFT_INPUT: Part = part(&["nextn.eh_proj"], &["eh_proj", "fc"]);
+pub const DRAFT_OUTPUT_NORM: Part = part(
+    &["nextn.shared_head_norm"],
+    &["transformer.shared_head.norm", "norm"],
+);
+pub const DRAFT_OUTPUT: Part = part(
+    &["nextn.shared_head_head"],
+    &["transformer.shared_head.output"],
+);
+
+/// The name that a tensor under Qwen's `mtp.` would have if its block were layer `layer`.
+pub fn draft_as_layer(name: &str, layer: usize, nested: bool) -> Option<String> {
+    let name = name.strip_prefix("mtp.")?;
+    let name = name.strip_prefix("layers.0.").unwrap_or(name);
+    let model = if nested { NESTED } else { "model." };
+    Some(format!("{model}layers.{layer}.{name}"))
+}
+
 pub struct FeedForward {
     pub gate: Part,
     pub up: Part,

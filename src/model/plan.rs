@@ -19,11 +19,43 @@ pub struct Plan {
     pub logits: Value,
     /// The longest context that the model was trained for.
     pub context: usize,
+    /// Empty unless drafts were asked for.
+    pub drafter: Drafter,
+}
+
+/// The blocks that draft further tokens (MTP). At each position a block takes that token and the
+/// hidden row of the position before, and predicts the next token. They never affect `logits`.
+#[derive(Default)]
+pub struct Drafter {
+    pub blocks: Vec<DraftBlock>,
+    /// Remembers the trunk's hidden rows, after every block's `fill`.
+    pub remember: Vec<Op>,
+}
+
+pub struct DraftBlock {
+    /// Up to its attention. This follows the trunk for every row, to fill the block's KV cache, and
+    /// runs in each draft step up to the block's own.
+    pub fill: Vec<Op>,
+    /// Runs in the block's own draft step, and remembers the hidden row for the next.
+    pub rest: Vec<Op>,
+    pub logits: Value,
 }
 
 impl Plan {
     pub fn vocabulary(&self) -> usize {
         self.widths[self.logits.0]
+    }
+
+    /// Every operation, each after those whose values it reads.
+    pub fn ops(&self) -> impl Iterator<Item = &Op> {
+        let drafting = self.drafter.blocks.iter().flat_map(|block| &block.rest);
+        self.every_row().chain(&self.head).chain(drafting)
+    }
+
+    /// What runs for every row: the trunk, and all that keeps the draft blocks up to date.
+    pub fn every_row(&self) -> impl Iterator<Item = &Op> {
+        let fills = self.drafter.blocks.iter().flat_map(|block| &block.fill);
+        self.trunk.iter().chain(fills).chain(&self.drafter.remember)
     }
 }
 
@@ -81,6 +113,12 @@ pub enum Op {
         down: Experts,
         out: Value,
     },
+    /// Without a `join`, each slot remembers its last hidden rows, and `out` is empty.
+    Handover {
+        handover: Handover,
+        join: Option<Join>,
+        out: Value,
+    },
     /// `base + scale * sigmoid(gate) * delta`, where `gate` has a width of 1.
     Add {
         base: Value,
@@ -107,6 +145,11 @@ impl Op {
                 .chain(gate.and_then(Gate::value))
                 .collect(),
             Self::DeltaNet { inputs, .. } => inputs.to_vec(),
+            Self::Handover {
+                ref handover,
+                ref join,
+                ..
+            } => handover.inputs(join.as_ref()),
             Self::SwiGlu { gate, up, .. } => vec![gate, up],
             Self::ExpertGateUp {
                 input, ref routing, ..
@@ -132,8 +175,32 @@ impl Op {
             | Self::SwiGlu { out, .. }
             | Self::ExpertGateUp { out, .. }
             | Self::ExpertDown { out, .. }
+            | Self::Handover { out, .. }
             | Self::Add { out, .. } => out,
         }
+    }
+}
+
+/// The hidden rows that a draft block starts from.
+#[derive(Clone)]
+pub struct Handover {
+    pub hidden: Value,
+    /// Applied before a row is remembered or joined.
+    pub norm: Option<Norm>,
+}
+
+/// A row's embedding and then the hidden row of the position before, each through its norm. That
+/// row is in the batch or else remembered, and is 0 before position 0.
+#[derive(Clone)]
+pub struct Join {
+    pub embedded: Value,
+    pub norms: [Norm; 2],
+}
+
+impl Handover {
+    pub fn inputs(&self, join: Option<&Join>) -> Vec<Value> {
+        let embedded = join.map(|join| join.embedded);
+        [self.hidden].into_iter().chain(embedded).collect()
     }
 }
 

@@ -1,10 +1,10 @@
 //! Finds tensors under any of their spellings, checks their shapes and remembers which were used.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::names::{EXPERT, FeedForward, NESTED, Name};
+use super::names::{EXPERT, FeedForward, NESTED, Name, draft_as_layer};
 use super::{Experts, Matrix};
 use crate::checkpoint::{Checkpoint, Metadata, Tensor};
 use crate::error::{Error, Result};
@@ -25,6 +25,8 @@ pub struct Weights<'c> {
     checkpoint: &'c Checkpoint,
     used: HashSet<&'c str>,
     nested: bool,
+    /// A draft block's tensors, by the names of a further layer.
+    aliases: HashMap<String, &'c Tensor>,
 }
 
 impl<'c> Weights<'c> {
@@ -35,7 +37,14 @@ impl<'c> Weights<'c> {
             checkpoint,
             used,
             nested,
+            aliases: HashMap::new(),
         }
+    }
+
+    /// Lets a draft block that is stored apart from the layers be found as layer `first`.
+    pub fn number_drafts_from(&mut self, first: usize) {
+        let alias = |it: &'c Tensor| Some((draft_as_layer(&it.name, first, self.nested)?, it));
+        self.aliases = self.checkpoint.tensors().filter_map(alias).collect();
     }
 
     pub fn unused(&self) -> Vec<&'c str> {
@@ -111,7 +120,7 @@ impl<'c> Weights<'c> {
     pub fn experts(&mut self, name: &Name, [k, n, count]: [usize; 3]) -> Result<Experts> {
         let stem = self.stem(name)?;
         let bias = format!("{}.bias", stem.replace(EXPERT, "0"));
-        if self.checkpoint.tensor(&bias).is_some() {
+        if self.tensor(&bias).is_some() {
             let message = format!("{bias} is a bias on experts, which kgen does not support");
             return Err(Error::Model(message));
         }
@@ -178,7 +187,7 @@ impl<'c> Weights<'c> {
 
     /// An optional vector that goes with a weight.
     fn side(&mut self, stem: &str, suffix: &str, length: usize) -> Result<Option<Arc<[f32]>>> {
-        let tensor = self.checkpoint.tensor(&format!("{stem}.{suffix}"));
+        let tensor = self.tensor(&format!("{stem}.{suffix}"));
         (tensor.map(|tensor| Ok(self.take(tensor, &[length])?.to_f32().into()))).transpose()
     }
 
@@ -196,10 +205,14 @@ impl<'c> Weights<'c> {
         Ok(tensor)
     }
 
+    fn tensor(&self, name: &str) -> Option<&'c Tensor> {
+        (self.checkpoint.tensor(name)).or_else(|| self.aliases.get(name).copied())
+    }
+
     /// Stacks of experts in Hugging Face checkpoints may have no suffix.
     fn weight(&self, stem: &str) -> Result<&'c Tensor> {
-        (self.checkpoint.tensor(&format!("{stem}.weight")))
-            .or_else(|| self.checkpoint.tensor(stem))
+        (self.tensor(&format!("{stem}.weight")))
+            .or_else(|| self.tensor(stem))
             .ok_or_else(|| Error::Model(format!("the tensor {stem}.weight is missing")))
     }
 

@@ -11,6 +11,7 @@ mod reference;
 mod shipped;
 mod survey;
 mod synthetic;
+mod twins;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;

@@ -56,6 +56,7 @@ pub fn product_plan(table: Tensor, matrix: Tensor) -> Plan {
     let [table, matrix] = [table, matrix].map(|tensor| Matrix { tensor, scale: 1.0 });
     let (input, out) = (Value(0), Value(1));
     Plan {
+        drafter: Default::default(),
         widths: vec![table.k(), matrix.n()],
         trunk: vec![Op::Embed { table, out: input }],
         head: vec![Op::MatMul {

@@ -141,6 +141,7 @@ fn long_attention_is_a_softmax_over_what_a_row_sees() {
             window,
         };
         let plan = Plan {
+            drafter: Default::default(),
             widths: vec![2 * size; 3],
             trunk: vec![
                 Op::Embed {

@@ -202,7 +202,7 @@ fn samples_as_the_cpu_does(rig: &Rig) {
     }
 }
 
-fn median_divergence(reference: &[Vec<f32>], other: &[Vec<f32>]) -> f64 {
+pub fn median_divergence(reference: &[Vec<f32>], other: &[Vec<f32>]) -> f64 {
     let log_softmax = |row: &[f32]| -> Vec<f64> {
         let total = row.iter().map(|&it| f64::from(it).exp()).sum::<f64>().ln();
         row.iter().map(|&it| f64::from(it) - total).collect()
@@ -300,6 +300,7 @@ fn every_format_agrees_with_the_cpu_as_a_tied_embedding_and_head() {
             ],
             logits,
             context: 64,
+            drafter: Default::default(),
         };
         let capacity = capacity_for(&[1], 8);
         let [exact, rounded] = [Activations::F32, Activations::Int8].map(|it| {

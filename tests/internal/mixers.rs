@@ -54,6 +54,7 @@ fn plan_around(
     let identity = bytemuck::cast_slice(&identity).to_vec();
     let widths = inputs.iter().map(|input| input.0);
     Plan {
+        drafter: Default::default(),
         widths: [HIDDEN]
             .into_iter()
             .chain(widths)

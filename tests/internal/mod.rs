@@ -6,6 +6,7 @@ mod cpu;
 mod cpu_speed;
 mod cuda;
 mod device;
+mod drafts;
 mod emulator;
 mod engine;
 mod files;

@@ -239,6 +239,7 @@ fn operations_come_in_the_order_that_fusion_expects() {
         Op::ExpertGateUp { .. } => 'G',
         Op::ExpertDown { .. } => 'D',
         Op::Add { .. } => '+',
+        Op::Handover { .. } => 'h',
     };
     let layer = ["nmmmam+", "nmGD+", "mmsm+"].concat();
     let trunk: String = plan.trunk.iter().map(letter).collect();

@@ -1,6 +1,7 @@
 //! Captures, rollback and the state digest, on the CPU and the CUDA back ends.
 
 use super::cuda::{self, on_both, plan_of};
+use super::model::GREEDY;
 use super::rig::Rig;
 use super::support::{self, Gguf, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend};
@@ -12,14 +13,6 @@ use crate::kernels::from_device;
 use crate::library::{StateDigest, StatePart};
 use crate::model::Plan;
 use crate::report::Silent;
-
-pub const GREEDY: Sampling = Sampling {
-    temperature: 0.0,
-    top_k: 0,
-    top_p: 1.0,
-    min_p: 0.0,
-    seed: 0,
-};
 
 /// Two sequences, a capture, and room for drafts.
 pub const CAPACITY: Capacity = Capacity {

@@ -116,6 +116,7 @@ impl Folder {
                 .collect::<Vec<_>>()
                 .join(".")
                 .replace("_bias.bias", "_bias");
+            let name = rename_draft(architecture, name);
             tensor.kind = Kind::F32;
             if !name.contains('#') {
                 tensors.insert(name, tensor);
@@ -175,6 +176,26 @@ impl Gguf {
         }
         self
     }
+}
+
+/// Qwen keeps its draft block apart from the layers, and Step goes on counting them.
+fn rename_draft(architecture: &str, name: String) -> String {
+    let renames: &[_] = match architecture {
+        "step35" => &[
+            ("nextn.shared_head_norm", "transformer.shared_head.norm"),
+            ("nextn.shared_head_head", "transformer.shared_head.output"),
+            ("nextn.", ""),
+        ],
+        "qwen35" | "qwen35moe" => &[
+            ("model.layers.2.nextn.eh_proj", "mtp.fc"),
+            ("model.layers.2.nextn.enorm", "mtp.pre_fc_norm_embedding"),
+            ("model.layers.2.nextn.hnorm", "mtp.pre_fc_norm_hidden"),
+            ("model.layers.2.nextn.shared_head_norm", "mtp.norm"),
+            ("model.layers.2.", "mtp.layers.0."),
+        ],
+        _ => &[],
+    };
+    (renames.iter()).fold(name, |name, (old, new)| name.replace(old, new))
 }
 
 /// Within each query and key head, the even rows come first and then the odd ones.

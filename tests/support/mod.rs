@@ -13,7 +13,7 @@ mod vocabulary;
 pub use folder::Folder;
 pub use gguf::{Gguf, Kind, Tensor, Value};
 pub use models::{
-    CONTEXT, HIDDEN, granite, granite_moe, llama, llama_moe, qwen2, qwen3, qwen3_moe, qwen35,
-    qwen35_moe, step35,
+    CONTEXT, FAVOURITES, HIDDEN, granite, granite_moe, llama, llama_moe, qwen2, qwen3, qwen3_moe,
+    qwen35, qwen35_moe, qwen35_moe_mtp, qwen35_mtp, repetitive, step35, step35_mtp,
 };
 pub use vocabulary::{CHAT_TEMPLATE, END_OF_TURN, VOCABULARY};

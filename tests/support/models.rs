@@ -145,6 +145,58 @@ pub fn step35() -> Gguf {
     model.gguf
 }
 
+/// With a draft block that has no head of its own.
+pub fn qwen35_mtp() -> Gguf {
+    Maker::with_drafts(qwen35(), "qwen35", &[1]).gguf
+}
+
+pub fn qwen35_moe_mtp() -> Gguf {
+    let mut model = Maker::with_drafts(qwen35_moe(), "qwen35moe", &[1]);
+    model.norm("blk.2.nextn.shared_head_norm", HIDDEN);
+    model.gguf
+}
+
+/// With three windowed draft blocks, each with a head. The last has experts and an embedding.
+pub fn step35_mtp() -> Gguf {
+    let mut model = Maker::with_drafts(step35(), "step35", &[0, 0, 1]);
+    for layer in LAYERS..LAYERS + 3 {
+        let name = |part| format!("blk.{layer}.nextn.shared_head_{part}");
+        model.norm(&name("norm"), HIDDEN);
+        model.matrix(&name("head"), Q8_0, &[HIDDEN, VOCABULARY]);
+    }
+    model.matrix("blk.4.nextn.embed_tokens", Q8_0, &[HIDDEN, VOCABULARY]);
+    for (key, value) in &mut model.gguf.metadata {
+        if let (true, Value::Array(by_layer)) = (key.starts_with("step35."), value) {
+            by_layer.resize(LAYERS + 3, by_layer[1].clone());
+        }
+    }
+    model.gguf
+}
+
+/// Two tokens that a [`repetitive`] model draws often, and one that it draws now and then.
+pub const FAVOURITES: [u32; 3] = [100, 101, 102];
+
+/// The model with a bias on every head, so that its text repeats itself and drafts are often right.
+pub fn repetitive(mut gguf: Gguf) -> Gguf {
+    let embedding = gguf.tensors["token_embd.weight"].clone();
+    (gguf.tensors.entry("output.weight".into())).or_insert(embedding);
+    let mut bias = vec![0.0; VOCABULARY];
+    for (token, value) in FAVOURITES.into_iter().zip([60.0, 60.0, 55.0]) {
+        bias[token as usize] = value;
+    }
+    for name in gguf.tensors.clone().into_keys() {
+        if name == "output.weight" || name.ends_with("shared_head_head.weight") {
+            gguf.add(
+                &name.replace("weight", "bias"),
+                F32,
+                &[VOCABULARY],
+                bias.clone(),
+            );
+        }
+    }
+    gguf
+}
+
 struct Maker {
     gguf: Gguf,
     architecture: &'static str,
@@ -221,6 +273,33 @@ impl Maker {
         model.size("ssm.state_size", STATE_SIZE);
         model.size("ssm.inner_size", width);
         model.size("ssm.conv_kernel", TAPS);
+        model
+    }
+
+    /// Each block has layer 1's kind of attention, and the kind of feed-forward of its layer in `like`.
+    fn with_drafts(gguf: Gguf, architecture: &'static str, like: &[usize]) -> Self {
+        let mut model = Self {
+            gguf,
+            architecture,
+            state: 11,
+        };
+        model.size("block_count", LAYERS + like.len());
+        model.size("nextn_predict_layers", like.len());
+        for (layer, &like) in (LAYERS..).zip(like) {
+            for (name, mut tensor) in model.gguf.tensors.clone() {
+                let source = if name.contains(".attn_") { 1 } else { like };
+                if let Some(part) = name.strip_prefix(&format!("blk.{source}.")) {
+                    // Whole blocks of 32 move, so that their type still holds them exactly.
+                    let shift = 32 * (2 * layer + 1) % tensor.values.len();
+                    tensor.values.rotate_left(shift);
+                    (model.gguf.tensors).insert(format!("blk.{layer}.{part}"), tensor);
+                }
+            }
+            let name = |part| format!("blk.{layer}.nextn.{part}");
+            model.matrix(&name("eh_proj"), Q8_0, &[2 * HIDDEN, HIDDEN]);
+            model.norm(&name("enorm"), HIDDEN);
+            model.norm(&name("hnorm"), HIDDEN);
+        }
         model
     }
 

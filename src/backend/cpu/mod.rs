@@ -8,6 +8,7 @@ mod attention;
 mod cores;
 mod delta_net;
 mod experts;
+mod handover;
 mod matmul;
 mod options;
 mod pages;
@@ -20,7 +21,9 @@ mod weights;
 
 use std::collections::HashMap;
 
-use super::{Backend, Capacity, Draft, Output, PAGE, Phase, Row, check_rows};
+use super::{
+    Backend, Capacity, Draft, Output, PAGE, Phase, Row, Sampling, check_rows, serving_block,
+};
 use crate::error::{Error, Result};
 use crate::library::{StateDigest, StatePart};
 use crate::model::{Gate, Matrix, Op, Plan, Routing, Value};
@@ -29,6 +32,7 @@ use attention::KvCache;
 use cores::Cores;
 use delta_net::States;
 pub use experts::route;
+use handover::Remembered;
 use matmul::Multiplier;
 pub use options::{Activations, Options};
 pub use sampling::sample;
@@ -49,6 +53,7 @@ pub struct CpuBackend {
     caches: HashMap<Value, KvCache>,
     /// By the output of their DeltaNet operation.
     states: HashMap<Value, States>,
+    remembered: Remembered,
     /// The head's input and output in the last run.
     hidden: Vec<f32>,
     logits: Vec<f32>,
@@ -78,8 +83,7 @@ impl CpuBackend {
         let cores = Cores::new(options.threads, options.simd)?;
         let weights = match options.activations {
             Activations::Int8 => {
-                let ops = plan.trunk.iter().chain(&plan.head);
-                Weights::new(ops, options.weight_bytes, &cores.pool, report)?
+                Weights::new(plan.ops(), options.weight_bytes, &cores.pool, report)?
             }
             Activations::F32 => Weights::default(),
         };
@@ -94,8 +98,8 @@ impl CpuBackend {
             )),
             _ => None,
         };
-        let caches = plan.trunk.iter().filter_map(cache).collect();
-        let last_reader = (plan.trunk.iter().chain(&plan.head))
+        let caches = plan.every_row().filter_map(cache).collect();
+        let last_reader = (plan.ops())
             .flat_map(|op| op.inputs().into_iter().map(|input| (input, op.output())))
             .collect();
         Ok(Self {
@@ -107,17 +111,18 @@ impl CpuBackend {
             last_reader,
             caches,
             states: HashMap::new(),
+            remembered: Remembered::default(),
             hidden: Vec::new(),
             logits: Vec::new(),
         })
     }
 
-    fn forward(&mut self, phase: Phase, rows: &[Row], wants_logits: bool) -> Vec<f32> {
+    fn pass<'a>(&'a mut self, phase: Phase, rows: &'a [Row]) -> (&'a Plan, Pass<'a>) {
         let draft = match phase {
             Phase::Prefill => Draft::None,
             Phase::Decode => self.capacity.draft,
         };
-        let mut pass = Pass {
+        let pass = Pass {
             rows,
             capacity: Capacity {
                 draft,
@@ -130,18 +135,43 @@ impl CpuBackend {
             last_reader: &self.last_reader,
             caches: &mut self.caches,
             states: &mut self.states,
+            remembered: &mut self.remembered,
             values: HashMap::new(),
         };
-        pass.run(&self.plan.trunk);
+        (&self.plan, pass)
+    }
+
+    fn forward(&mut self, phase: Phase, rows: &[Row], wants_logits: bool) -> Vec<f32> {
+        let (plan, mut pass) = self.pass(phase, rows);
+        pass.run(plan.every_row());
         if !wants_logits {
             return Vec::new();
         }
         if phase == Phase::Prefill {
             pass.keep_last_row();
         }
-        self.hidden = pass.values[&self.plan.head[0].inputs()[0]].clone();
-        pass.run(&self.plan.head);
-        pass.values.remove(&self.plan.logits).unwrap_or_default()
+        let hidden = pass.values[&plan.head[0].inputs()[0]].clone();
+        pass.run(&plan.head);
+        let logits = pass.values.remove(&plan.logits).unwrap_or_default();
+        self.hidden = hidden;
+        logits
+    }
+
+    fn forward_draft(&mut self, block: usize, rows: &[Row]) -> Vec<f32> {
+        let (plan, mut pass) = self.pass(Phase::Decode, rows);
+        let blocks = &plan.drafter.blocks[block..];
+        pass.run(blocks.iter().flat_map(|it| &it.fill).chain(&blocks[0].rest));
+        pass.values.remove(&blocks[0].logits).unwrap_or_default()
+    }
+
+    /// A token for each row of logits, which are those of the last of `rows`.
+    fn draw(&self, rows: &[Row], samplings: &[Sampling]) -> Vec<u32> {
+        let logits = self.logits.chunks(self.plan.vocabulary());
+        let output_rows = &rows[rows.len() - logits.len()..];
+        let draws = logits.zip(samplings).zip(output_rows);
+        (self.cores.pool).map(draws, |((logits, sampling), row)| {
+            sample(logits, sampling, row.position)
+        })
     }
 
     /// All the memory that holds state or outputs.
@@ -178,15 +208,10 @@ impl Backend for CpuBackend {
         check_rows(rows, most, vocabulary, self.context, self.capacity)?;
         let wants_logits = !matches!(output, Output::Nothing);
         self.logits = self.forward(phase, rows, wants_logits);
-        let Output::Tokens(samplings) = output else {
-            return Ok(Vec::new());
-        };
-        let logits = self.logits.chunks(self.plan.vocabulary());
-        let output_rows = &rows[rows.len() - logits.len()..];
-        let draws = logits.zip(samplings).zip(output_rows);
-        Ok((self.cores.pool).map(draws, |((logits, sampling), row)| {
-            sample(logits, sampling, row.position)
-        }))
+        Ok(match output {
+            Output::Tokens(samplings) => self.draw(rows, samplings),
+            Output::Nothing | Output::Logits => Vec::new(),
+        })
     }
 
     fn logits(&mut self) -> Result<Vec<f32>> {
@@ -196,6 +221,7 @@ impl Backend for CpuBackend {
     fn copy_slot(&mut self, from: u32, to: u32) -> Result<()> {
         (self.caches.values_mut()).for_each(|it| it.copy_slot(from as usize, to as usize));
         (self.states.values_mut()).for_each(|it| it.copy_slot(from, to));
+        self.remembered.copy_slot(from, to);
         Ok(())
     }
 
@@ -214,9 +240,22 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
+    fn draft_blocks(&self) -> usize {
+        self.plan.drafter.blocks.len()
+    }
+
+    fn draft(&mut self, step: usize, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+        let (most, vocabulary) = (self.capacity.sequences, self.plan.vocabulary());
+        check_rows(rows, most, vocabulary, self.context, self.capacity)?;
+        let block = serving_block(step, self.draft_blocks())?;
+        self.hidden.clear();
+        self.logits = self.forward_draft(block, rows);
+        Ok(self.draw(rows, samplings))
+    }
+
     fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()> {
         let rows = self.logits.len() / self.plan.vocabulary();
-        let row = output.filter(|&row| row < rows);
+        let row = output.filter(|&row| row < rows && !self.hidden.is_empty());
         for (part, values) in [
             (StatePart::Logits, &self.logits),
             (StatePart::Hidden, &self.hidden),
@@ -244,12 +283,13 @@ struct Pass<'a> {
     last_reader: &'a HashMap<Value, Value>,
     caches: &'a mut HashMap<Value, KvCache>,
     states: &'a mut HashMap<Value, States>,
+    remembered: &'a mut Remembered,
     /// Those that are still to be read.
     values: HashMap<Value, Vec<f32>>,
 }
 
 impl Pass<'_> {
-    fn run(&mut self, ops: &[Op]) {
+    fn run<'o>(&mut self, ops: impl IntoIterator<Item = &'o Op>) {
         for op in ops {
             let result = self.compute(op);
             (self.values).retain(|value, _| self.last_reader.get(value) != Some(&op.output()));
@@ -327,6 +367,15 @@ impl Pass<'_> {
                     self.capacity,
                     inputs.each_ref().map(read),
                 )
+            }
+            Op::Handover { handover, join, .. } => {
+                // A draft step has no rows of the trunk.
+                let hidden = (self.values.get(&handover.hidden)).map_or(&[][..], Vec::as_slice);
+                let Some(join) = join else {
+                    self.remembered.remember(self.rows, handover, hidden);
+                    return Vec::new();
+                };
+                (self.remembered).join(self.rows, (handover, hidden), (join, read(&join.embedded)))
             }
             Op::SwiGlu {
                 gate, up, clamp, ..

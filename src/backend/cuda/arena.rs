@@ -36,13 +36,13 @@ impl Arena for CudaBackend {
     fn install(&mut self, product: &str, kernel: &ProductKernel) -> Result<bool> {
         let mut used = false;
         for (step, own) in self.steps.all.iter().zip(&mut self.programs.decode) {
-            if matches!(step, Step::Product(fused) if fused.product(self.capacity.width()).to_string() == product)
+            if matches!(step, Step::Product(fused) if fused.product(self.capacity.sequences).to_string() == product)
             {
                 *own = StepKernel::Product(kernel.clone());
                 used = true;
             }
         }
-        let scratch = kernel.scratch_bytes(self.capacity.width());
+        let scratch = kernel.scratch_bytes(self.capacity.sequences);
         if used && scratch > self.memory.staged.bytes {
             self.memory.staged = self.device.allocate(scratch)?;
         }

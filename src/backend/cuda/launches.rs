@@ -10,28 +10,24 @@ use crate::backend::fuse::Step;
 use crate::device::Launch;
 use crate::error::Result;
 use crate::kernels::{
-    AttentionOperands, DeltaNetOperands, DeviceRow, ProductOperands, Residual, Routes,
+    AttentionOperands, DeltaNetOperands, DeviceRow, HandoverOperands, ProductOperands, Residual,
+    Routes,
 };
 use crate::model::Gate;
 
 impl CudaBackend {
     pub(super) fn launches(&self, phase: Phase, count: usize, reach: Reach) -> Result<Vec<Launch>> {
         let (trunk, outputs) = match phase {
-            Phase::Decode => (&self.programs.decode, 0..count),
-            Phase::Prefill => (&self.programs.prefill, count - 1..count),
+            Phase::Decode => (self.decode_kernels(count), 0..count),
+            Phase::Prefill => (&self.programs.prefill[..], count - 1..count),
         };
         let mut launches = Vec::new();
         for (index, kernel) in trunk[..self.steps.head].iter().enumerate() {
             launches.extend(self.step_launches(index, kernel, 0..count, phase)?);
         }
         if reach != Reach::Trunk {
-            for (index, kernel) in self
-                .programs
-                .decode
-                .iter()
-                .enumerate()
-                .skip(self.steps.head)
-            {
+            let head = &self.decode_kernels(outputs.len())[..self.steps.head_end()];
+            for (index, kernel) in head.iter().enumerate().skip(self.steps.head) {
                 let rows = if index == self.steps.head {
                     outputs.clone()
                 } else {
@@ -55,7 +51,7 @@ impl CudaBackend {
     }
 
     /// A step on `rows` of its input.
-    fn step_launches(
+    pub(super) fn step_launches(
         &self,
         index: usize,
         kernel: &StepKernel,
@@ -154,6 +150,23 @@ impl CudaBackend {
                 states: self.kept[index],
                 stash: self.stash(index, net),
                 out: self.address(*out),
+            })?]),
+            (
+                Step::Handover {
+                    handover,
+                    join,
+                    out,
+                },
+                &Constants::Handover(norms),
+                StepKernel::Handover(kernel),
+            ) => Ok(vec![kernel.launch(&HandoverOperands {
+                rows: memory.rows.address,
+                count: rows.len(),
+                width: self.steps.widths[handover.hidden.0],
+                hidden: self.address(handover.hidden),
+                norms,
+                rings: memory.remembered.address,
+                joined: (join.as_ref()).map(|it| [it.embedded, *out].map(|it| self.address(it))),
             })?]),
             _ => unreachable!("constants and kernels are made step by step"),
         }

@@ -20,7 +20,7 @@ pub struct Footprint {
     /// A batch's rows and activations.
     pub working: usize,
     pub kv: usize,
-    /// Recurrent state.
+    /// Recurrent state, and the hidden rows that drafts start from.
     pub state: usize,
 }
 
@@ -69,7 +69,7 @@ pub fn kept_bytes(step: &Step, capacity: Capacity, context: usize) -> usize {
             capacity.slots() * state_bytes(net)
                 + stashes * net.value_heads * delta_net_shape(net).stash_bytes()
         }
-        Step::Embed { .. } | Step::Product(_) => 0,
+        Step::Embed { .. } | Step::Product(_) | Step::Handover { .. } => 0,
     }
 }
 
@@ -94,7 +94,8 @@ impl<'a> Sizes<'a> {
                 .iter()
                 .filter(|step| !matches!(step, Step::Attention { .. }))
                 .map(|step| kept_bytes(step, capacity, 0))
-                .sum(),
+                .sum::<usize>()
+                + capacity.slots() * plan.remembered_bytes(),
         }
     }
 

@@ -2,6 +2,7 @@
 //! graph; positions, routing and sampling are all read there.
 
 mod arena;
+mod drafts;
 mod launches;
 mod memory;
 mod program;
@@ -24,7 +25,7 @@ use crate::model::{Plan, Value};
 use crate::tune::{Tuner, distinct};
 pub use memory::footprint;
 use memory::{Sizes, kept_bytes, row_bytes};
-use program::{PREFILL_ROWS, Programs};
+use program::{PREFILL_ROWS, Programs, StepKernel};
 use values::Places;
 use weights::Constants;
 
@@ -34,6 +35,8 @@ pub struct CudaBackend {
     steps: Steps,
     constants: Vec<Constants>,
     programs: Programs,
+    /// The kernels of a decode step with drafts; empty if there are none.
+    verifying: Vec<StepKernel>,
     sampler: SampleKernel,
     places: Places,
     memory: Memory,
@@ -46,14 +49,19 @@ pub struct CudaBackend {
     stashed: Vec<u32>,
     /// Decode steps, by their number of rows and how far they go.
     graphs: HashMap<(usize, Reach), Box<dyn Graph>>,
-    /// The rows of the last run that have logits.
+    /// Draft steps, by their block and their number of rows.
+    draft_graphs: HashMap<(usize, usize), Box<dyn Graph>>,
+    /// The rows of the last run that have logits, and where those are.
     outputs: Range<usize>,
+    last_logits: Value,
 }
 
 struct Memory {
     _weights: Buffer,
     values: Buffer,
     kept: Buffer,
+    /// Each slot's last hidden rows, for the draft blocks.
+    remembered: Buffer,
     /// The rows of a batch, then their page tables.
     rows: Buffer,
     staged: Buffer,
@@ -104,6 +112,7 @@ impl CudaBackend {
             _weights: weights,
             values: allocate(places.bytes)?,
             kept: allocate(kept_sizes().sum())?,
+            remembered: allocate(capacity.slots() * plan.remembered_bytes())?,
             rows: allocate(row_bytes(capacity, context))?,
             staged: allocate(programs.scratch.staged)?,
             parts: allocate(programs.scratch.parts)?,
@@ -124,6 +133,7 @@ impl CudaBackend {
             steps,
             constants,
             programs,
+            verifying: Vec::new(),
             places,
             memory,
             kept,
@@ -132,11 +142,16 @@ impl CudaBackend {
             capacity,
             stashed: vec![0; capacity.slots()],
             graphs: HashMap::new(),
+            draft_graphs: HashMap::new(),
             outputs: 0..0,
+            last_logits: plan.logits,
         };
         if tuner.has_finals() {
             backend.prepare_arena()?;
             tuner.confirm(&mut backend)?;
+        }
+        if capacity.drafts() > 0 {
+            backend.prepare_verifying(tuner)?;
         }
         Ok(backend)
     }
@@ -150,7 +165,7 @@ impl CudaBackend {
     }
 
     /// Describes `rows` to the kernels. `samplings` belong to the last of them.
-    fn write_rows(&mut self, phase: Phase, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
+    fn write_rows(&self, phase: Phase, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
         let header_words = size_of::<DeviceRow>() / 4 * rows.len();
         let (mut header, mut tables) = (Vec::new(), Vec::<u32>::new());
         for row in rows {
@@ -170,8 +185,7 @@ impl CudaBackend {
         if self.needs_slots && phase == Phase::Decode {
             let mut first = 0;
             for (run, drafts) in runs(rows, self.capacity) {
-                let stashed = &mut self.stashed[run[0].slot as usize];
-                header[first].kept_drafts = std::mem::replace(stashed, drafts as u32);
+                header[first].kept_drafts = self.stashed[run[0].slot as usize];
                 header[first].drafts = drafts as u32;
                 first += run.len();
             }
@@ -234,6 +248,12 @@ impl Backend for CudaBackend {
             Output::Tokens(samplings) => (Reach::Tokens, samplings),
         };
         self.write_rows(phase, rows, samplings)?;
+        if self.needs_slots && phase == Phase::Decode {
+            for (run, drafts) in runs(rows, self.capacity) {
+                self.stashed[run[0].slot as usize] = drafts as u32;
+            }
+        }
+        self.last_logits = self.logits;
         self.outputs = match (reach, phase) {
             (Reach::Trunk, _) => 0..0,
             (_, Phase::Prefill) => rows.len() - 1..rows.len(),
@@ -263,7 +283,7 @@ impl Backend for CudaBackend {
     fn logits(&mut self) -> Result<Vec<f32>> {
         from_device(
             &*self.device,
-            self.address(self.logits),
+            self.address(self.last_logits),
             self.outputs.len() * self.vocabulary(),
         )
     }
@@ -280,6 +300,16 @@ impl Backend for CudaBackend {
         let stashed = &mut self.stashed[slot as usize];
         *stashed = (stashed.checked_sub(count as u32)).ok_or_else(|| not_drafts(count))?;
         Ok(())
+    }
+
+    fn draft_blocks(&self) -> usize {
+        self.steps.drafts.len()
+    }
+
+    fn draft(&mut self, step: usize, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+        let (most, vocabulary) = (self.capacity.sequences, self.vocabulary());
+        check_rows(rows, most, vocabulary, self.context, self.capacity)?;
+        self.run_draft(step, rows, samplings)
     }
 
     fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()> {

@@ -8,17 +8,19 @@ use crate::backend::fuse::{Step, Steps};
 use crate::backend::{Capacity, KvType, PAGE, Phase};
 use crate::codegen::{AttentionShape, DeltaNetShape, GateShape, Product};
 use crate::error::Result;
-use crate::kernels::{AttentionKernel, DeltaNetKernel, EmbedKernel, ProductKernel};
+use crate::kernels::{AttentionKernel, DeltaNetKernel, EmbedKernel, HandoverKernel, ProductKernel};
 use crate::model::{Attention, DeltaNet, Gate, RopeStyle};
 use crate::tune::Tuner;
 
 pub const PREFILL_ROWS: usize = PAGE;
 
+#[derive(Clone)]
 pub enum StepKernel {
     Embed(EmbedKernel),
     Product(ProductKernel),
     Attention(Rc<AttentionKernel>),
     DeltaNet(DeltaNetKernel),
+    Handover(HandoverKernel),
 }
 
 /// The scratch memory that steps share, in bytes.
@@ -89,7 +91,7 @@ fn attention_shape(attention: &Attention, gate: Option<Gate>, kv: KvType) -> Att
 
 impl Programs {
     pub fn new(tuner: &mut Tuner, steps: &Steps, capacity: Capacity) -> Result<Self> {
-        let sequences = capacity.width();
+        let sequences = capacity.sequences;
         let (device, generator, report) = (tuner.device, tuner.field.generator, tuner.report);
         let mut tuned = tuner.choose(&products(steps, sequences))?.into_iter();
         let mut attentions: HashMap<AttentionShape, Rc<AttentionKernel>> = HashMap::new();
@@ -102,6 +104,12 @@ impl Programs {
                     device,
                     generator,
                     &table.tensor.format,
+                    report,
+                )?),
+                Step::Handover { join, .. } => StepKernel::Handover(HandoverKernel::new(
+                    device,
+                    generator,
+                    join.is_some(),
                     report,
                 )?),
                 Step::Product(_) => {

@@ -5,7 +5,7 @@ use super::memory::{batch_rows, state_bytes};
 use super::program::{StepKernel, delta_net_shape};
 use super::weights::Constants;
 use crate::backend::fuse::Step;
-use crate::backend::{KvType, PAGE, Row};
+use crate::backend::{PAGE, Row};
 use crate::device::Address;
 use crate::error::Result;
 use crate::kernels::{DeltaNetOperands, DeviceRow, from_device};
@@ -29,7 +29,7 @@ impl CudaBackend {
                 })
             }
             Step::DeltaNet { net, .. } => Some(Shares::Slots(state_bytes(net))),
-            Step::Embed { .. } | Step::Product(_) => None,
+            Step::Embed { .. } | Step::Product(_) | Step::Handover { .. } => None,
         }
     }
 
@@ -46,6 +46,12 @@ impl CudaBackend {
     pub(super) fn copy_slots(&mut self, from: u32, to: u32) -> Result<()> {
         self.settle(from)?;
         self.stashed[to as usize] = 0;
+        if !self.steps.drafts.is_empty() {
+            let rings = &self.memory.remembered;
+            let bytes = rings.bytes / self.capacity.slots();
+            let at = |slot| rings.address + u64::from(slot) * bytes as u64;
+            self.device.copy(at(to), at(from), bytes)?;
+        }
         self.copy_shares(from, to, |shares| match shares {
             Shares::Slots(bytes) => Some(bytes),
             Shares::Pages(_) => None,
@@ -117,7 +123,9 @@ impl CudaBackend {
         for (part, place) in self.output_places(output) {
             digest.add(part, place.map(read).transpose()?.as_deref());
         }
-        for (step, &base) in self.steps.all.iter().zip(&self.kept) {
+        // What the draft blocks keep never reaches the model's logits.
+        let layers = (self.steps.drafts.first()).map_or(self.steps.head, |it| it.fill.start);
+        for (step, &base) in self.steps.all[..layers].iter().zip(&self.kept) {
             match step {
                 Step::Attention { attention, .. } => {
                     self.add_kv(attention, base, last, digest)?;
@@ -131,7 +139,7 @@ impl CudaBackend {
                         digest.add(StatePart::Recurrent, Some(matrix));
                     }
                 }
-                Step::Embed { .. } | Step::Product(_) => {}
+                Step::Embed { .. } | Step::Product(_) | Step::Handover { .. } => {}
             }
         }
         Ok(())
@@ -160,7 +168,7 @@ impl CudaBackend {
         last: &Row,
         digest: &mut StateDigest,
     ) -> Result<()> {
-        let kv: KvType = self.capacity.kv;
+        let kv = self.capacity.kv;
         let (stride, used) = (kv.head_bytes(attention.head_size), attention.used_bytes(kv));
         let (page_bytes, ring) = (PAGE * attention.position_bytes(kv), self.ring(attention));
         for (index, live) in attention.live_pages(last.position) {

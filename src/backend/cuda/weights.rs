@@ -33,6 +33,7 @@ pub enum Constants {
         norms: [DeviceNorm; 2],
     },
     DeltaNet(DeltaNetWeights),
+    Handover([DeviceNorm; 3]),
 }
 
 /// Where everything goes. Placing touches no device, so a first pass from address 0 gives the size.
@@ -82,6 +83,11 @@ impl<'a> Placement<'a> {
                     .map(|operand| self.operand(operand))
                     .collect(),
             },
+            Step::Handover { handover, join, .. } => {
+                let joined = |index| join.as_ref().map(|it| &it.norms[index]);
+                let norms = [handover.norm.as_ref(), joined(0), joined(1)];
+                Constants::Handover(norms.map(|it| it.map(|it| self.norm(it)).unwrap_or_default()))
+            }
             Step::DeltaNet { net, .. } => Constants::DeltaNet(DeltaNetWeights {
                 convolution: self.vector(&net.convolution),
                 decay_rates: self.vector(&net.decay_rates),

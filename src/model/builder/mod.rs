@@ -2,6 +2,7 @@
 //!
 //! Fusion recognises blocks by the order of their operations, so that order is fixed here.
 
+mod drafts;
 mod feed_forward;
 mod mixers;
 
@@ -10,8 +11,9 @@ use std::sync::Arc;
 use super::names::{self, Name};
 use super::settings::Settings;
 use super::weights::{Projection, Weights};
-use super::{Matrix, Norm, Op, Plan, Value};
+use super::{Drafter, Matrix, Norm, Op, Plan, Value};
 use crate::error::Result;
+pub use drafts::Handed;
 pub use feed_forward::SharedExpert;
 pub use mixers::{Heads, OutputGate};
 
@@ -29,6 +31,7 @@ pub struct Builder<'a, 'c> {
 
 impl<'a, 'c> Builder<'a, 'c> {
     pub fn new(settings: &'a Settings, weights: &'a mut Weights<'c>) -> Result<Self> {
+        weights.number_drafts_from(settings.trunk().end);
         Ok(Self {
             residual_scale: 1.0,
             norm_offset: 0.0,
@@ -58,27 +61,31 @@ impl<'a, 'c> Builder<'a, 'c> {
     }
 
     /// Adds the head.
-    pub fn finish(mut self, logit_scale: f32) -> Result<Plan> {
+    pub fn finish(&mut self, logit_scale: f32) -> Result<Plan> {
         let trunk = std::mem::take(&mut self.ops);
-        let input = self.norm_stream(&names::OUTPUT_NORM.global())?;
-        let output = names::OUTPUT.global();
+        let (norm, output) = (names::OUTPUT_NORM.global(), names::OUTPUT.global());
+        Ok(Plan {
+            logits: self.head(&norm, &output, logit_scale)?,
+            widths: self.widths.clone(),
+            trunk,
+            head: std::mem::take(&mut self.ops),
+            context: self.settings.context,
+            drafter: Drafter::default(),
+        })
+    }
+
+    fn head(&mut self, norm: &Name, output: &Name, logit_scale: f32) -> Result<Value> {
+        let input = self.norm_stream(norm)?;
         let Projection { mut matrix, bias } =
-            if self.settings.may_tie_head && !self.weights.has(&output) {
+            if self.settings.may_tie_head && !self.weights.has(output) {
                 let matrix = self.embedding.clone();
                 Projection { matrix, bias: None }
             } else {
-                (self.weights).projection(&output, self.embedding.k(), self.embedding.n())?
+                (self.weights).projection(output, self.embedding.k(), self.embedding.n())?
             };
         matrix.scale *= logit_scale;
         let bias = bias.map(|bias| bias.iter().map(|x| x * logit_scale).collect::<Arc<_>>());
-        let logits = self.multiply(input, Projection { matrix, bias });
-        Ok(Plan {
-            widths: self.widths,
-            trunk,
-            head: self.ops,
-            logits,
-            context: self.settings.context,
-        })
+        Ok(self.multiply(input, Projection { matrix, bias }))
     }
 
     fn norm(&mut self, name: &Name, width: usize) -> Result<Norm> {

@@ -13,7 +13,8 @@ use crate::model::rope::{self, Blend, Divisors, RopeSettings, Scaling};
 const ROTATION_KEYS: &str = "prism.hadamard.";
 
 impl Settings {
-    pub fn from_gguf(metadata: &GgufMetadata, architecture: &str) -> Result<Self> {
+    /// Reads up to `drafts` of the blocks that draft further tokens.
+    pub fn from_gguf(metadata: &GgufMetadata, architecture: &str, drafts: usize) -> Result<Self> {
         let keys = Keys {
             metadata,
             architecture,
@@ -24,7 +25,9 @@ impl Settings {
             Some(size) => size,
             None => hidden / keys.most_heads()?,
         };
-        let layers = (0..keys.trunk_layers()?).map(|layer| keys.layer(layer, head_size, context));
+        let trunk = keys.trunk_layers()?;
+        let drafts = drafts.min(keys.layer_count("block_count")? - trunk);
+        let layers = (0..trunk + drafts).map(|layer| keys.layer(layer, head_size, context));
         let layers: Result<Vec<Layer>> = layers.collect();
         let failure = layers.as_ref().err().map(|it| Error::Model(it.to_string()));
         refuse_all([keys.refuse_unsupported(head_size).err(), failure])?;
@@ -33,6 +36,7 @@ impl Settings {
         Ok(Self {
             converted: true,
             layers,
+            drafts,
             hidden,
             context,
             epsilon: keys.required_number("attention.layer_norm_rms_epsilon")? as f32,
@@ -137,7 +141,8 @@ impl Keys<'_> {
     }
 
     fn layer(&self, layer: usize, head_size: usize, context: usize) -> Result<Layer> {
-        let mixer = if self.architecture.starts_with("qwen35") && self.is_recurrent(layer)? {
+        let is_hybrid = self.architecture.starts_with("qwen35") && layer < self.trunk_layers()?;
+        let mixer = if is_hybrid && self.is_recurrent(layer)? {
             Mixer::DeltaNet(self.delta_net()?)
         } else {
             Mixer::Attention(self.attention(layer, head_size, context)?)

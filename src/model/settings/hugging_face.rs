@@ -17,8 +17,8 @@ const SLIDING: &str = "sliding_attention";
 const LINEAR: &str = "linear_attention";
 
 impl Settings {
-    /// `architecture` is its name in GGUF.
-    pub fn from_config(whole: &Value, architecture: &str) -> Result<Self> {
+    /// `architecture` is its name in GGUF. Reads up to `drafts` blocks that draft further tokens.
+    pub fn from_config(whole: &Value, architecture: &str, drafts: usize) -> Result<Self> {
         // Models that also see images keep their language model's settings apart.
         let config = Config(
             whole
@@ -32,14 +32,21 @@ impl Settings {
         let context = config.required_size("max_position_embeddings")?;
         let heads = config.required_size("num_attention_heads")?;
         let head_size = config.size("head_dim")?.unwrap_or(hidden / heads);
+        let trunk = config.layer_count("num_hidden_layers")?;
+        let drafts = match drafts {
+            0 => 0,
+            most => (config.first_size(&["mtp_num_hidden_layers", "num_nextn_predict_layers"])?)
+                .map_or(0, |count| count.min(most)),
+        };
         let model = Model {
+            trunk,
             config,
             architecture,
             heads,
             head_size,
             context,
         };
-        let layers = (0..config.layer_count("num_hidden_layers")?).map(|layer| model.layer(layer));
+        let layers = (0..trunk + drafts).map(|layer| model.layer(layer));
         let (default_epsilon, attention_scale) = match architecture {
             "step35" => (
                 1e-5,
@@ -54,6 +61,7 @@ impl Settings {
         Ok(Self {
             converted: false,
             layers: layers.collect::<Result<_>>()?,
+            drafts,
             hidden,
             context,
             epsilon: config.number("rms_norm_eps")?.unwrap_or(default_epsilon) as f32,
@@ -81,6 +89,8 @@ impl Settings {
 struct Model<'a> {
     config: Config<'a>,
     architecture: &'a str,
+    /// The layers before the draft blocks.
+    trunk: usize,
     heads: usize,
     head_size: usize,
     context: usize,
@@ -107,6 +117,9 @@ impl Model<'_> {
 
     fn layer_type(&self, layer: usize) -> Result<&str> {
         let (config, key) = (self.config, "layer_types");
+        if layer >= self.trunk && self.architecture.starts_with("qwen35") {
+            return Ok(FULL);
+        }
         if !config.0[key].is_null() {
             return config.0[key][layer]
                 .as_str()

@@ -3,6 +3,8 @@
 mod gguf;
 mod hugging_face;
 
+use std::ops::Range;
+
 use super::Scoring;
 use super::rope::RopeSettings;
 use crate::error::{Error, Result};
@@ -17,7 +19,9 @@ const LEAST_CLAMP: f64 = 1e-6;
 pub struct Settings {
     /// The weights went through conversion to GGUF, which reorders and adjusts some of them.
     pub converted: bool,
+    /// The trunk's, and then those of the `drafts` blocks that draft further tokens.
     pub layers: Vec<Layer>,
+    pub drafts: usize,
     pub hidden: usize,
     pub context: usize,
     pub epsilon: f32,
@@ -76,6 +80,10 @@ pub struct Scales {
 }
 
 impl Settings {
+    pub fn trunk(&self) -> Range<usize> {
+        0..self.layers.len() - self.drafts
+    }
+
     /// Checks what no tensor's shape would reveal.
     pub fn check(&self) -> Result<()> {
         let problem = match self.experts {

@@ -1,0 +1,102 @@
+//! Twins: kernels that take more rows than a chosen one, and round exactly as it does. With them a
+//! draft is verified in one pass over the weights, and gets the logits of plain decode.
+
+use std::collections::HashMap;
+
+use super::profile::Entry;
+use super::{Effort, Entrant, Survey, Tuner};
+use crate::codegen::{Candidate, Product};
+use crate::error::{Error, Result};
+use crate::kernels::ProductKernel;
+
+/// How many of the cheapest twins are timed.
+const CONTENDERS: usize = 8;
+
+impl Tuner<'_> {
+    /// For each product, the fastest kernel with the [order](Candidate::order) of the one beside it.
+    pub fn twins(&mut self, pairs: &[(Product, &ProductKernel)]) -> Result<Vec<ProductKernel>> {
+        let mut contests = HashMap::new();
+        for (product, kernel) in pairs {
+            if !contests.contains_key(&product.to_string()) {
+                let entrants = self.contenders(product, kernel)?;
+                contests.insert(product.to_string(), (product, &kernel.order, entrants));
+            }
+        }
+        let entrants = contests.values().flat_map(|(_, _, entrants)| entrants);
+        let sources: Vec<_> = entrants.map(|it| &it.source).collect();
+        let mut kernels = ProductKernel::compile_all(self.device, &sources, self.report);
+        let (mut twins, timed) = (HashMap::new(), sources.len() > contests.len());
+        for (done, (name, (product, order, entrants))) in contests.iter().enumerate() {
+            let twin = match entrants.len() {
+                1 => kernels.remove(0)?,
+                count => {
+                    let total = contests.len() as u64;
+                    self.report
+                        .progress("tuning for drafts", done as u64, total);
+                    self.race(product, order, entrants, kernels.drain(..count))?
+                }
+            };
+            twins.insert(name, twin);
+        }
+        if timed {
+            self.report.progress("tuning for drafts", 1, 1);
+            self.keep();
+        }
+        let twin = |(product, _): &(Product, _)| twins[&product.to_string()].clone();
+        Ok(pairs.iter().map(twin).collect())
+    }
+
+    /// The stored winner, or those worth timing. Any of them gives the same bits.
+    fn contenders(&self, product: &Product, narrow: &ProductKernel) -> Result<Vec<Entrant>> {
+        let (field, options) = (&self.field, self.field.options);
+        let mut candidates = field.candidates(product)?;
+        candidates.retain(|it| it.order() == narrow.order);
+        if candidates.is_empty() {
+            return Err(Error::Tune(format!(
+                "no kernel for {product} rounds as {} does; use --draft none",
+                narrow.order
+            )));
+        }
+        let enter = |candidate: &Candidate, pace| {
+            let candidate = candidate.clone();
+            field.enter(product, Candidate { pace, ..candidate })
+        };
+        let stored = self.store.profile.find(product, Some(&narrow.order));
+        if let Some(entry) = stored.filter(|_| !options.retune && options.effort > Effort::Off)
+            && let Some(candidate) = candidates.iter().find(|it| entry.names(it))
+        {
+            let entrant = enter(candidate, entry.pace)?;
+            if field.digest(product, &entrant.source) == entry.source {
+                return Ok(vec![entrant]);
+            }
+        }
+        // The model is on the card by now, and timing needs copies of the weights beside it.
+        let needed = 2 * product.weight_bytes() * product.m + 4 * self.device.info().l2_bytes;
+        let has_room = needed < self.device.free_bytes()?;
+        let count = match options.effort > Effort::Off && has_room {
+            true => CONTENDERS,
+            false => 1,
+        };
+        (candidates.iter().take(count))
+            .map(|candidate| enter(candidate, narrow.pace))
+            .collect()
+    }
+
+    /// Stores the winner as that of a contest that was forced to `order`.
+    fn race(
+        &mut self,
+        product: &Product,
+        order: &str,
+        entrants: &[Entrant],
+        kernels: impl Iterator<Item = Result<ProductKernel>>,
+    ) -> Result<ProductKernel> {
+        let candidates = entrants.iter().map(|it| it.candidate.clone());
+        let entries = candidates.zip(kernels).collect();
+        let (generator, effort) = (self.field.generator, self.field.options.effort);
+        let survey = Survey::run(self.device, generator, product, entries, self.report)?;
+        let (winner, kernel) = &survey.finalists[0];
+        let source = self.field.digest(product, &entrants[*winner].source);
+        (self.store).add(Entry::new(&survey, effort, Some(order.into()), source));
+        Ok(kernel.clone())
+    }
+}
