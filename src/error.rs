@@ -34,6 +34,8 @@ pub enum Error {
     Device(String),
     #[error("{0}")]
     Tune(String),
+    #[error("{0}")]
+    Server(String),
 }
 
 impl Error {

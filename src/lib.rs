@@ -47,6 +47,8 @@ mod model;
 #[cfg(feature = "engine")]
 mod quantize;
 mod report;
+#[cfg(feature = "engine")]
+mod server;
 mod spec;
 #[cfg(feature = "engine")]
 mod text;

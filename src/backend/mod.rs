@@ -136,6 +136,11 @@ pub trait Backend {
     /// The logits of the last `run`, one output row after another.
     fn logits(&mut self) -> Result<Vec<f32>>;
 
+    /// One output row of [`Self::logits`], which has `vocabulary` of them.
+    fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>> {
+        Ok(self.logits()?[row * vocabulary..][..vocabulary].to_vec())
+    }
+
     /// Copies all that is kept by slot. The slots differ, and are below [`Capacity::slots`].
     fn copy_slot(&mut self, from: u32, to: u32) -> Result<()>;
 

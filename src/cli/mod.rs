@@ -15,6 +15,7 @@ mod logits;
 mod perplexity;
 mod quantize;
 mod run;
+mod serve;
 mod shapes;
 mod tokenize;
 mod tune;
@@ -58,6 +59,8 @@ struct CommandLine {
 enum Command {
     /// Answer a prompt, or chat
     Run(run::RunArgs),
+    /// Serve a model over OpenAI's and Anthropic's APIs
+    Serve(serve::ServeArgs),
     /// Time every candidate kernel for each shape, and store the winners
     Tune(tune::TuneArgs),
     /// Print the CUDA source of a kernel
@@ -119,6 +122,7 @@ fn execute(command_line: CommandLine) -> Result<()> {
     };
     match command_line.command {
         Command::Run(args) => run::run(&session, &args),
+        Command::Serve(args) => serve::serve(&session, &args),
         Command::Tune(args) => tune::tune(&session, &args),
         Command::Gen(args) => generate::generate(&session, &args),
         Command::Export(args) => export::export(&session, &args),

@@ -4,6 +4,8 @@ mod capture;
 mod drafts;
 mod generate;
 mod pages;
+mod prefixes;
+mod scheduler;
 mod sequence;
 mod speculate;
 
@@ -18,6 +20,7 @@ use sequence::OutputRow;
 pub use capture::Capture;
 pub use drafts::DraftStatistics;
 pub use generate::{Conversation, Finish, Generation, Request};
+pub use scheduler::{Event, Job, JobId, Scheduler, Statistics};
 pub use sequence::Sequence;
 pub use speculate::{Drawn, Turn};
 

@@ -71,6 +71,12 @@ impl PageList {
         Ok(())
     }
 
+    /// Of the whole pool.
+    pub fn free_pages(&self) -> usize {
+        let pool = self.pool.borrow();
+        pool.size - pool.holders.len() + pool.free.len()
+    }
+
     pub fn pages(&self) -> &[u32] {
         &self.pages
     }

@@ -65,6 +65,7 @@ fn tokenizer(path: &Path, bos_name: Option<&str>, add_bos: Option<bool>) -> Resu
         inner,
         spelling,
         bos: bos.filter(|_| framed || add_bos == Some(true)),
+        revealed: Vec::new(),
     })
 }
 

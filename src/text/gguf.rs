@@ -142,6 +142,7 @@ fn byte_level(vocabulary: &Vocabulary) -> Result<Tokenizer> {
         inner,
         spelling: Spelling::ByteLevel,
         bos: vocabulary.bos(family.adds_bos)?,
+        revealed: Vec::new(),
     })
 }
 
@@ -167,6 +168,7 @@ fn sentence_piece(vocabulary: &Vocabulary) -> Result<Tokenizer> {
         inner,
         spelling: Spelling::SentencePiece,
         bos: vocabulary.bos(true)?,
+        revealed: Vec::new(),
     })
 }
 

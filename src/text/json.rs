@@ -29,6 +29,16 @@ pub(super) fn to_json(value: &minijinja::Value, options: Kwargs) -> Result<Strin
     Ok(if ascii { escape_to_ascii(&text) } else { text })
 }
 
+/// On one line, as `tojson` writes it by default.
+pub(super) fn spaced(value: &Value) -> String {
+    let layout = Layout {
+        indent: None,
+        comma: ", ",
+        colon: ": ",
+    };
+    layout.write(value, 0)
+}
+
 struct Layout<'a> {
     indent: Option<u8>,
     comma: &'a str,

@@ -1,10 +1,16 @@
 //! Text in and out of a model: its tokenizer, chat template, stop tokens and sampling defaults.
 
+mod calls;
+mod conversation;
 mod folder;
 mod gguf;
+mod grammar;
 mod json;
+mod picker;
+mod reply;
 mod sampling;
 mod split;
+mod stops;
 mod stream;
 mod template;
 mod tokenizer;
@@ -13,7 +19,13 @@ mod words;
 use crate::checkpoint::Metadata;
 use crate::error::Result;
 
+pub use calls::{CallSyntax, Tool, ToolCall};
+pub use conversation::{ChatFormat, Conversation, Turn};
+pub use grammar::{Grammar, Grammars};
+pub use picker::{Adjustments, Odds, Picker};
+pub use reply::{Piece, ReplyParser, Thinking};
 pub use sampling::SamplingChoices;
+pub use stops::StopStrings;
 pub use stream::TextStream;
 pub use template::{ChatTemplate, Message, Role, SpecialTokens};
 pub use tokenizer::Tokenizer;

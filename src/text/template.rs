@@ -6,6 +6,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 use serde::Serialize;
+use serde_json::{Map, Value as Json, json};
 
 use super::json;
 use crate::error::{Error, Result};
@@ -39,19 +40,6 @@ pub struct SpecialTokens {
     pub pad_token: Option<String>,
 }
 
-#[derive(Serialize)]
-struct Variables<'a> {
-    messages: &'a [Message],
-    add_generation_prompt: bool,
-    /// transformers passes these two as `None`, which templates can tell from undefined.
-    tools: (),
-    documents: (),
-    #[serde(skip_serializing_if = "Option::is_none")]
-    enable_thinking: Option<bool>,
-    #[serde(flatten)]
-    special_tokens: &'a SpecialTokens,
-}
-
 pub struct ChatTemplate {
     environment: Environment<'static>,
     special_tokens: SpecialTokens,
@@ -83,16 +71,31 @@ impl ChatTemplate {
 
     /// The prompt for the assistant's next message. `think` sets `enable_thinking`.
     pub fn render(&self, messages: &[Message], think: Option<bool>) -> Result<String> {
-        let variables = Variables {
-            messages,
-            add_generation_prompt: true,
-            tools: (),
-            documents: (),
-            enable_thinking: think,
-            special_tokens: &self.special_tokens,
-        };
-        let template = self.environment.get_template(NAME).map_err(failed)?;
-        template.render(Serde(variables)).map_err(failed)
+        let think = think.map(|think| ("enable_thinking".into(), think.into()));
+        let options = Map::from_iter(think);
+        self.render_json(json!(messages), Json::Null, options)
+            .map_err(failed)
+    }
+
+    /// `options` are further variables. Absent `tools` are `None`, as are `documents`: that is how
+    /// transformers passes them, and templates can tell it from undefined.
+    pub(super) fn render_json(
+        &self,
+        messages: Json,
+        tools: Json,
+        options: Map<String, Json>,
+    ) -> Result<String, minijinja::Error> {
+        let mut variables = json!(self.special_tokens);
+        variables["documents"] = Json::Null;
+        for (name, value) in options {
+            variables[name] = value;
+        }
+        variables["messages"] = messages;
+        variables["tools"] = tools;
+        variables["add_generation_prompt"] = true.into();
+        self.environment
+            .get_template(NAME)?
+            .render(Serde(variables))
     }
 }
 

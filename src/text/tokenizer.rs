@@ -1,7 +1,8 @@
 //! Text to tokens, and a token to its bytes.
 
 use tokenizers::{
-    DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, TokenizerImpl,
+    DecoderWrapper, Encoding, Model, ModelWrapper, NormalizerWrapper, OffsetType,
+    PostProcessorWrapper, PreTokenizer, TokenizerImpl,
 };
 
 use super::words::Splitter;
@@ -9,6 +10,10 @@ use crate::error::{Error, Result};
 
 /// SentencePiece's stand-in for a space.
 pub(super) const SPACE_MARK: &str = "\u{2581}";
+
+/// Put inside a control token's name, it keeps the name plain text. It yields no token itself:
+/// Unicode sets it aside for a program's own use.
+pub(super) const NAME_BREAK: char = '\u{FDD0}';
 
 /// How a vocabulary writes bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,6 +45,8 @@ pub struct Tokenizer {
     pub(super) spelling: Spelling,
     /// The token that every prompt starts with, if the model wants one.
     pub(super) bos: Option<u32>,
+    /// Control tokens that show their names.
+    pub(super) revealed: Vec<u32>,
 }
 
 impl Tokenizer {
@@ -53,10 +60,43 @@ impl Tokenizer {
 
     pub fn encode_without_bos(&self, text: &str) -> Result<Vec<u32>> {
         let encoding = self
-            .inner
-            .encode_fast(text, false)
+            .encoding(text)
             .map_err(|error| Error::Model(format!("cannot tokenize the prompt: {error}")))?;
         Ok(encoding.get_ids().to_vec())
+    }
+
+    /// The library's own steps, with [`NAME_BREAK`] removed once the names have been found.
+    fn encoding(&self, text: &str) -> tokenizers::Result<Encoding> {
+        let added = self.inner.get_added_vocabulary();
+        let mut pieces = added.extract_and_normalize(self.inner.get_normalizer(), text);
+        if text.contains(NAME_BREAK) {
+            pieces.normalize(|piece| {
+                piece.filter(|character| character != NAME_BREAK);
+                Ok(())
+            })?;
+        }
+        if let Some(splitter) = self.inner.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut pieces)?;
+        }
+        pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
+        pieces.into_encoding(None, 0, OffsetType::None)
+    }
+
+    /// No token stands for more bytes of text than this.
+    pub fn longest_name(&self) -> usize {
+        let names = self.inner.get_vocab(true);
+        names.keys().map(String::len).max().unwrap_or(0)
+    }
+
+    pub(super) fn control_names(&self) -> impl Iterator<Item = &str> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let control = added.values().filter(|token| token.special);
+        control.map(|token| token.content.as_str())
+    }
+
+    /// Makes the control token of this name, if there is one, show in an answer.
+    pub(super) fn reveal(&mut self, name: &str) {
+        self.revealed.extend(self.inner.token_to_id(name));
     }
 
     /// The first token that the two name differently. Padding that only one names does not count.
@@ -69,10 +109,10 @@ impl Tokenizer {
     }
 
     /// What a token shows: nothing for a control token, or for padding beyond the vocabulary.
-    pub(super) fn bytes(&self, token: u32) -> Vec<u8> {
+    pub fn bytes(&self, token: u32) -> Vec<u8> {
         let added = self.inner.get_added_vocabulary();
         match added.get_added_tokens_decoder().get(&token) {
-            Some(added) if added.special => return Vec::new(),
+            Some(added) if added.special && !self.revealed.contains(&token) => return Vec::new(),
             Some(added) if self.spelling == Spelling::ByteLevel => {
                 return added.content.clone().into_bytes();
             }

@@ -65,7 +65,7 @@ fn folder(files: &[(&str, Value)]) -> Result<TextSettings> {
     })
 }
 
-fn load(gguf: &Gguf) -> Result<TextSettings> {
+pub fn load(gguf: &Gguf) -> Result<TextSettings> {
     let file = tempfile::NamedTempFile::new().unwrap();
     gguf.write(&file);
     let path = file.path().to_str().unwrap();

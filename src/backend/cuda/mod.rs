@@ -280,6 +280,15 @@ impl Backend for CudaBackend {
         }
     }
 
+    fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>> {
+        let offset = (row * vocabulary * size_of::<f32>()) as u64;
+        from_device(
+            &*self.device,
+            self.address(self.logits) + offset,
+            vocabulary,
+        )
+    }
+
     fn logits(&mut self) -> Result<Vec<f32>> {
         from_device(
             &*self.device,

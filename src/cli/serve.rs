@@ -1,0 +1,145 @@
+//! `kgen serve`: a model behind OpenAI's and Anthropic's APIs.
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
+
+use super::load::{DeviceArgs, Loader};
+use super::{MODEL_HELP, Session};
+use crate::backend::{Capacity, Draft, cuda};
+use crate::checkpoint::Checkpoint;
+use crate::engine::Scheduler;
+use crate::error::{Error, Result};
+use crate::model::{self, Plan};
+use crate::report::{Report, Silent};
+use crate::server::{Access, Model, Server};
+use crate::text::{ChatFormat, SamplingChoices, TextSettings};
+
+/// A chat wants two captures to go on or be edited, and one server sees a few chats.
+const CAPTURES_PER_SEQUENCE: usize = 2;
+const FEWEST_CAPTURES: usize = 8;
+
+#[derive(Args)]
+pub struct ServeArgs {
+    #[arg(help = MODEL_HELP)]
+    model: String,
+    /// The address to listen on; 0.0.0.0 lets other machines in
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// The most requests that run at once; each has a context of its own
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..=64))]
+    parallel: u8,
+    /// Refuse requests without this key [default: $KGEN_API_KEY, or none]
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+    /// Let web pages from this origin use the server; * is any. May be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// A Jinja template to use in place of the model's
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+    /// Verify guessed tokens along with each step; the answers stay the same
+    #[arg(long, value_enum, default_value_t = Draft::None)]
+    draft: Draft,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
+    let (loader, report) = (args.device.resolve(session)?, &session.report);
+    let from_environment = || env::var("KGEN_API_KEY").ok().filter(|key| !key.is_empty());
+    let access = Access {
+        api_key: args.api_key.clone().or_else(from_environment),
+        origins: args.allow_origin.clone(),
+    };
+    let is_open = access.api_key.is_none();
+    // A port that is taken shows before the minutes of loading.
+    let server = Server::listen(&args.host, args.port, access)?;
+    if is_open && !server.address().ip().is_loopback() {
+        report.note("anyone who can reach this machine can use the server; --api-key guards it");
+    }
+
+    let checkpoint = model::open_partly(&args.model, &session.specs, session.offline, report)?;
+    let text = TextSettings::load(checkpoint.metadata());
+    let mut survey = model::Survey::of(&checkpoint);
+    (survey.problems).extend(text.as_ref().err().map(ToString::to_string));
+    let (plan, mut text) = (survey.into_plan(report)?, text?);
+    // A default out of range would otherwise fail each request that leaves it open.
+    if let Err(error) = SamplingChoices::default().resolve(text.sampling, 0) {
+        report.note(&format!("{error} in each request"));
+    }
+    let format = chat_format(args, &mut text, report)?;
+    let capacity = capacity(args, &loader, &plan);
+    let engine = loader.load(plan, capacity)?;
+    report.note(&describe_memory(&checkpoint, capacity, engine.context())?);
+    let scheduler = Scheduler::new(engine, text.stop_tokens.clone());
+
+    let signals = server.signals()?;
+    let load_time = session.started.elapsed().as_secs_f64();
+    report.note(&format!("loaded in {load_time:.2} s"));
+    report.note(&format!("serving at http://{}/v1", server.address()));
+    let name = checkpoint.name().to_owned();
+    server.run(Model { name, text, format }, scheduler, signals)
+}
+
+fn chat_format(
+    args: &ServeArgs,
+    text: &mut TextSettings,
+    report: &dyn Report,
+) -> Result<Option<ChatFormat>> {
+    let source = match &args.chat_template {
+        Some(path) => Some(fs::read_to_string(path).map_err(Error::io("read", path))?),
+        None => text.chat_template.clone(),
+    };
+    let format = source.map(|it| ChatFormat::new(&it, text)).transpose()?;
+    match &format {
+        None => report.note(
+            "the model has no chat template, so only /v1/completions answers; \
+             --chat-template FILE gives it one",
+        ),
+        Some(format) if !format.knows_tools() => report.note(
+            "the chat template has no tool syntax that kgen knows, so tools will be described in \
+             the system message",
+        ),
+        Some(_) => {}
+    }
+    Ok(format)
+}
+
+fn capacity(args: &ServeArgs, loader: &Loader, plan: &Plan) -> Capacity {
+    let sequences = usize::from(args.parallel);
+    Capacity {
+        context: None,
+        sequences,
+        kv: loader.kv,
+        captures: match plan.needs_slots() {
+            true => (CAPTURES_PER_SEQUENCE * sequences).max(FEWEST_CAPTURES),
+            false => 0,
+        },
+        draft: args.draft,
+    }
+}
+
+fn describe_memory(checkpoint: &Checkpoint, capacity: Capacity, context: usize) -> Result<String> {
+    let context = Some(context);
+    let plan = model::plan(checkpoint, &Silent)?;
+    let memory = cuda::footprint(
+        &plan,
+        Capacity {
+            context,
+            ..capacity
+        },
+    )?;
+    Ok(format!(
+        "{} requests at once and {} captures take at most {:.2} GB, beside {:.2} GB of weights",
+        capacity.sequences,
+        capacity.captures,
+        (memory.total() - memory.weights) as f64 / 1e9,
+        memory.weights as f64 / 1e9,
+    ))
+}

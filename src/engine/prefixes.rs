@@ -1,0 +1,181 @@
+//! The prefix cache: whole prefilled pages of earlier prompts, in the pages that no request needs.
+//!
+//! Any start of a dense model's entry can be reused. A model with slots can only go on from the end
+//! of an entry, where its state was captured.
+
+use std::collections::HashMap;
+
+use super::{Capture, Engine, Sequence};
+use crate::backend::PAGE;
+use crate::error::Result;
+
+/// Each request compares its prompt with every entry.
+const MOST_ENTRIES: usize = 512;
+/// A message this long is likely to be a document and a question, which may change by itself.
+const LONG_MESSAGE: usize = 1024;
+const QUESTION: usize = 256;
+
+struct Entry {
+    /// Holds no slot.
+    prefix: Sequence,
+    capture: Option<Capture>,
+    last_use: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Prefixes {
+    entries: Vec<Entry>,
+    /// How many entries hold each page.
+    holders: HashMap<u32, usize>,
+    clock: u64,
+}
+
+/// How a prompt starts.
+pub(super) struct Start {
+    pub sequence: Sequence,
+    /// The lengths, rising and beyond the sequence's, at which [`Prefixes::keep`] should capture it.
+    pub marks: Vec<usize>,
+}
+
+impl Prefixes {
+    pub fn pages(&self) -> usize {
+        self.holders.len()
+    }
+
+    pub fn captures(&self) -> usize {
+        self.entries.iter().flat_map(|it| &it.capture).count()
+    }
+
+    /// A sequence with as much of `prompt` as is cached. `ends` are the tokens that end a message.
+    pub fn start(&mut self, engine: &mut Engine, prompt: &[u32], ends: &[u32]) -> Result<Start> {
+        self.clock += 1;
+        let shared =
+            |entry: &Entry| shared_length(&entry.prefix.tokens, &prompt[..prompt.len() - 1]);
+        let mut found: Vec<_> = self.entries.iter_mut().map(|it| (shared(it), it)).collect();
+        found.sort_by_key(|&(length, _)| length);
+        let branch = found.last().map_or(0, |&(length, _)| length);
+        let mut marks = match engine.needs_captures() {
+            true => marks(prompt, ends, branch),
+            false => Vec::new(),
+        };
+        found.retain(|(length, entry)| match &entry.capture {
+            Some(capture) => capture.serves(prompt),
+            None => *length > 0,
+        });
+        for (_, entry) in found
+            .iter_mut()
+            .filter(|(length, _)| marks.contains(length))
+        {
+            entry.last_use = self.clock;
+        }
+        let sequence = match found.pop() {
+            None => engine.sequence(),
+            Some((_, entry)) => {
+                entry.last_use = self.clock;
+                match &entry.capture {
+                    Some(capture) => engine.restore(capture)?,
+                    None => entry.prefix.prefix_for(prompt),
+                }
+            }
+        };
+        marks.retain(|&mark| mark > sequence.prefilled);
+        Ok(Start { sequence, marks })
+    }
+
+    /// Keeps the whole pages of `sequence`, which has only been prefilled. If that takes a capture,
+    /// it must have no others.
+    pub fn keep(&mut self, engine: &mut Engine, sequence: &Sequence) -> Result<()> {
+        let (captures, length) = (engine.needs_captures(), sequence.prefilled / PAGE * PAGE);
+        let tokens = &sequence.tokens[..length];
+        let covers = |entry: &Entry| match captures {
+            true => entry.prefix.tokens == tokens,
+            false => entry.prefix.tokens.starts_with(tokens),
+        };
+        if length == 0 || self.entries.iter().any(covers) {
+            return Ok(());
+        }
+        let outgrown = |entry: &Entry| !captures && tokens.starts_with(&entry.prefix.tokens);
+        while let Some(index) = self.entries.iter().position(outgrown) {
+            self.remove(index);
+        }
+        while self.entries.len() == MOST_ENTRIES || !engine.can_capture() {
+            if !self.evict() {
+                return Ok(());
+            }
+        }
+        let capture = captures.then(|| engine.capture(sequence)).transpose()?;
+        let prefix = Sequence {
+            tokens: tokens.to_vec(),
+            prefilled: length,
+            ..Sequence::empty(sequence.pages.share(length / PAGE))
+        };
+        for &page in prefix.pages.pages() {
+            *self.holders.entry(page).or_default() += 1;
+        }
+        self.clock += 1;
+        self.entries.push(Entry {
+            prefix,
+            capture,
+            last_use: self.clock,
+        });
+        Ok(())
+    }
+
+    /// Drops entries until `count` pages are free, or none is left.
+    pub fn free(&mut self, engine: &Engine, count: usize) {
+        while engine.no_pages.free_pages() < count && self.evict() {}
+    }
+
+    /// Drops the entry that was used longest ago. Of captures, it drops from the older half the one
+    /// that saves the fewest tokens for its age: so the first of a long chat outlasts many small
+    /// requests, and the many of an agent's loop thin out.
+    fn evict(&mut self) -> bool {
+        self.entries.sort_by_key(|entry| entry.last_use);
+        let worth = |entry: &Entry| {
+            let own = &entry.prefix.tokens;
+            let others = self.entries.iter().map(|other| &other.prefix.tokens);
+            let earlier = others.filter(|it| it.len() < own.len() && own.starts_with(it));
+            let saved = own.len() - earlier.map(Vec::len).max().unwrap_or(0);
+            saved as f64 / (1 + self.clock - entry.last_use) as f64
+        };
+        let older = self.entries[..self.entries.len().div_ceil(2)].iter();
+        let captured = older.take_while(|entry| entry.capture.is_some());
+        let least = (captured.map(worth).enumerate()).min_by(|a, b| a.1.total_cmp(&b.1));
+        let any = !self.entries.is_empty();
+        if any {
+            self.remove(least.map_or(0, |(index, _)| index));
+        }
+        any
+    }
+
+    fn remove(&mut self, index: usize) {
+        for page in self.entries.remove(index).prefix.pages.pages() {
+            if let Some(holders @ 2..) = self.holders.remove(page) {
+                self.holders.insert(*page, holders - 1);
+            }
+        }
+    }
+}
+
+/// The tokens of the whole pages that both start with.
+fn shared_length(a: &[u32], b: &[u32]) -> usize {
+    let pages = a.chunks_exact(PAGE).zip(b.chunks_exact(PAGE));
+    PAGE * pages.take_while(|(a, b)| a == b).count()
+}
+
+/// Where later prompts are likely to part from this one: at the end of its last message, for the
+/// next turn or another try; at that message's start, for an edit; and at `branch`, where it has
+/// itself parted from an earlier one, as after a system message that they share.
+fn marks(prompt: &[u32], ends: &[u32], branch: usize) -> Vec<usize> {
+    let last = prompt.len() - 1;
+    let end_before = |limit: usize| prompt[..limit].iter().rposition(|it| ends.contains(it));
+    // What follows the last message opens the reply, and templates write that otherwise in history.
+    let end = (end_before(last).filter(|end| last - end < PAGE)).unwrap_or(last);
+    let start = end_before(end).unwrap_or(0);
+    let question = (end - start > LONG_MESSAGE).then(|| end - QUESTION);
+    let marks = [branch, start, end].into_iter().chain(question);
+    let mut marks: Vec<_> = marks.map(|mark| mark / PAGE * PAGE).collect();
+    marks.sort_unstable();
+    marks.dedup();
+    marks
+}

@@ -1,0 +1,39 @@
+//! The engine's thread. It only steps the scheduler: all text is handled elsewhere.
+
+use std::sync::mpsc::Receiver;
+use std::sync::{Mutex, PoisonError};
+
+use crate::engine::{Job, JobId, Scheduler, Statistics};
+use crate::error::Result;
+
+pub enum Command {
+    Submit(Job),
+    /// The token that was chosen from a job's logits.
+    Resume(JobId, u32),
+    Cancel(JobId),
+    Quit(Result<()>),
+}
+
+/// Returns when told to, or when the device fails, after which nothing on it can be trusted.
+pub fn work(
+    mut scheduler: Scheduler,
+    commands: Receiver<Command>,
+    statistics: &Mutex<Statistics>,
+) -> Result<()> {
+    loop {
+        let has_worked = scheduler.step()?;
+        *statistics.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.statistics();
+        let awaited = match has_worked {
+            true => None,
+            false => Some(commands.recv().unwrap_or(Command::Quit(Ok(())))),
+        };
+        for command in awaited.into_iter().chain(commands.try_iter()) {
+            match command {
+                Command::Submit(job) => scheduler.submit(job),
+                Command::Resume(id, token) => scheduler.resume(id, token),
+                Command::Cancel(id) => scheduler.cancel(id),
+                Command::Quit(outcome) => return outcome,
+            }
+        }
+    }
+}

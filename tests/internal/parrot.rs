@@ -1,0 +1,128 @@
+//! A back end that answers every prompt with one script, and the server's side of a tiny model.
+
+use std::sync::{Arc, Mutex};
+
+use super::support::{self, END_OF_TURN, VOCABULARY};
+use super::text::load;
+use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row};
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::text::{ChatFormat, TextSettings};
+
+pub const CHUNK: usize = 16 * PAGE;
+
+/// Reasons, teaches calls as JSON in tags, and throws at a late system message.
+pub const TEMPLATE: &str = "\
+{%- for tool in tools or [] %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}
+{%- for message in messages %}
+  {%- if message.role == 'system' and not loop.first %}{{ raise_exception('late') }}{% endif %}
+  {{- '<|im_start|>' + message.role + '\\n' }}
+  {%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
+  {{- message.content }}
+  {%- for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
+  {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\\n' }}{% if enable_thinking %}<think>{% endif %}";
+
+pub fn chat_model(template: &str) -> (TextSettings, ChatFormat) {
+    let mut text = load(&support::llama()).unwrap();
+    let format = ChatFormat::new(template, &mut text).unwrap();
+    (text, format)
+}
+
+/// Holding its lock stalls the back end.
+#[derive(Default)]
+pub struct Script {
+    /// Said token by token, and then the turn ends.
+    pub reply: Vec<u32>,
+    /// All that the state had seen when the last prompt ended.
+    pub heard: Vec<u32>,
+    /// Each run's phase and number of rows.
+    pub runs: Vec<(Phase, usize)>,
+    pub broken: bool,
+}
+
+/// Like a recurrent model it keeps everything by slot: the tokens seen, and how many were decoded.
+struct Parrot {
+    script: Arc<Mutex<Script>>,
+    capacity: Capacity,
+    slots: Vec<(Vec<u32>, usize)>,
+    said: Vec<u32>,
+}
+
+pub fn engine(script: &Arc<Mutex<Script>>, context: usize, sequences: usize) -> Engine {
+    let capacity = Capacity {
+        context: Some(context),
+        sequences,
+        captures: 8,
+        ..Capacity::default()
+    };
+    let parrot = Parrot {
+        script: Arc::clone(script),
+        capacity,
+        slots: vec![Default::default(); capacity.slots()],
+        said: Vec::new(),
+    };
+    Engine::new(Box::new(parrot), VOCABULARY, capacity)
+}
+
+impl Backend for Parrot {
+    fn device_name(&self) -> &str {
+        "parrot"
+    }
+
+    fn context(&self) -> usize {
+        self.capacity.context.unwrap()
+    }
+
+    fn needs_slots(&self) -> bool {
+        true
+    }
+
+    fn max_rows(&self, _: Phase) -> usize {
+        CHUNK
+    }
+
+    fn run(&mut self, phase: Phase, rows: &[Row], output: Output) -> Result<Vec<u32>> {
+        let mut script = self.script.lock().unwrap();
+        if script.broken {
+            return Err(Error::Device("the parrot is dead".into()));
+        }
+        assert!(phase == Phase::Decode || rows[0].position.is_multiple_of(PAGE));
+        script.runs.push((phase, rows.len()));
+        self.said.clear();
+        for row in rows {
+            let (seen, decoded) = &mut self.slots[row.slot as usize];
+            if row.position == 0 {
+                (*seen, *decoded) = Default::default();
+            }
+            assert_eq!(seen.len(), row.position);
+            seen.push(row.token);
+            *decoded += usize::from(phase == Phase::Decode);
+            (self.said).push(script.reply.get(*decoded).copied().unwrap_or(END_OF_TURN));
+        }
+        if phase == Phase::Prefill {
+            self.said.truncate(1);
+            script.heard = self.slots[rows[0].slot as usize].0.clone();
+        }
+        Ok(match output {
+            Output::Tokens(_) => self.said.clone(),
+            _ => Vec::new(),
+        })
+    }
+
+    /// 20 for the token that is due, and 0 for the others.
+    fn logits(&mut self) -> Result<Vec<f32>> {
+        let row = |&due| (0..VOCABULARY as u32).map(move |it| if it == due { 20.0 } else { 0.0 });
+        Ok(self.said.iter().flat_map(row).collect())
+    }
+
+    fn copy_slot(&mut self, from: u32, to: u32) -> Result<()> {
+        self.slots[to as usize] = self.slots[from as usize].clone();
+        Ok(())
+    }
+
+    fn copy_page(&mut self, _: u32, _: u32) -> Result<()> {
+        unreachable!("the prefix cache captures whole pages")
+    }
+}

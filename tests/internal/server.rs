@@ -1,0 +1,335 @@
+//! The server over HTTP on loopback, with the parrot as its model.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+use super::parrot::{self, Script, TEMPLATE, chat_model};
+use crate::engine::Scheduler;
+use crate::error::Result;
+use crate::server::{Access, Model, QUEUE, Server};
+use crate::text::TextStream;
+
+pub const CHAT: &str = "/v1/chat/completions";
+pub const CONTEXT: usize = 1024;
+
+pub struct Served {
+    address: SocketAddr,
+    script: Arc<Mutex<Script>>,
+    stop: UnboundedSender<()>,
+    thread: JoinHandle<Result<()>>,
+}
+
+pub struct Reply {
+    pub status: u16,
+    head: String,
+    pub body: String,
+}
+
+/// HTTP/1.0, so that a stream comes unchunked and ends with its connection.
+fn send(address: SocketAddr, line: &str, headers: &str, body: &str) -> TcpStream {
+    let mut stream = TcpStream::connect(address).unwrap();
+    let length = body.len();
+    let request = format!("{line} HTTP/1.0\r\n{headers}Content-Length: {length}\r\n\r\n{body}");
+    stream.write_all(request.as_bytes()).unwrap();
+    stream
+}
+
+fn receive(mut stream: TcpStream) -> Reply {
+    let mut text = String::new();
+    stream.read_to_string(&mut text).unwrap();
+    let (head, body) = text.split_once("\r\n\r\n").unwrap();
+    Reply {
+        status: head[9..12].parse().unwrap(),
+        head: head.into(),
+        body: body.into(),
+    }
+}
+
+impl Reply {
+    pub fn json(&self) -> Value {
+        self.body.parse().expect(&self.body)
+    }
+
+    pub fn events(&self) -> Vec<Value> {
+        let data = self.body.lines().filter_map(|it| it.strip_prefix("data: "));
+        let data = data.filter(|&data| data != "[DONE]");
+        data.map(|data| data.parse().unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_refused(&self, status: u16, cause: &str) {
+        let error = &self.json()["error"];
+        assert_eq!(self.status, status, "{error}");
+        assert!(
+            error["type"].is_string() && error["message"].as_str().unwrap().contains(cause),
+            "{error}"
+        );
+    }
+}
+
+impl Served {
+    pub fn new(reply: &str) -> Self {
+        Self::on(
+            Server::listen("127.0.0.1", 0, Access::default()).unwrap(),
+            reply,
+        )
+    }
+
+    /// The reply comes a byte at a time.
+    fn on(server: Server, reply: &str) -> Self {
+        let script = Arc::new(Mutex::new(Script {
+            reply: reply.bytes().map(u32::from).collect(),
+            ..Script::default()
+        }));
+        let (address, shared, (stop, stops)) =
+            (server.address(), script.clone(), unbounded_channel());
+        let thread = thread::spawn(move || {
+            let ((text, format), name) = (chat_model(TEMPLATE), "polly".into());
+            let engine = parrot::engine(&shared, CONTEXT, 2);
+            let (scheduler, format) = (
+                Scheduler::new(engine, text.stop_tokens.clone()),
+                Some(format),
+            );
+            server.run(Model { name, text, format }, scheduler, stops)
+        });
+        let served = Self {
+            address,
+            script,
+            stop,
+            thread,
+        };
+        eventually(|| served.get("/health", "").status == 200);
+        served
+    }
+
+    fn get(&self, path: &str, headers: &str) -> Reply {
+        receive(send(self.address, &format!("GET {path}"), headers, ""))
+    }
+
+    pub fn post(&self, path: &str, body: impl ToString) -> Reply {
+        receive(send(
+            self.address,
+            &format!("POST {path}"),
+            "",
+            &body.to_string(),
+        ))
+    }
+
+    /// A stream that the server has taken: its head has come, and is still unread.
+    fn begin(&self) -> TcpStream {
+        let body = hello(json!({"stream": true})).to_string();
+        let stream = send(self.address, &format!("POST {CHAT}"), "", &body);
+        stream.peek(&mut [0]).unwrap();
+        stream
+    }
+
+    fn has_metric(&self, line: &str) -> bool {
+        self.get("/metrics", "").body.lines().any(|it| it == line)
+    }
+
+    /// The last prompt, without its control tokens.
+    pub fn heard(&self) -> String {
+        let text = chat_model(TEMPLATE).0;
+        let mut stream = TextStream::continuation(&text.tokenizer);
+        let script = self.script.lock().unwrap();
+        script.heard.iter().map(|&it| stream.push(it)).collect()
+    }
+}
+
+#[track_caller]
+fn eventually(holds: impl Fn() -> bool) {
+    let pause = || thread::sleep(Duration::from_millis(5));
+    assert!((0..12_000).any(|_| holds() || (pause(), false).1));
+}
+
+/// `fields`, with one message unless they have their own.
+pub fn hello(mut fields: Value) -> Value {
+    if fields.get("messages").is_none() {
+        fields["messages"] = json!([{"role": "user", "content": "Hi"}]);
+    }
+    fields
+}
+
+#[test]
+fn health_waits_for_the_model() {
+    let server = Server::listen("127.0.0.1", 0, Access::default()).unwrap();
+    for line in ["GET /health", "POST /v1/messages"] {
+        receive(send(server.address(), line, "", "")).assert_refused(503, "loading");
+    }
+    let served = Served::on(server, "");
+    assert_eq!(
+        served.get("/v1/models", "").json()["data"][0]["id"],
+        "polly"
+    );
+}
+
+#[test]
+fn bad_requests_are_refused_while_another_runs() {
+    let served = Served::new("Fine.");
+    let stall = served.script.lock().unwrap();
+    let running = served.begin();
+    let said = |content: Value| json!({"messages": [{"role": "user", "content": content}]});
+    let schema = |it: Value| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": it}}});
+    for (fields, cause) in [
+        (json!({"messages": []}), "at least one"),
+        (
+            json!({"messages": [{"role": "cat"}]}),
+            "`messages[0].role` must be",
+        ),
+        (said(json!([{"type": "image_url"}])), "only text"),
+        (said("x".repeat(CONTEXT).into()), "has 1042 tokens"),
+        (said("x".repeat(1 << 20).into()), "more than 1024 tokens"),
+        (json!({"temperature": -1}), "`temperature` must be a number"),
+        (json!({"max_tokens": 0}), "`max_tokens` must be"),
+        (json!({"n": 2}), "not supported"),
+        (
+            json!({"logit_bias": {"999": 1}}),
+            "outside the model's vocabulary",
+        ),
+        (json!({"tool_choice": "required"}), "not among `tools`"),
+        (schema(json!({"type": "cat"})), "cannot be enforced"),
+        (schema(json!({"$ref": "#/nowhere"})), "cannot be enforced"),
+    ] {
+        served.post(CHAT, hello(fields)).assert_refused(400, cause);
+    }
+    for (path, body, status, cause) in [
+        (CHAT, "{\"messages\": [".into(), 400, "not JSON"),
+        (CHAT, "[".repeat(100_000), 400, "not JSON"),
+        (CHAT, "[]".into(), 400, "JSON object"),
+        (CHAT, " ".repeat((8 << 20) + 1), 413, "8 MiB"),
+        ("/v1/completions", r#"{"prompt": ""}"#.into(), 400, "empty"),
+        (
+            "/v1/completions",
+            r#"{"prompt": [1, 267]}"#.into(),
+            400,
+            "token 267",
+        ),
+        (
+            "/v1/completions",
+            r#"{"prompt": ["a", "b"]}"#.into(),
+            400,
+            "several",
+        ),
+        (
+            "/v1/responses",
+            r#"{"previous_response_id": "a"}"#.into(),
+            400,
+            "nothing is stored",
+        ),
+        ("/v1/embeddings", String::new(), 404, "POST /v1/embeddings"),
+        ("/v1/models", String::new(), 405, "POST /v1/models"),
+    ] {
+        served.post(path, body).assert_refused(status, cause);
+    }
+    drop(stall);
+    assert!(receive(running).body.ends_with("data: [DONE]\n\n"));
+    assert!(served.has_metric("kgen_responses_total{status=\"413\"} 1"));
+}
+
+#[test]
+fn a_full_queue_refuses_and_dropped_clients_free_it() {
+    let served = Served::new(&"a".repeat(900));
+    let stall = served.script.lock().unwrap();
+    let clients: Vec<_> = (0..2 + QUEUE).map(|_| served.begin()).collect();
+    let refused = served.post(CHAT, hello(json!({})));
+    refused.assert_refused(503, "the queue is full");
+    assert!(refused.head.contains("retry-after"));
+    drop(clients);
+    // A request gets as far as its checks once there is a place.
+    eventually(|| served.post(CHAT, "{}").status == 400);
+    drop(stall);
+    assert_eq!(served.post(CHAT, hello(json!({}))).status, 200);
+    eventually(|| served.has_metric("kgen_requests{state=\"running\"} 0"));
+    assert!(served.has_metric("kgen_kv_pages{state=\"active\"} 0"));
+    assert!(served.script.lock().unwrap().runs.len() < 900 * QUEUE / 4);
+}
+
+#[test]
+fn a_stop_finishes_what_was_taken_and_refuses_the_rest() {
+    let served = Served::new("Bye.");
+    let stall = served.script.lock().unwrap();
+    let taken: Vec<_> = (0..3).map(|_| served.begin()).collect();
+    served.stop.send(()).unwrap();
+    eventually(|| served.get("/health", "").status == 503);
+    (served.post(CHAT, hello(json!({})))).assert_refused(503, "shutting down");
+    drop(stall);
+    for stream in taken {
+        assert!(receive(stream).body.contains("\"finish_reason\":\"stop\""));
+    }
+    served.thread.join().unwrap().unwrap();
+}
+
+#[test]
+fn a_failed_device_is_told_to_clients_and_ends_the_server() {
+    let served = Served::new("");
+    let mut stall = served.script.lock().unwrap();
+    let stream = served.begin();
+    stall.broken = true;
+    drop(stall);
+    let events = receive(stream).events();
+    assert_eq!(events.last().unwrap()["error"]["type"], "api_error");
+    assert!(served.thread.join().unwrap().is_err());
+}
+
+#[test]
+fn a_web_page_is_kept_out_by_default() {
+    let served = Served::new("");
+    for line in ["OPTIONS /v1/messages", "POST /v1/messages", "GET /health"] {
+        let reply = receive(send(
+            served.address,
+            line,
+            "Origin: https://a.example\r\n",
+            "",
+        ));
+        reply.assert_refused(403, "--allow-origin https://a.example");
+        assert!(!reply.head.contains("access-control"));
+    }
+    let from = |host| {
+        served
+            .get("/v1/models", &format!("Host: {host}\r\n"))
+            .status
+    };
+    let hosts = [
+        "localhost:80",
+        "127.0.0.1",
+        "[::1]:8080",
+        "localhost.a.example",
+    ];
+    assert_eq!(hosts.map(from), [200, 200, 200, 403]);
+}
+
+#[test]
+fn a_key_guards_all_but_health_and_an_allowed_page_gets_in() {
+    let access = Access {
+        api_key: Some("sesame".into()),
+        origins: vec!["app://editor".into()],
+    };
+    let served = Served::on(Server::listen("127.0.0.1", 0, access).unwrap(), "");
+    for path in ["/v1/models", "/metrics"] {
+        served.get(path, "").assert_refused(401, "API key");
+        let status = |header| served.get(path, &format!("{header}\r\n")).status;
+        let headers = [
+            "Authorization: Bearer sesame",
+            "X-Api-Key: sesame",
+            "Authorization: Bearer sesam",
+        ];
+        assert_eq!(headers.map(status), [200, 200, 401]);
+    }
+    served
+        .post(CHAT, hello(json!({})))
+        .assert_refused(401, "API key");
+    let asking = "Origin: app://editor\r\nAccess-Control-Request-Headers: x-api-key\r\n";
+    let preflight = receive(send(served.address, "OPTIONS /v1/messages", asking, ""));
+    assert_eq!(preflight.status, 204);
+    for header in ["allow-origin: app://editor", "allow-headers: x-api-key"] {
+        assert!(preflight.head.contains(header), "{}", preflight.head);
+    }
+    let foreign = "Origin: app://other\r\nX-Api-Key: sesame\r\n";
+    assert_eq!(served.get("/v1/models", foreign).status, 403);
+}

@@ -1,0 +1,156 @@
+#!/usr/bin/env python3
+"""Load a running `kgen serve`. Needs the standard library only.
+
+    load.py rate URL   tokens a second that clients receive while all of them decode
+    load.py soak URL   mixed requests, bad bodies and disconnects; fails if anything leaks
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import time
+import urllib.parse
+import urllib.request
+from collections import Counter
+from dataclasses import dataclass
+
+CHAT = "/v1/chat/completions"
+SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+# Allocators keep a little of what was freed.
+MOST_GROWTH = 48 << 20
+
+
+async def post(url: str, path: str, body: bytes, leave_after: int | None = None) -> list[tuple[float, bytes]]:
+    """The response as it arrived, with times. `leave_after` hangs up after that many reads."""
+    address = urllib.parse.urlsplit(url)
+    reader, writer = await asyncio.open_connection(address.hostname, address.port)
+    head = f"POST {path} HTTP/1.1\r\nHost: {address.netloc}\r\nConnection: close\r\n"
+    writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+    reads: list[tuple[float, bytes]] = []
+    while len(reads) != leave_after and (data := await reader.read(1 << 16)):
+        reads.append((time.perf_counter(), data))
+    writer.close()
+    return reads
+
+
+async def rate(url: str, clients: int, depth: int, tokens: int, picky: int, seed: int) -> float:
+    """The rate of the plain clients together. The `picky` ones among all ask for logprobs."""
+    rng = random.Random(seed)
+
+    def body(index: int) -> bytes:
+        prompt = [rng.randrange(256) for _ in range(depth)]
+        logprobs = 5 if index < picky else None
+        return json.dumps({"prompt": prompt, "max_tokens": tokens, "stream": True, "logprobs": logprobs}).encode()
+
+    streams = await asyncio.gather(*(post(url, "/v1/completions", body(index)) for index in range(clients)))
+    # A token that ends inside a character brings no event, so this errs on the low side.
+    arrivals = [
+        [at for at, data in reads for _ in range(data.count(b'"finish_reason":null'))] for reads in streams[picky:]
+    ]
+    if not all(arrivals):
+        sys.exit("a client got no tokens")
+    start, end = max(times[0] for times in arrivals), min(times[-1] for times in arrivals)
+    if end <= start:
+        sys.exit("the clients never all decoded at once; raise --tokens, or the server's --parallel")
+    return sum(start < at <= end for times in arrivals for at in times) / (end - start)
+
+
+@dataclass
+class Case:
+    name: str
+    path: str
+    body: bytes
+    status: int = 200
+    leave_after: int | None = None
+
+
+def draw(rng: random.Random) -> Case:
+    text = f"Topic {rng.randrange(4)}. " * 7 + " ".join(str(rng.randrange(99)) for _ in range(rng.randrange(12)))
+    messages = [{"role": "user", "content": text}]
+    limit = rng.randint(1, 12)
+
+    def body(**fields: object) -> bytes:
+        common = {"messages": messages, "max_tokens": limit, "stream": rng.random() < 0.5}
+        return json.dumps(common | fields).encode()
+
+    schema = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+    tools = [{"name": "f", "input_schema": SCHEMA}]
+    return rng.choice(
+        [
+            Case("chat", CHAT, body(stop="1")),
+            Case("odds", CHAT, body(logprobs=True, frequency_penalty=1)),
+            Case("schema", CHAT, body(response_format=schema)),
+            Case("completion", "/v1/completions", body(prompt=text)),
+            Case("response", "/v1/responses", body(input=text, max_output_tokens=limit)),
+            Case("call", "/v1/messages", body(tools=tools, tool_choice={"type": "any"})),
+            Case("left at once", CHAT, body(max_tokens=None), leave_after=0),
+            Case("left midway", CHAT, body(max_tokens=None, stream=True, logprobs=limit > 6), leave_after=limit),
+            Case("cut JSON", CHAT, body()[: rng.randrange(40)], 400),
+            Case("wrong type", CHAT, body(temperature="hot"), 400),
+            Case("bad token", "/v1/completions", body(prompt=[1, 1 << 30]), 400),
+        ]
+    )
+
+
+def settled_metrics(url: str) -> dict[str, float]:
+    for _ in range(600):
+        time.sleep(0.1)
+        with urllib.request.urlopen(f"{url}/metrics") as response:
+            lines = [line.split() for line in response.read().decode().splitlines() if not line.startswith("#")]
+        metrics = {name: float(value) for name, value in lines}
+        if not any(value for name, value in metrics.items() if name.startswith("kgen_requests")):
+            return metrics
+    sys.exit("requests are still running a minute after their clients left")
+
+
+async def soak(url: str, clients: int, requests: int) -> None:
+    rng = random.Random(0)
+    tally: Counter[str] = Counter()
+
+    async def client(cases: list[Case]) -> None:
+        while cases:
+            case = cases.pop()
+            reply = b"".join(data for _, data in await post(url, case.path, case.body, case.leave_after))
+            failed = case.status == 200 and (b'"type":"error"' in reply or b"response.failed" in reply)
+            if case.leave_after is None and (int(reply[9:12]) != case.status or failed):
+                sys.exit(f"{case.name}: {reply!r}")
+            tally[case.name] += 1
+
+    memory = []
+    for _ in range(4):
+        cases = [draw(rng) for _ in range(requests // 4)]
+        await asyncio.gather(*(client(cases) for _ in range(clients)))
+        metrics = settled_metrics(url)
+        pages = {state: int(metrics[f'kgen_kv_pages{{state="{state}"}}']) for state in ("free", "cached", "active")}
+        memory.append(metrics.get("process_resident_memory_bytes", 0))
+        print(f"after {tally.total()} requests: pages {pages}, {memory[-1] / 1e6:.0f} MB resident", flush=True)
+        if pages["active"]:
+            sys.exit("pages leaked")
+    print(dict(tally))
+    if memory[-1] - memory[1] > MOST_GROWTH:
+        sys.exit("memory grew over the second half")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("test", choices=["rate", "soak"])
+    parser.add_argument("url", help="such as http://127.0.0.1:8080")
+    parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--depth", type=int, default=512, help="rate: tokens of each prompt")
+    parser.add_argument("--tokens", type=int, default=192, help="rate: tokens of each answer")
+    parser.add_argument("--picky", type=int, default=0, help="rate: clients that ask for logprobs")
+    parser.add_argument("--requests", type=int, default=2000, help="soak")
+    args = parser.parse_args()
+    if args.test == "soak":
+        asyncio.run(soak(args.url, args.clients, args.requests))
+        return
+    # The first run of a batch size records its graph. The second finds the prompts cached.
+    for name in ("cold", "warm"):
+        measured = asyncio.run(rate(args.url, args.clients, args.depth, args.tokens, args.picky, seed=0))
+        print(f"{name}: {measured:.0f} tok/s over {args.clients - args.picky} plain clients", flush=True)
+
+
+if __name__ == "__main__":
+    main()
