@@ -411,6 +411,13 @@ fn bad_flags_are_usage_errors() {
         ("run tiny.gguf --top-k -1", "--top-k"),
         ("run tiny.gguf -n 0", "from 1 to"),
         ("run tiny.gguf --ctx 0", "from 1 to"),
+        ("run tiny.gguf --threads 0", "--threads"),
+        ("run tiny.gguf --gpu-memory 12", "such as 12GB"),
+        ("run tiny.gguf --gpu-memory 0GB", "such as 12GB"),
+        (
+            "run tiny.gguf --gpu-memory 1.5GiB --device cpu",
+            "is for a GPU",
+        ),
         ("run tiny.gguf --think maybe", "on, off"),
         ("run tiny.gguf --raw", "-p <PROMPT>"),
         ("run tiny.gguf --raw -p hi --system s", "--system"),

@@ -117,6 +117,16 @@ impl Capacity {
     }
 }
 
+/// What decode steps read of a model whose experts are partly in host memory. An expert counts once
+/// in a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ExpertReads {
+    pub steps: usize,
+    pub all: usize,
+    pub from_host: usize,
+    pub host_bytes: usize,
+}
+
 pub trait Backend {
     /// The card's name, or `CPU`.
     fn device_name(&self) -> &str;
@@ -139,6 +149,11 @@ pub trait Backend {
     /// One output row of [`Self::logits`], which has `vocabulary` of them.
     fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>> {
         Ok(self.logits()?[row * vocabulary..][..vocabulary].to_vec())
+    }
+
+    /// Since the last call. `None` unless some experts are in host memory.
+    fn take_expert_reads(&mut self) -> Option<ExpertReads> {
+        None
     }
 
     /// Copies all that is kept by slot. The slots differ, and are below [`Capacity::slots`].

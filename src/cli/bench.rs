@@ -10,11 +10,12 @@ use super::bench_ops::bench_ops;
 use super::bench_profile::{print_profile, write_trace};
 use super::bench_test::Test;
 use super::console::print_line;
+use super::gpu::Gpu;
 use super::load::DeviceArgs;
 use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
 use crate::backend::cuda::products_of;
-use crate::backend::{Capacity, Draft};
+use crate::backend::{Capacity, Draft, ExpertReads};
 use crate::error::{Error, Result};
 use crate::model;
 use crate::report::{Report, Silent};
@@ -57,6 +58,27 @@ struct Measurement<'a> {
     /// `gb_s` as a fraction of the device's measured bandwidth.
     #[serde(skip_serializing_if = "Option::is_none")]
     bandwidth_share: Option<f64>,
+    #[serde(flatten)]
+    host: Option<HostTraffic>,
+}
+
+/// For decoding with some experts in host memory.
+#[derive(Serialize)]
+struct HostTraffic {
+    /// Of all reads of experts.
+    host_share: f64,
+    host_mb_per_step: f64,
+    pinned_gb_s: f64,
+}
+
+impl HostTraffic {
+    fn measure(reads: ExpertReads, gpu: &Gpu) -> Result<Self> {
+        Ok(Self {
+            host_share: round(reads.from_host as f64 / reads.all as f64, 3),
+            host_mb_per_step: round(reads.host_bytes as f64 / reads.steps as f64 / 1e6, 2),
+            pinned_gb_s: round(gpu.pinned_bandwidth()? / 1e9, 2),
+        })
+    }
 }
 
 pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
@@ -105,6 +127,9 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
                 .mean_positions()
                 .map(|positions| rate * (weight_bytes + sequence_bytes(positions)));
             let share = traffic.zip(bandwidth).map(|(read, most)| read / most);
+            let reads = engine.take_expert_reads().filter(|reads| reads.steps > 0);
+            let host =
+                (reads.zip(loader.gpu()?)).map(|(reads, gpu)| HostTraffic::measure(reads, gpu));
             let measurement = Measurement {
                 gpu: engine.device_name(),
                 model: checkpoint.name(),
@@ -112,6 +137,7 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
                 tok_s: round(rate, 2),
                 gb_s: traffic.map(|bytes| round(bytes / 1e9, 3)),
                 bandwidth_share: share.map(|share| round(share, 3)),
+                host: host.transpose()?,
             };
             if args.json {
                 print_line(serde_json::json!(measurement))?;
@@ -121,6 +147,7 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
             if let Some((tracer, bandwidth)) = tracer.zip(bandwidth).filter(|_| decodes(&test)) {
                 let replays =
                     tracer.trace(|| test.measure(&mut engine, &session.report).map(drop))?;
+                engine.take_expert_reads();
                 if args.profile {
                     let products = products_of(&plan, test.batch())?;
                     let bytes = products
@@ -191,6 +218,15 @@ impl fmt::Display for Measurement<'_> {
         }
         if let Some(share) = self.bandwidth_share {
             write!(formatter, ", {:.0}% of measured bandwidth", 100.0 * share)?;
+        }
+        if let Some(host) = &self.host {
+            write!(
+                formatter,
+                "; {:.0}% of expert reads from host memory, {:.1} MB a step, at up to {:.1} GB/s",
+                100.0 * host.host_share,
+                host.host_mb_per_step,
+                host.pinned_gb_s
+            )?;
         }
         Ok(())
     }

@@ -7,10 +7,10 @@ use clap::Args;
 
 use super::Session;
 use crate::codegen::Generator;
-use crate::device::{Card, Device, Tracer};
+use crate::device::{Card, Device, Limited, Tracer};
 use crate::error::{Error, Result};
 use crate::jit::cache_folder;
-use crate::kernels::measure_bandwidth;
+use crate::kernels::{measure_bandwidth, measure_pinned_bandwidth};
 use crate::report::Report;
 use crate::spec::{Operation, Specs};
 use crate::tune::{Effort, Field, Profile, Store, TuneOptions, Tuner};
@@ -95,6 +95,14 @@ impl<'a> Gpu<'a> {
         })
     }
 
+    /// With at most `bytes` of its memory, if they are given.
+    pub fn within(mut self, bytes: Option<usize>) -> Self {
+        if let Some(bytes) = bytes {
+            self.card = Rc::new(Limited::new(self.card, bytes));
+        }
+        self
+    }
+
     pub fn with_tracer(mut self) -> Result<Self> {
         let tracer = Tracer::new(self.card, self.generator.stopwatch()?);
         (self.card, self.tracer) = (Rc::new(tracer.clone()), Some(tracer));
@@ -120,6 +128,11 @@ impl<'a> Gpu<'a> {
             store: Store::open(&self.cache, info, report),
             report,
         }
+    }
+
+    /// How fast kernels read host memory, in bytes a second.
+    pub fn pinned_bandwidth(&self) -> Result<f64> {
+        measure_pinned_bandwidth(&*self.card, &self.generator, &self.session.report)
     }
 
     /// In bytes a second.

@@ -35,6 +35,9 @@ pub struct DeviceArgs {
     /// Threads for a model on the CPU [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
+    /// The most GPU memory to use, such as 12GB; experts that do not fit stay in host memory
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    gpu_memory: Option<usize>,
     #[command(flatten)]
     tuning: TuningArgs,
 }
@@ -75,6 +78,24 @@ pub fn positive(text: &str) -> Result<usize, String> {
     }
 }
 
+/// Bytes, from a number and its unit.
+fn size(text: &str) -> Result<usize, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = match unit.to_ascii_lowercase().as_str() {
+        "mb" => 1e6,
+        "gb" => 1e9,
+        "mib" => f64::from(1 << 20),
+        "gib" => f64::from(1 << 30),
+        _ => f64::NAN,
+    };
+    let bytes = number.trim().parse::<f64>().map(|number| number * unit);
+    (bytes
+        .ok()
+        .filter(|&bytes| bytes >= 1.0)
+        .map(|bytes| bytes as usize))
+    .ok_or_else(|| "expected a size in MB, GB, MiB or GiB, such as 12GB".to_owned())
+}
+
 #[derive(Clone, Copy)]
 enum Device {
     /// A GPU if there is one, and otherwise the CPU.
@@ -89,6 +110,7 @@ pub struct Loader<'a> {
     device: Device,
     options: TuneOptions,
     threads: Option<usize>,
+    gpu_memory: Option<usize>,
     /// Opened on first use, so that a bad model is reported before NVRTC is fetched.
     gpu: OnceCell<Option<Gpu<'a>>>,
     /// The user's choice, which overrides a command's own.
@@ -111,11 +133,17 @@ impl DeviceArgs {
             (DeviceFlag::Cuda, ActivationsFlag::Int8) => Device::Cuda,
             (DeviceFlag::Auto, ActivationsFlag::Int8) => Device::Auto,
         };
+        if self.gpu_memory.is_some() && matches!(device, Device::Cpu(_)) {
+            return Err(Error::Usage(
+                "--gpu-memory is for a GPU; drop it, or --device cpu and --activations f32".into(),
+            ));
+        }
         Ok(Loader {
             session,
             device,
             options: self.tuning.resolve(&session.specs)?,
             threads: self.threads.map(usize::from),
+            gpu_memory: self.gpu_memory,
             gpu: OnceCell::new(),
             context: self.ctx,
             kv: self.kv.into(),
@@ -187,6 +215,7 @@ impl<'a> Loader<'a> {
                 }
             },
         };
+        let gpu = gpu.map(|gpu| gpu.within(self.gpu_memory));
         Ok(self.gpu.get_or_init(|| gpu).as_ref())
     }
 

@@ -3,6 +3,8 @@
 mod cuda;
 #[cfg(unix)]
 mod emulator;
+mod host;
+mod limited;
 mod timeline;
 
 use std::any::Any;
@@ -30,6 +32,8 @@ pub fn open_emulator(_: Arch, _: &Path) -> Result<Rc<dyn Device>> {
     let message = "the emulator runs only on Linux, macOS and other Unix systems; use a GPU or WSL";
     Err(crate::error::Error::Device(message.into()))
 }
+pub use host::free_host_bytes;
+pub use limited::Limited;
 pub use timeline::{Span, Tracer};
 
 /// A place in device memory; 0 is null.
@@ -89,6 +93,17 @@ pub trait Device {
 
     /// The contents are undefined.
     fn allocate(&self, bytes: usize) -> Result<Buffer>;
+
+    /// The host memory that [`Self::allocate_pinned`] could give.
+    fn pinnable_bytes(&self) -> usize {
+        0
+    }
+
+    /// Host memory that is never paged out, which kernels and [`Self::copy`] reach over the bus.
+    fn allocate_pinned(&self, _bytes: usize) -> Result<Buffer> {
+        let message = format!("{} cannot read host memory", self.info().name);
+        Err(crate::error::Error::Device(message))
+    }
 
     fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()>;
 

@@ -150,6 +150,14 @@ impl Device for Tracer {
         self.0.device.allocate(bytes)
     }
 
+    fn pinnable_bytes(&self) -> usize {
+        self.0.device.pinnable_bytes()
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Buffer> {
+        self.0.device.allocate_pinned(bytes)
+    }
+
     fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()> {
         self.0.device.fill(to, byte, bytes)
     }

@@ -11,7 +11,7 @@ mod speculate;
 
 use std::rc::Rc;
 
-use crate::backend::{Backend, Capacity, Output, Phase, Row};
+use crate::backend::{Backend, Capacity, ExpertReads, Output, Phase, Row};
 use crate::error::{Error, Result};
 use crate::report::Report;
 use pages::PageList;
@@ -162,6 +162,11 @@ impl Engine {
     /// The logits of the last prefill or decode, one output row after another.
     pub fn logits(&mut self) -> Result<Vec<f32>> {
         self.backend.logits()
+    }
+
+    /// See [`Backend::take_expert_reads`].
+    pub fn take_expert_reads(&mut self) -> Option<ExpertReads> {
+        self.backend.take_expert_reads()
     }
 
     /// Refuses `tokens` unless they can follow `held` others.

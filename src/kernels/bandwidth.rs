@@ -2,12 +2,13 @@
 
 use super::Kernel;
 use crate::codegen::{Generator, READ_BLOCK_BYTES};
-use crate::device::Device;
+use crate::device::{Buffer, Device};
 use crate::error::Result;
 use crate::report::Report;
 
 /// Far more than any L2, and long enough that a launch's latency does not count.
 const BYTES: usize = 4 << 30;
+const PINNED_BYTES: usize = 512 << 20;
 
 /// Bytes a second, at best of several readings of a buffer.
 pub fn measure_bandwidth(
@@ -15,10 +16,30 @@ pub fn measure_bandwidth(
     generator: &Generator,
     report: &dyn Report,
 ) -> Result<f64> {
-    let kernel = Kernel::compile(device, &generator.read()?, report)?;
     let blocks = (BYTES.min(device.free_bytes()? / 2) / READ_BLOCK_BYTES).max(1);
     let buffer = device.allocate(blocks * READ_BLOCK_BYTES)?;
     device.fill(buffer.address, 0x5A, buffer.bytes)?;
+    time_reads(device, generator, &buffer, report)
+}
+
+/// As [`measure_bandwidth`], for kernels that read pinned host memory.
+pub fn measure_pinned_bandwidth(
+    device: &dyn Device,
+    generator: &Generator,
+    report: &dyn Report,
+) -> Result<f64> {
+    let buffer = device.allocate_pinned(PINNED_BYTES)?;
+    time_reads(device, generator, &buffer, report)
+}
+
+fn time_reads(
+    device: &dyn Device,
+    generator: &Generator,
+    buffer: &Buffer,
+    report: &dyn Report,
+) -> Result<f64> {
+    let kernel = Kernel::compile(device, &generator.read()?, report)?;
+    let blocks = buffer.bytes / READ_BLOCK_BYTES;
     let arguments = [("from", buffer.address), ("out", buffer.address)];
     let graph = device.record(&[kernel.launch(blocks, &arguments)?])?;
     let mut fastest = f64::INFINITY;

@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::report::Report;
 
 pub use attention::{AttentionKernel, AttentionOperands};
-pub use bandwidth::measure_bandwidth;
+pub use bandwidth::{measure_bandwidth, measure_pinned_bandwidth};
 pub use delta_net::{DeltaNetKernel, DeltaNetOperands, DeltaNetWeights};
 pub use handover::{HandoverKernel, HandoverOperands};
 pub use product::{ExpertEntry, ProductKernel, ProductOperands, Residual, Routes, Weights};

@@ -10,6 +10,7 @@ mod drafts;
 mod emulator;
 mod engine;
 mod files;
+mod hosted;
 mod hub;
 mod jit;
 mod library;

@@ -24,6 +24,7 @@ use std::collections::HashMap;
 use super::{
     Backend, Capacity, Draft, Output, PAGE, Phase, Row, Sampling, check_rows, serving_block,
 };
+use crate::device::free_host_bytes;
 use crate::error::{Error, Result};
 use crate::library::{StateDigest, StatePart};
 use crate::model::{Gate, Matrix, Op, Plan, Routing, Value};
@@ -440,7 +441,7 @@ fn default_context(plan: &Plan, capacity: Capacity) -> usize {
     let (kv, rows) = (capacity.kv, batch_rows(capacity));
     // A sequence with drafts also keeps its state from before them.
     let states = capacity.slots() + capacity.sequences * usize::from(capacity.drafts() > 0);
-    let room = options::free_memory().map_or(usize::MAX, |free| free / 2);
+    let room = free_host_bytes().map_or(usize::MAX, |free| free / 2);
     let room = room.saturating_sub(states.saturating_mul(plan.state_bytes()));
     let bytes = |context| {
         let own = (plan.kv_bytes(kv, context, rows)).saturating_mul(capacity.sequences);

@@ -1,8 +1,7 @@
 //! What can be chosen about the CPU back end, and what the machine at hand makes the default.
 
-use std::fs;
-
 use super::simd::Simd;
+use crate::device::free_host_bytes;
 
 /// What quantized weights are multiplied with. Float weights always take `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,20 +29,7 @@ impl Options {
             threads: None,
             simd: Simd::best(),
             // Unlike a mapped file's pages, these cannot be dropped when memory runs short.
-            weight_bytes: free_memory().map_or(usize::MAX, |free| free / 8 * 7),
+            weight_bytes: free_host_bytes().map_or(usize::MAX, |free| free / 8 * 7),
         }
     }
-}
-
-/// In bytes, on systems that tell as Linux does. A container's limit counts too.
-pub fn free_memory() -> Option<usize> {
-    let number = |path, label: &str| {
-        let table = format!("\n{}", fs::read_to_string(path).ok()?);
-        let (_, rest) = table.split_once(&format!("\n{label}"))?;
-        rest.split_whitespace().next()?.parse::<usize>().ok()
-    };
-    let available = number("/proc/meminfo", "MemAvailable:")?.checked_mul(1024)?;
-    let limit = number("/sys/fs/cgroup/memory.max", "").unwrap_or(usize::MAX);
-    let used = number("/sys/fs/cgroup/memory.stat", "anon ").unwrap_or(0);
-    Some(available.min(limit.saturating_sub(used)))
 }

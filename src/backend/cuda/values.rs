@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::split::Split;
 use crate::backend::fuse::Steps;
 use crate::model::Value;
 
@@ -23,6 +24,7 @@ impl Places {
         };
         // Each place's offset and size, and the last step that needs what it holds.
         let mut taken: Vec<(usize, usize, usize)> = Vec::new();
+        places.place_routers(steps, trunk_rows, head_rows);
         for (index, step) in steps.all.iter().enumerate() {
             let rows = if index < steps.head {
                 trunk_rows
@@ -30,6 +32,9 @@ impl Places {
                 head_rows
             };
             for value in step.outputs() {
+                if places.offsets.contains_key(value) {
+                    continue;
+                }
                 let size = (4 * rows * steps.widths[value.0]).next_multiple_of(256);
                 let until = last_reader.get(value).copied().unwrap_or(usize::MAX);
                 let offset = match taken
@@ -50,6 +55,18 @@ impl Places {
             }
         }
         places
+    }
+
+    /// The trunk's routers share one place, each starting a decode step's rows after the one before.
+    /// So all their logits outlast such a step, and one copy tells the host which experts it used.
+    fn place_routers(&mut self, steps: &Steps, trunk_rows: usize, step_rows: usize) {
+        let mut start = 0;
+        for layer in Split::new(steps).layers {
+            let bytes = |rows: usize| (4 * rows * layer.experts).next_multiple_of(256);
+            self.offsets.insert(layer.routing.logits, start);
+            self.bytes = self.bytes.max(start + bytes(trunk_rows));
+            start += bytes(step_rows);
+        }
     }
 
     pub fn offset(&self, value: Value) -> usize {

@@ -1,19 +1,24 @@
-//! A model's constants on the device, all in one allocation.
+//! A model's constants on the device, all in one allocation, and its experts in host memory in another.
 
 use std::collections::HashMap;
 use std::f64::consts::TAU;
 
+use super::hosted::{HostMemory, Table};
+use super::split::Split;
 use crate::backend::fuse::{Operand, Step, Steps};
 use crate::checkpoint::Tensor;
 use crate::codegen::{Generator, Layout, TILE_ROWS};
 use crate::device::{Address, Buffer, Device};
 use crate::error::Result;
-use crate::kernels::{DeltaNetWeights, DeviceNorm, ExpertEntry, Uploader, Weights};
-use crate::model::{Matrix, Norm};
+use crate::kernels::{DeltaNetWeights, DeviceNorm, Uploader, Weights};
+use crate::model::{Matrix, Norm, Routing};
 use crate::report::Report;
 
 /// Tensors that are converted as they are read take at most this much host memory.
 const PIECE_BYTES: usize = 64 << 20;
+
+/// Experts on their way to host memory are repacked in this much of the card's.
+const SPARE_BYTES: usize = 16 << 20;
 
 const ALIGNMENT: usize = 256;
 
@@ -48,10 +53,35 @@ pub struct Placement<'a> {
     /// By the first tensor's name, so that a tied head shares the embedding's weights.
     placed: HashMap<&'a str, Address>,
     vectors: Vec<(Address, Vec<u8>)>,
+    host: HostPart<'a>,
+}
+
+/// The last experts of each layer of a split.
+struct HostPart<'a> {
+    split: &'a Split,
+    next: Address,
+    stacks: Vec<(Address, &'a [Matrix])>,
+    /// For each layer.
+    tables: Vec<Vec<Table>>,
+}
+
+/// What [`upload`] leaves on the device.
+pub struct Uploaded {
+    pub memory: Buffer,
+    /// One for each step.
+    pub constants: Vec<Constants>,
+    /// `None` if every expert is on the card.
+    pub host: Option<HostMemory>,
 }
 
 impl<'a> Placement<'a> {
-    pub fn new(steps: &'a Steps, base: Address, context: usize) -> Self {
+    /// `bases` are on the card and in host memory.
+    pub fn new(
+        steps: &'a Steps,
+        split: &'a Split,
+        [base, host_base]: [Address; 2],
+        context: usize,
+    ) -> Self {
         let mut placement = Self {
             base,
             context,
@@ -60,6 +90,12 @@ impl<'a> Placement<'a> {
             stacks: Vec::new(),
             placed: HashMap::new(),
             vectors: Vec::new(),
+            host: HostPart {
+                split,
+                next: host_base,
+                stacks: Vec::new(),
+                tables: split.layers.iter().map(|_| Vec::new()).collect(),
+            },
         };
         placement.constants = steps.all.iter().map(|step| placement.step(step)).collect();
         placement
@@ -80,7 +116,7 @@ impl<'a> Placement<'a> {
                 weights: fused
                     .operands
                     .iter()
-                    .map(|operand| self.operand(operand))
+                    .map(|operand| self.operand(operand, fused.routing.as_ref()))
                     .collect(),
             },
             Step::Handover { handover, join, .. } => {
@@ -143,42 +179,64 @@ impl<'a> Placement<'a> {
         address
     }
 
-    fn operand(&mut self, operand: &'a Operand) -> Weights {
-        let tiles = self.stack(operand.matrices());
+    fn operand(&mut self, operand: &'a Operand, routing: Option<&Routing>) -> Weights {
         match operand {
             Operand::Dense { matrix, bias } => Weights::Dense {
-                tiles,
+                tiles: self.stack(operand.matrices()),
                 scale: matrix.scale,
                 bias: bias.as_ref().map_or(0, |bias| self.vector(bias)),
             },
             Operand::Experts(experts) => {
-                let places = (tiles..).step_by(device_bytes(&experts.0[0]));
-                let entries = places
-                    .zip(experts.0.iter())
-                    .map(|(at, it)| ExpertEntry::new(at, it.scale));
-                Weights::Experts {
-                    table: self.vector(&entries.collect::<Vec<_>>()),
-                }
+                let layer = routing.and_then(|routing| self.host.split.layer_of(routing));
+                self.experts(&experts.0, layer)
             }
         }
     }
+
+    /// `layer` is of the split.
+    fn experts(&mut self, matrices: &'a [Matrix], layer: Option<usize>) -> Weights {
+        let on_card = layer.map_or(matrices.len(), |it| self.host.split.layers[it].on_card);
+        let (near, far) = matrices.split_at(on_card);
+        let tiles = if near.is_empty() { 0 } else { self.stack(near) };
+        let matrix_bytes = device_bytes(&matrices[0]);
+        let places = |first: Address, count| (first..).step_by(matrix_bytes).take(count);
+        let places = places(tiles, near.len()).chain(places(self.host.next, far.len()));
+        let mut table = Table {
+            address: 0,
+            matrix_bytes,
+            entries: places.zip(matrices.iter().map(|it| it.scale)).collect(),
+        };
+        let address = self.vector(&table.bytes());
+        table.address = address;
+        if let Some(layer) = layer {
+            self.host.tables[layer].push(table);
+            self.host.stacks.push((self.host.next, far));
+            self.host.next += (far.len() * matrix_bytes) as u64;
+        }
+        Weights::Experts { table: address }
+    }
 }
 
-fn device_bytes(matrix: &Matrix) -> usize {
+pub fn device_bytes(matrix: &Matrix) -> usize {
     Layout::new(&matrix.tensor.format).matrix_bytes(matrix.n(), matrix.k())
 }
 
-/// Uploads the `bytes` of constants that `steps` need. Gives their memory, and each step's share.
+/// Uploads the constants that `steps` need.
 pub fn upload(
     device: &dyn Device,
     generator: &Generator,
     steps: &Steps,
-    bytes: usize,
+    split: &Split,
     context: usize,
     report: &dyn Report,
-) -> Result<(Buffer, Vec<Constants>)> {
-    let buffer = device.allocate(bytes)?;
-    let placement = Placement::new(steps, buffer.address, context);
+) -> Result<Uploaded> {
+    let host_bytes = split.host_bytes();
+    let pinned = (host_bytes > 0)
+        .then(|| device.allocate_pinned(host_bytes))
+        .transpose()?;
+    let host_base = pinned.as_ref().map_or(0, |it| it.address);
+    let buffer = device.allocate(Placement::new(steps, split, [0; 2], context).bytes)?;
+    let placement = Placement::new(steps, split, [buffer.address, host_base], context);
     for (address, vector) in placement
         .vectors
         .iter()
@@ -186,19 +244,44 @@ pub fn upload(
     {
         device.write(*address, vector)?;
     }
-    let formats: Vec<_> = placement
-        .stacks
-        .iter()
-        .map(|(_, it)| it[0].tensor.format.clone())
-        .collect();
+    let stacks = placement.stacks.iter().chain(&placement.host.stacks);
+    let firsts = stacks.filter_map(|(_, matrices)| matrices.first());
+    let formats: Vec<_> = firsts.map(|it| it.tensor.format.clone()).collect();
     let mut uploader = Uploader::new(device, generator, &formats, report)?;
+    let total = (buffer.bytes + host_bytes) as u64;
+    let progress = |done| report.progress("loading weights", done, total);
     for &(address, matrices) in &placement.stacks {
-        report.progress("loading weights", address - buffer.address, bytes as u64);
+        progress(address - buffer.address);
         upload_stack(&mut uploader, matrices, address)?;
     }
+    let mut host = None;
+    if let Some(pinned) = pinned {
+        let HostPart { stacks, tables, .. } = placement.host;
+        let sizes = tables.iter().flatten().map(|table| table.matrix_bytes);
+        let spare = device.allocate(sizes.fold(SPARE_BYTES.min(host_bytes), usize::max))?;
+        for (mut to, matrices) in stacks.into_iter().filter(|(_, it)| !it.is_empty()) {
+            progress(buffer.bytes as u64 + to - host_base);
+            // The repacking kernel's scattered stores would crawl over the bus.
+            let bytes = device_bytes(&matrices[0]);
+            for batch in matrices.chunks(spare.bytes / bytes) {
+                upload_stack(&mut uploader, batch, spare.address)?;
+                device.copy(to, spare.address, batch.len() * bytes)?;
+                to += (batch.len() * bytes) as u64;
+            }
+        }
+        host = Some(HostMemory {
+            _pinned: pinned,
+            spare,
+            tables,
+        });
+    }
     device.wait()?;
-    report.progress("loading weights", bytes as u64, bytes as u64);
-    Ok((buffer, placement.constants))
+    progress(total);
+    Ok(Uploaded {
+        memory: buffer,
+        constants: placement.constants,
+        host,
+    })
 }
 
 /// Takes a few small matrices at a time, or a large one in slices.

@@ -4,7 +4,7 @@ use std::slice;
 use std::sync::Arc;
 
 use cudarc::driver::result::{self, DriverError};
-use cudarc::driver::sys::{CUevent_flags, CUresult};
+use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CUevent_flags, CUresult};
 use rayon::prelude::*;
 
 use super::driver::{Event, Stream, failed_to};
@@ -56,6 +56,37 @@ impl Drop for Allocation {
         // SAFETY: this is the allocation's only owner.
         self.stream
             .release(|| unsafe { result::free_sync(self.address) });
+    }
+}
+
+/// With unified addressing, which every supported card has, kernels use the host's own address.
+pub fn allocate_pinned(stream: &Arc<Stream>, bytes: usize) -> Result<Buffer> {
+    stream.enter()?;
+    // SAFETY: a buffer's contents are declared undefined.
+    let pinned = unsafe { result::malloc_host(bytes.max(1), CU_MEMHOSTALLOC_DEVICEMAP) };
+    let address = pinned.map_err(|error| {
+        Error::Device(format!(
+            "cannot pin {:.2} GB of host memory ({error}); free some, or use a smaller quantization",
+            bytes as f64 / 1e9
+        ))
+    })? as Address;
+    let stream = stream.clone();
+    Ok(Buffer {
+        address,
+        bytes,
+        _owner: Box::new(Pinned { stream, address }),
+    })
+}
+
+struct Pinned {
+    stream: Arc<Stream>,
+    address: Address,
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: this is the pinned memory's only owner.
+        (self.stream).release(|| unsafe { result::free_host(self.address as *mut _) });
     }
 }
 

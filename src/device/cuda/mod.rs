@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
-use cudarc::driver::{CudaStream, result};
+use cudarc::driver::{CudaStream, result, sys};
 
 use super::{Address, Buffer, Device, DeviceInfo, Function, Graph, Launch};
 use crate::codegen::Source;
@@ -124,6 +124,15 @@ impl Device for Card {
         memory::allocate(&self.stream, bytes)
     }
 
+    /// An eighth of what is free stays for the rest of the system.
+    fn pinnable_bytes(&self) -> usize {
+        super::free_host_bytes().map_or(usize::MAX, |free| free / 8 * 7)
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Buffer> {
+        memory::allocate_pinned(&self.stream, bytes)
+    }
+
     fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()> {
         // SAFETY: it touches no host memory, and the driver refuses a range outside its allocations.
         unsafe { result::memset_d8_async(to, byte, bytes, self.stream.enter()?) }
@@ -135,8 +144,9 @@ impl Device for Card {
     }
 
     fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
-        // SAFETY: as in `fill`.
-        unsafe { result::memcpy_dtod_async(to, from, bytes, self.stream.enter()?) }
+        // SAFETY: both ranges are of buffers. The driver tells pinned ones by their addresses.
+        unsafe { sys::cuMemcpyAsync(to, from, bytes, self.stream.enter()?) }
+            .result()
             .map_err(failed_to("copy within the GPU"))
     }
 

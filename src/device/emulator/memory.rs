@@ -23,6 +23,8 @@ pub struct Region {
     mapped_bytes: usize,
     pub start: *mut u8,
     pub bytes: usize,
+    /// It stands for host memory, and takes none of the device's.
+    pub is_pinned: bool,
 }
 
 impl Region {
@@ -47,6 +49,7 @@ impl Region {
                 mapped_bytes,
                 start: open.add(open_bytes - padded),
                 bytes,
+                is_pinned: false,
             };
             if libc::mprotect(open.cast(), open_bytes, libc::PROT_READ | libc::PROT_WRITE) != 0 {
                 return Err(failure());
@@ -86,7 +89,11 @@ pub struct Heap {
 
 impl Heap {
     pub fn used_bytes(&self) -> usize {
-        self.regions.values().map(|region| region.bytes).sum()
+        self.regions
+            .values()
+            .filter(|region| !region.is_pinned)
+            .map(|region| region.bytes)
+            .sum()
     }
 
     /// Gives a pointer to the range, provided that it lies within one buffer.

@@ -24,6 +24,8 @@ use kernel::Kernel;
 use memory::{Heap, Region};
 use toolchain::Toolchain;
 
+const PINNABLE_BYTES: usize = 1 << 30;
+
 pub struct Emulator {
     info: DeviceInfo,
     toolchain: &'static Toolchain,
@@ -46,6 +48,19 @@ impl Emulator {
             toolchain,
             capacity: 8 << 30,
             heap: Rc::default(),
+        })
+    }
+
+    fn map(&self, bytes: usize, is_pinned: bool) -> Result<Buffer> {
+        let mut region = Region::new(bytes)?;
+        region.is_pinned = is_pinned;
+        let address = region.start as Address;
+        self.heap.borrow_mut().regions.insert(address, region);
+        let heap = self.heap.clone();
+        Ok(Buffer {
+            address,
+            bytes,
+            _owner: Box::new(Allocation { heap, address }),
         })
     }
 
@@ -72,15 +87,15 @@ impl Device for Emulator {
                 "the emulator is out of memory: {bytes} bytes are needed and {free} are free"
             )));
         }
-        let region = Region::new(bytes)?;
-        let address = region.start as Address;
-        self.heap.borrow_mut().regions.insert(address, region);
-        let heap = self.heap.clone();
-        Ok(Buffer {
-            address,
-            bytes,
-            _owner: Box::new(Allocation { heap, address }),
-        })
+        self.map(bytes, false)
+    }
+
+    fn pinnable_bytes(&self) -> usize {
+        PINNABLE_BYTES
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Buffer> {
+        self.map(bytes, true)
     }
 
     fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()> {

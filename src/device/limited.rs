@@ -1,0 +1,115 @@
+//! A device of which only part of the memory may be used.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use super::{Address, Buffer, Device, DeviceInfo, Function, Graph, Launch};
+use crate::codegen::Source;
+use crate::error::{Error, Result};
+use crate::report::Report;
+
+/// What the driver keeps for a context, which it does not tell: mostly a stack for each thread that
+/// the card can hold. This comes to 0.6 GB on an H100.
+const CONTEXT_BYTES: usize = 256 << 20;
+const CONTEXT_BYTES_PER_SM: usize = 2560 << 10;
+
+pub struct Limited {
+    device: Rc<dyn Device>,
+    /// What may still be allocated.
+    left: Rc<Cell<usize>>,
+}
+
+/// Gives a buffer's bytes back when it is freed.
+struct Loan {
+    buffer: Buffer,
+    left: Rc<Cell<usize>>,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.left.set(self.left.get() + self.buffer.bytes);
+    }
+}
+
+impl Limited {
+    /// `bytes` are for the whole process, the driver's part included.
+    pub fn new(device: Rc<dyn Device>, bytes: usize) -> Self {
+        let left = bytes.saturating_sub(Self::driver_bytes(device.info()));
+        Self {
+            device,
+            left: Rc::new(Cell::new(left)),
+        }
+    }
+
+    pub fn driver_bytes(info: &DeviceInfo) -> usize {
+        CONTEXT_BYTES + info.sms * CONTEXT_BYTES_PER_SM
+    }
+}
+
+impl Device for Limited {
+    fn info(&self) -> &DeviceInfo {
+        self.device.info()
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        Ok(self.device.free_bytes()?.min(self.left.get()))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        let Some(left) = self.left.get().checked_sub(bytes) else {
+            return Err(Error::Device(format!(
+                "{:.1} MB more are needed on the GPU, and --gpu-memory leaves {:.1} MB; raise it",
+                bytes as f64 / 1e6,
+                self.left.get() as f64 / 1e6
+            )));
+        };
+        let buffer = self.device.allocate(bytes)?;
+        self.left.set(left);
+        let left = self.left.clone();
+        Ok(Buffer {
+            address: buffer.address,
+            bytes,
+            _owner: Box::new(Loan { buffer, left }),
+        })
+    }
+
+    fn pinnable_bytes(&self) -> usize {
+        self.device.pinnable_bytes()
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Buffer> {
+        self.device.allocate_pinned(bytes)
+    }
+
+    fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()> {
+        self.device.fill(to, byte, bytes)
+    }
+
+    fn write(&self, to: Address, data: &[u8]) -> Result<()> {
+        self.device.write(to, data)
+    }
+
+    fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        self.device.copy(to, from, bytes)
+    }
+
+    fn read(&self, from: Address, data: &mut [u8]) -> Result<()> {
+        self.device.read(from, data)
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.device.wait()
+    }
+
+    fn compile(&self, sources: &[&Source], report: &dyn Report) -> Vec<Result<Function>> {
+        self.device.compile(sources, report)
+    }
+
+    fn launch(&self, launches: &[Launch]) -> Result<()> {
+        self.device.launch(launches)
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
+        self.device.record(launches)
+    }
+}

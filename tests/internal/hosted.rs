@@ -1,0 +1,145 @@
+//! Models whose experts are partly in host memory.
+
+use std::rc::Rc;
+
+use super::checkpoint::Notes;
+use super::cuda::{capacity_for, logits_of, open, plan_of};
+use super::model::rows;
+use super::rig::{Rig, options};
+use super::support;
+use crate::backend::cuda::{CudaBackend, RESERVED_BYTES, footprint};
+use crate::backend::{Backend, Capacity, ExpertReads, Output, Phase};
+use crate::codegen::Layout;
+use crate::device::{Device, Limited};
+use crate::error::Result;
+use crate::kernels::measure_pinned_bandwidth;
+use crate::model::{Experts, Op, Plan};
+use crate::report::Silent;
+use crate::tune::Effort;
+
+fn expert_bytes(plan: &Plan) -> usize {
+    let bytes = |Experts(all): &Experts| {
+        all.len() * Layout::new(&all[0].tensor.format).matrix_bytes(all[0].n(), all[0].k())
+    };
+    let of_op = |op: &Op| match op {
+        Op::ExpertGateUp { gate, up, .. } => bytes(gate) + bytes(up),
+        Op::ExpertDown { down, .. } => bytes(down),
+        _ => 0,
+    };
+    plan.trunk.iter().map(of_op).sum()
+}
+
+/// On a card that is `short` by so many bytes. Also gives all that was said.
+fn open_short(
+    rig: &Rig,
+    plan: &Plan,
+    capacity: Capacity,
+    short: usize,
+) -> (Result<CudaBackend>, String) {
+    let needed = footprint(plan, capacity).unwrap().total() + RESERVED_BYTES;
+    let limit = Limited::driver_bytes(rig.device.info()) + needed - short;
+    let device = Rc::new(Limited::new(rig.device.clone(), limit));
+    let (cache, options) = (tempfile::tempdir().unwrap(), options(Effort::Off));
+    let (mut tuner, notes) = (rig.tuner(&options, cache.path()), Notes::default());
+    tuner.report = &notes;
+    (
+        CudaBackend::new(device, &mut tuner, plan, capacity),
+        notes.text(),
+    )
+}
+
+fn logits_do_not_depend_on_where_experts_are(rig: &Rig) {
+    let (plan, prompts) = (plan_of(rig, &support::qwen3_moe()), [9, 2]);
+    let (capacity, all) = (capacity_for(&prompts, 6), expert_bytes(&plan));
+    let mut resident = open(rig, &plan, capacity).unwrap();
+    let expected = logits_of(&mut resident, plan.vocabulary(), &prompts, 6);
+    assert_eq!(resident.take_expert_reads(), None);
+    for (short, split) in [(1, "11 of 12"), (all * 5 / 12, "7 of 12"), (all, "0 of 12")] {
+        let (backend, notes) = open_short(rig, &plan, capacity, short);
+        let mut backend = backend.unwrap();
+        assert!(
+            notes.contains(&format!("experts: {split} on the card")),
+            "{notes}"
+        );
+        assert!(logits_of(&mut backend, plan.vocabulary(), &prompts, 6) == expected);
+        // Two layers, in each of which two rows choose three of six experts.
+        let reads = backend.take_expert_reads().unwrap();
+        assert!(
+            reads.steps == 6 && (37..72).contains(&reads.all),
+            "{reads:?}"
+        );
+        assert_eq!(reads.from_host == reads.all, short == all);
+        assert_eq!(reads.host_bytes, reads.from_host * all / 12);
+    }
+}
+
+/// One token over and over always takes the same three of a layer's six experts.
+fn the_most_used_experts_move_to_the_card(rig: &Rig) {
+    let (plan, capacity) = (plan_of(rig, &support::granite_moe()), capacity_for(&[3], 6));
+    let run = |backend: &mut CudaBackend| -> (Vec<Vec<f32>>, Option<ExpertReads>) {
+        let step = |_| {
+            (backend.run(Phase::Decode, &rows(&[7], &[0]), Output::Logits)).unwrap();
+            backend.logits().unwrap()
+        };
+        ((0..16).map(step).collect(), backend.take_expert_reads())
+    };
+    let mut resident = open(rig, &plan, capacity).unwrap();
+    let mut backend = (open_short(rig, &plan, capacity, expert_bytes(&plan) / 2).0).unwrap();
+    let [(before, first), (after, second)] = [(); 2].map(|()| run(&mut backend));
+    let (first, second) = (first.unwrap(), second.unwrap());
+    assert!(
+        first.from_host > 0 && second.from_host == 0,
+        "{first:?} {second:?}"
+    );
+    assert_eq!([first.all, second.all], [16 * 2 * 3; 2]);
+    assert!(before == after);
+    // Other tokens also need the experts that left the card.
+    let [found, expected] =
+        [&mut backend, &mut resident].map(|it| logits_of(it, plan.vocabulary(), &[3], 6));
+    assert!(found == expected && backend.take_expert_reads().unwrap().from_host > 0);
+}
+
+#[test]
+fn logits_do_not_depend_on_where_experts_are_in_the_emulator() {
+    logits_do_not_depend_on_where_experts_are(&Rig::emulated());
+}
+
+#[test]
+fn the_most_used_experts_move_to_the_card_in_the_emulator() {
+    the_most_used_experts_move_to_the_card(&Rig::emulated());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn experts_are_read_from_host_memory_on_the_gpu() {
+    let rig = Rig::gpu();
+    logits_do_not_depend_on_where_experts_are(&rig);
+    the_most_used_experts_move_to_the_card(&rig);
+    assert!(measure_pinned_bandwidth(&*rig.device, &rig.generator, &Silent).unwrap() > 0.0);
+}
+
+#[test]
+fn a_model_that_cannot_fit_without_its_experts_is_refused_before_any_work() {
+    let rig = Rig::emulated();
+    let plan = plan_of(&rig, &support::qwen3_moe());
+    let (backend, notes) = open_short(&rig, &plan, capacity_for(&[3], 6), expert_bytes(&plan) + 1);
+    let error = backend.err().unwrap().to_string();
+    assert!(
+        error.contains("even with its 0.00 GB of experts in host memory"),
+        "{error}"
+    );
+    assert_eq!(notes, "");
+}
+
+#[test]
+fn a_limit_counts_what_is_allocated_on_the_card() {
+    let Rig { device, .. } = Rig::emulated();
+    let limit = Limited::driver_bytes(device.info()) + 1000;
+    let device = Limited::new(device, limit);
+    let (buffer, _pinned) = (device.allocate(600).unwrap(), device.allocate_pinned(5000));
+    assert_eq!(device.free_bytes().unwrap(), 400);
+    let error = device.allocate(401).err().unwrap();
+    assert!(error.to_string().contains("--gpu-memory"), "{error}");
+    drop(buffer);
+    assert!(device.allocate(1000).is_ok());
+}
