@@ -1,4 +1,4 @@
-//! kgen renders CUDA kernels from specs of quant formats and tilings, tunes them on the card at
+//! kgen renders CUDA and WGSL kernels from specs of quant formats and tilings, tunes them on the card at
 //! hand, and runs language models on them. `docs/architecture.md` shows how the modules fit.
 //!
 //! Besides the `kgen` command, the crate is a [`Library`] of those kernels for other engines, on
@@ -63,6 +63,8 @@ pub use library::{
     Batch, Blocks, Effort, Error, ErrorKind, Indexed, Input, InputRows, Library, Matmul, MoeDown,
     MoeGateUp, Options, Quantized, StateDigest, StatePart, Weights,
 };
+#[cfg(feature = "wgpu")]
+pub use {library::webgpu, wgpu};
 
 #[cfg(feature = "engine")]
 #[doc(hidden)]

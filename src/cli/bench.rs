@@ -86,7 +86,14 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
     loader.traced = args.profile || args.trace.is_some();
     let Some(model) = &args.model else {
         let products = args.shapes.products(session, "targets")?;
-        return bench_ops(session, &products, loader.gpu_options()?, args.json);
+        let options = loader.gpu_options()?;
+        return bench_ops(
+            session,
+            loader.required_gpu()?,
+            &products,
+            options,
+            args.json,
+        );
     };
     let checkpoint = session.open_checkpoint(model)?;
     let plan = model::plan(&checkpoint, &session.report)?;

@@ -12,11 +12,11 @@ use crate::tune::{TuneOptions, time_cold};
 
 pub fn bench_ops(
     session: &Session,
+    gpu: &Gpu,
     products: &[Product],
     options: &TuneOptions,
     as_json: bool,
 ) -> Result<()> {
-    let gpu = Gpu::open(session)?;
     let bandwidth = gpu.bandwidth()?;
     let chosen = gpu.tuner(options).choose(products)?;
     for (product, (candidate, kernel)) in products.iter().zip(chosen) {

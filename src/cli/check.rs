@@ -10,10 +10,10 @@ use fastrand::Rng;
 
 use super::Session;
 use super::console::print_line;
-use super::gpu::Gpu;
+use super::gpu::{Gpu, GpuFlag};
 use crate::check::{Checker, Subject};
 use crate::codegen::Generator;
-use crate::device::{Card, Device, open_emulator};
+use crate::device::{Card, Device, find_adapter, open_emulator};
 use crate::error::{Error, Result};
 use crate::jit::cache_folder;
 use crate::report::Report;
@@ -27,6 +27,9 @@ pub struct CheckArgs {
     /// Formats and variants to check [default: what --specs adds or overrides, else all]
     #[arg(value_name = "NAME")]
     names: Vec<String>,
+    /// Whose kernels are checked
+    #[arg(long, value_enum, default_value_t = GpuFlag::Cuda)]
+    device: GpuFlag,
 }
 
 /// A format, and the variants to try it under.
@@ -35,8 +38,10 @@ type Pairing = (Arc<Format>, Vec<Arc<Variant>>);
 pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Result<()> {
     let Session { specs, report, .. } = session;
     let pairings = match folder {
-        Some(folder) if args.names.is_empty() => touched_by(specs, &Additions::read(folder)?),
-        _ => named(specs, &args.names)?,
+        Some(folder) if args.names.is_empty() => {
+            touched_by(specs, &Additions::read(folder)?, args.device)
+        }
+        _ => named(specs, &args.names, args.device)?,
     };
     let formats = Vec::from_iter(pairings.iter().map(|(format, _)| format.clone()));
     let vectors: usize = formats
@@ -50,7 +55,7 @@ pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Resu
         return Ok(());
     }
 
-    let device = open_device(session)?;
+    let device = open_device(session, args.device)?;
     let checker = Checker {
         specs,
         device: &*device,
@@ -107,7 +112,12 @@ fn fuzz(checker: &Checker, pairings: &[Pairing]) -> Result<()> {
     Ok(())
 }
 
-fn open_device(session: &Session) -> Result<Rc<dyn Device>> {
+fn open_device(session: &Session, flag: GpuFlag) -> Result<Rc<dyn Device>> {
+    if flag == GpuFlag::Wgpu {
+        let adapter = Gpu::on_adapter(session, &find_adapter(true)?, None)?.card;
+        (session.report).note(&format!("checking on {}", adapter.info().name));
+        return Ok(adapter);
+    }
     let Err(error) = Card::probe() else {
         let card = Gpu::open(session)?.card;
         session
@@ -124,12 +134,23 @@ fn open_device(session: &Session) -> Result<Rc<dyn Device>> {
     open_emulator(session.specs.arch_for((9, 0))?, &cache_folder()?)
 }
 
+fn variants_of(specs: &Specs, flag: GpuFlag) -> &[Arc<Variant>] {
+    match flag {
+        GpuFlag::Cuda => specs.variants(),
+        GpuFlag::Wgpu => specs.wgsl_variants(),
+    }
+}
+
 /// The named formats under the named variants. Naming none of a kind means all of it.
-fn named(specs: &Specs, names: &[String]) -> Result<Vec<Pairing>> {
+fn named(specs: &Specs, names: &[String], flag: GpuFlag) -> Result<Vec<Pairing>> {
     let (mut formats, mut variants) = (Vec::new(), Vec::new());
     for name in names {
         match (specs.format(name), specs.variant(name)) {
             (Ok(format), _) => formats.push(format),
+            (_, Ok(variant)) if variant.is_wgsl() != (flag == GpuFlag::Wgpu) => {
+                let device = if variant.is_wgsl() { "wgpu" } else { "cuda" };
+                return Err(Error::Usage(format!("{name} needs --device {device}")));
+            }
             (_, Ok(variant)) => variants.push(variant),
             (Err(one), Err(other)) => return Err(Error::Usage(format!("{one}\n{other}"))),
         }
@@ -138,7 +159,7 @@ fn named(specs: &Specs, names: &[String]) -> Result<Vec<Pairing>> {
         formats = specs.formats().to_vec();
     }
     if variants.is_empty() {
-        variants = specs.variants().to_vec();
+        variants = variants_of(specs, flag).to_vec();
     }
     Ok(formats
         .into_iter()
@@ -147,17 +168,21 @@ fn named(specs: &Specs, names: &[String]) -> Result<Vec<Pairing>> {
 }
 
 /// The pairs whose kernels a folder can change. Any template but a core may reach them all.
-fn touched_by(specs: &Specs, added: &Additions) -> Vec<Pairing> {
-    let is_core = |path: &String| specs.variants().iter().any(|it| it.core == *path);
-    let touches_all = !added.templates.iter().all(is_core);
+fn touched_by(specs: &Specs, added: &Additions, flag: GpuFlag) -> Vec<Pairing> {
+    let (all, templates) = match flag {
+        GpuFlag::Cuda => (specs.variants(), &added.templates),
+        GpuFlag::Wgpu => (specs.wgsl_variants(), &added.shaders),
+    };
+    let is_core = |path: &String| all.iter().any(|it| it.core == *path);
+    let touches_all = !templates.iter().all(is_core);
     let pair = |format: &Arc<Format>| {
         let is_touched = |variant: &&Arc<Variant>| {
             touches_all
                 || added.formats.contains(&format.name)
                 || added.variants.contains(&variant.name)
-                || added.templates.contains(&variant.core)
+                || templates.contains(&variant.core)
         };
-        let variants = Vec::from_iter(specs.variants().iter().filter(is_touched).cloned());
+        let variants = Vec::from_iter(all.iter().filter(is_touched).cloned());
         (!variants.is_empty()).then(|| (format.clone(), variants))
     };
     specs.formats().iter().filter_map(pair).collect()

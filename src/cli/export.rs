@@ -9,7 +9,7 @@ use super::console::print_line;
 use super::gpu::{Gpu, TuningArgs};
 use super::shapes::ShapeArgs;
 use crate::codegen::{Candidate, Generator, Product};
-use crate::device::Card;
+use crate::device::{Card, find_adapter};
 use crate::error::{Error, Result};
 use crate::jit::write_atomically;
 use crate::report::Report;
@@ -18,10 +18,10 @@ use crate::tune::{Field, TuneOptions, distinct};
 
 #[derive(Args)]
 pub struct ExportArgs {
-    /// The folder that gets a .cu and a .h file for each shape
+    /// The folder that gets a .cu and a .h file for each shape, or its .wgsl files and a .json
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// The GPU architecture, such as sm_120a. Without such a card, nothing is timed
+    /// The GPU architecture, such as sm_120a or wgsl. Without such a card, nothing is timed
     #[arg(long, value_name = "ARCH")]
     arch: Option<String>,
     #[command(flatten)]
@@ -41,28 +41,45 @@ pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
                 "{error}\nTo export without a card, name one: --arch sm_90a"
             )));
         }
+        (Some(arch), _) if arch.is_wgsl() => {
+            match find_adapter(false).and_then(|it| Gpu::on_adapter(session, &it, Some(&arch))) {
+                Ok(gpu) => timed(gpu, &options, &products)?,
+                Err(_) => untimed(session, &arch, &options, &products)?,
+            }
+        }
         (Some(arch), probe)
             if !(probe.as_ref()).is_ok_and(|it| it.capability == arch.capability) =>
         {
             untimed(session, &arch, &options, &products)?
         }
-        _ => {
-            let gpu = Gpu::open(session)?;
-            let chosen = gpu.tuner(&options).choose(&products)?;
-            let candidates = chosen.into_iter().map(|(candidate, _)| candidate);
-            (gpu.generator, candidates.collect())
-        }
+        _ => timed(Gpu::open(session)?, &options, &products)?,
     };
     for (product, candidate) in products.iter().zip(&candidates) {
-        let export = generator.export(product, candidate)?;
+        let files = if generator.is_wgsl() {
+            generator.export_wgsl(product, candidate)?
+        } else {
+            let export = generator.export(product, candidate)?;
+            let name = |extension| format!("{}.{extension}", export.name);
+            vec![(name("h"), export.header), (name("cu"), export.source)]
+        };
         session.report.note(&format!("{product}: {candidate}"));
-        for (extension, text) in [("h", &export.header), ("cu", &export.source)] {
-            let path = args.out.join(format!("{}.{extension}", export.name));
+        for (name, text) in files {
+            let path = args.out.join(name);
             write_atomically(&path, text.as_bytes())?;
             print_line(path.display())?;
         }
     }
     Ok(())
+}
+
+fn timed(
+    gpu: Gpu,
+    options: &TuneOptions,
+    products: &[Product],
+) -> Result<(Generator, Vec<Candidate>)> {
+    let chosen = gpu.tuner(options).choose(products)?;
+    let candidates = chosen.into_iter().map(|(candidate, _)| candidate);
+    Ok((gpu.generator, candidates.collect()))
 }
 
 fn untimed(

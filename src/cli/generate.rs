@@ -1,4 +1,4 @@
-//! `kgen gen`: the CUDA source of one kernel.
+//! `kgen gen`: the CUDA or WGSL source of one kernel.
 
 use std::path::PathBuf;
 
@@ -27,7 +27,7 @@ pub struct GenArgs {
     /// A variant, with any of its axes: `vsm2`, or `"dp4a slices=8 depth=2"` [default: the cheapest by the cost models]
     #[arg(long, value_name = "NAME")]
     variant: Option<String>,
-    /// The GPU architecture [default: the card's, or sm_90a without one]
+    /// The GPU architecture, or wgsl with any of +subgroups, +packed_dot, +f16 and +wide_blocks [default: the card's, or sm_90a without one]
     #[arg(long, value_name = "ARCH")]
     arch: Option<String>,
     /// Tokens, output rows and row length
@@ -51,7 +51,7 @@ pub fn generate(session: &Session, args: &GenArgs) -> Result<()> {
     let mut words = args.variant.iter().flat_map(|text| text.split_whitespace());
     let variants = match words.next() {
         Some(name) => vec![variant_for(specs, name, args.op)?],
-        None => specs.variants().to_vec(),
+        None => specs.variants_for(&arch).to_vec(),
     };
     let generator = Generator::new(specs, &arch)?;
     let candidates = generator.candidates(&product, &variants, arch.typical_sms)?;
@@ -66,7 +66,11 @@ pub fn generate(session: &Session, args: &GenArgs) -> Result<()> {
             candidates[0]
         )));
     };
-    let text = generator.product(&product, candidate)?.to_file();
+    let source = generator.product(&product, candidate)?;
+    let text = match arch.is_wgsl() {
+        true => source.to_modules()?,
+        false => source.to_file(),
+    };
     match &args.out {
         Some(path) => write_atomically(path, text.as_bytes()),
         None => print(text),

@@ -3,16 +3,16 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 
 use super::Session;
 use crate::codegen::Generator;
-use crate::device::{Card, Device, Limited, Tracer};
+use crate::device::{Adapter, Card, Device, Limited, Tracer};
 use crate::error::{Error, Result};
 use crate::jit::cache_folder;
 use crate::kernels::{measure_bandwidth, measure_pinned_bandwidth};
 use crate::report::Report;
-use crate::spec::{Operation, Specs};
+use crate::spec::{Arch, Operation, Specs};
 use crate::tune::{Effort, Field, Profile, Store, TuneOptions, Tuner};
 
 #[derive(Args)]
@@ -72,6 +72,13 @@ impl TuningArgs {
     }
 }
 
+/// The `--device` of commands that are about kernels, and so never take the CPU's back end.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum GpuFlag {
+    Cuda,
+    Wgpu,
+}
+
 /// An open card, with templates for its architecture.
 pub struct Gpu<'a> {
     session: &'a Session,
@@ -86,11 +93,24 @@ impl<'a> Gpu<'a> {
     pub fn open(session: &'a Session) -> Result<Self> {
         let cache = cache_folder()?;
         let card = Card::open(&session.specs, &cache, session.offline, &session.report)?;
+        Self::new(session, Rc::new(card))
+    }
+
+    /// With all that the adapter offers, or only what `arch` has.
+    pub fn on_adapter(
+        session: &'a Session,
+        adapter: &wgpu::Adapter,
+        arch: Option<&Arch>,
+    ) -> Result<Self> {
+        Self::new(session, Rc::new(Adapter::open(adapter, arch)?))
+    }
+
+    fn new(session: &'a Session, card: Rc<dyn Device>) -> Result<Self> {
         Ok(Self {
             session,
-            cache,
+            cache: cache_folder()?,
             generator: Generator::new(&session.specs, &card.info().arch)?,
-            card: Rc::new(card),
+            card,
             tracer: None,
         })
     }

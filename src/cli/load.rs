@@ -9,7 +9,7 @@ use super::gpu::{Gpu, TuningArgs};
 use crate::backend::cpu::{self, Activations, CpuBackend};
 use crate::backend::cuda::CudaBackend;
 use crate::backend::{Backend, Capacity, KvType};
-use crate::device::Card;
+use crate::device::{Card, find_adapter};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::model::Plan;
@@ -19,7 +19,7 @@ use crate::tune::TuneOptions;
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
-    /// Where the model runs; auto takes a GPU if there is one
+    /// Where the model runs; auto takes CUDA, else a GPU through wgpu, else the CPU
     #[arg(long, value_enum, default_value_t = DeviceFlag::Auto)]
     device: DeviceFlag,
     /// What quantized weights are multiplied by; f32 is the exact reference, on the CPU
@@ -46,6 +46,7 @@ pub struct DeviceArgs {
 enum DeviceFlag {
     Auto,
     Cuda,
+    Wgpu,
     Cpu,
 }
 
@@ -101,6 +102,7 @@ enum Device {
     /// A GPU if there is one, and otherwise the CPU.
     Auto,
     Cuda,
+    Wgpu,
     Cpu(Activations),
 }
 
@@ -123,7 +125,7 @@ pub struct Loader<'a> {
 impl DeviceArgs {
     pub fn resolve<'a>(&'a self, session: &'a Session) -> Result<Loader<'a>> {
         let device = match (self.device, self.activations) {
-            (DeviceFlag::Cuda, ActivationsFlag::F32) => {
+            (DeviceFlag::Cuda | DeviceFlag::Wgpu, ActivationsFlag::F32) => {
                 return Err(Error::Usage(
                     "--activations f32 runs on the CPU only; drop it, or use --device cpu".into(),
                 ));
@@ -131,6 +133,7 @@ impl DeviceArgs {
             (_, ActivationsFlag::F32) => Device::Cpu(Activations::F32),
             (DeviceFlag::Cpu, ActivationsFlag::Int8) => Device::Cpu(Activations::Int8),
             (DeviceFlag::Cuda, ActivationsFlag::Int8) => Device::Cuda,
+            (DeviceFlag::Wgpu, ActivationsFlag::Int8) => Device::Wgpu,
             (DeviceFlag::Auto, ActivationsFlag::Int8) => Device::Auto,
         };
         if self.gpu_memory.is_some() && matches!(device, Device::Cpu(_)) {
@@ -184,38 +187,49 @@ impl<'a> Loader<'a> {
             Device::Cpu(_) => Err(Error::Usage(
                 "--ops times GPU kernels; drop --device cpu and --activations f32".into(),
             )),
-            Device::Auto | Device::Cuda => Ok(&self.options),
+            Device::Auto | Device::Cuda | Device::Wgpu => Ok(&self.options),
         }
+    }
+
+    /// For work that only a GPU can do. Without one, CUDA's error says what is missing.
+    pub fn required_gpu(&self) -> Result<&Gpu<'a>> {
+        if matches!(self.device, Device::Auto) && find_adapter(false).is_err() {
+            Card::probe()?;
+        }
+        (self.gpu()?).ok_or_else(|| Error::Device("there is no GPU to run on".into()))
     }
 
     pub fn gpu(&self) -> Result<Option<&Gpu<'a>>> {
         if let Some(gpu) = self.gpu.get() {
             return Ok(gpu.as_ref());
         }
-        let open = || match self.traced {
-            true => Gpu::open(self.session)?.with_tracer(),
-            false => Gpu::open(self.session),
-        };
+        let session = self.session;
+        let or_cpu = |error| Error::Device(format!("{error}, or use --device cpu"));
+        let on_adapter = |adapter| Gpu::on_adapter(session, &adapter, None);
         let gpu = match self.device {
             Device::Cpu(_) => None,
-            Device::Cuda => {
+            Device::Cuda => Some(
                 Card::probe()
-                    .map_err(|error| Error::Device(format!("{error}, or use --device cpu")))?;
-                Some(open()?)
-            }
+                    .map_err(or_cpu)
+                    .and_then(|_| Gpu::open(session))?,
+            ),
+            Device::Wgpu => Some(on_adapter(find_adapter(true).map_err(or_cpu)?)?),
             Device::Auto => match Card::probe() {
-                Ok(_) => Some(open()?),
+                Ok(_) => Some(Gpu::open(session)?),
+                Err(_) if let Ok(adapter) = find_adapter(false) => Some(on_adapter(adapter)?),
                 Err(error) => {
                     let error = error.to_string();
                     let cause = error.lines().next().unwrap_or_default();
-                    self.session
-                        .report
-                        .note(&format!("no GPU found, so running on the CPU: {cause}"));
+                    (session.report).note(&format!("no GPU found, so running on the CPU: {cause}"));
                     None
                 }
             },
         };
         let gpu = gpu.map(|gpu| gpu.within(self.gpu_memory));
+        let gpu = match self.traced {
+            true => gpu.map(Gpu::with_tracer).transpose()?,
+            false => gpu,
+        };
         Ok(self.gpu.get_or_init(|| gpu).as_ref())
     }
 
@@ -231,7 +245,7 @@ impl<'a> Loader<'a> {
         }
         let activations = match self.device {
             Device::Cpu(activations) => activations,
-            Device::Auto | Device::Cuda => Activations::Int8,
+            Device::Auto | Device::Cuda | Device::Wgpu => Activations::Int8,
         };
         let options = cpu::Options {
             threads: self.threads,

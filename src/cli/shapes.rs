@@ -137,6 +137,7 @@ pub fn variant_for(specs: &Specs, name: &str, operation: Operation) -> Result<Ar
     let offering = specs
         .variants()
         .iter()
+        .chain(specs.wgsl_variants())
         .filter(|it| it.operations.contains(&operation));
     let names: Vec<&str> = offering.map(|it| it.name.as_str()).collect();
     Err(Error::Usage(format!(

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::console::print_line;
-use super::gpu::{EffortArgs, Gpu};
+use super::gpu::{EffortArgs, Gpu, GpuFlag};
 use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
 use crate::backend::Capacity;
 use crate::backend::cuda::{CudaBackend, products_of};
 use crate::codegen::{Generator, Product};
-use crate::device::Card;
+use crate::device::{Card, find_adapter};
 use crate::error::{Error, Result};
 use crate::jit::{Compiler, CompilerOptions, Cubin, cache_folder};
 use crate::model;
@@ -26,6 +26,9 @@ pub struct TuneArgs {
     /// The GPU architecture, such as sm_120a. Without such a card, candidates are only compiled
     #[arg(long, value_name = "ARCH")]
     arch: Option<String>,
+    /// Whose kernels are tuned
+    #[arg(long, value_enum, default_value_t = GpuFlag::Cuda)]
+    device: GpuFlag,
     /// Also write the results to FILE, for --tuning
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -43,6 +46,15 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
         .as_deref()
         .map(|name| specs.arch(name))
         .transpose()?;
+    let on_adapter = args.device == GpuFlag::Wgpu;
+    if arch
+        .as_ref()
+        .is_some_and(|arch| on_adapter || arch.is_wgsl())
+    {
+        return Err(Error::Usage(
+            "WGSL is tuned on an adapter only; use --device wgpu, without --arch".into(),
+        ));
+    }
     if args.model.is_some() && args.shapes.given() {
         return Err(Error::Usage(
             "give a model or shapes, not both: a model has its own".into(),
@@ -55,7 +67,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
         None => args.shapes.products(session, "35b")?,
     };
     match (arch, Card::probe()) {
-        (None, Err(error)) => Err(Error::Device(format!(
+        (None, Err(error)) if !on_adapter => Err(Error::Device(format!(
             "{error}\nTo compile the candidates without a card, name one: --arch sm_90a"
         ))),
         (Some(arch), probe)
@@ -75,7 +87,10 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
             "--tune off leaves nothing to time; use quick or full".into(),
         )),
         _ => {
-            let gpu = Gpu::open(session)?;
+            let gpu = match on_adapter {
+                true => Gpu::on_adapter(session, &find_adapter(true)?, None)?,
+                false => Gpu::open(session)?,
+            };
             let mut tuner = gpu.tuner(&options);
             tuner.survey(&products, &mut print_survey)?;
             // Loading the model runs the last round.

@@ -79,6 +79,9 @@ impl Generator {
                  16 up to 256; use --device cpu"
             )));
         }
+        if self.is_wgsl() {
+            return self.wgsl_attend(shape);
+        }
         // Two blocks on a multiprocessor let the next kernel start early. Large heads need more
         // than the 128 registers that 256 threads could then have.
         let warps = if size <= 128 { 8 } else { 4 };
@@ -103,6 +106,9 @@ impl Generator {
 
     /// A block for each KV head of each row. It precedes an `attend` that does not append.
     pub fn append(&self, shape: &AttentionShape) -> Result<Source> {
+        if self.is_wgsl() {
+            return self.wgsl_append(shape);
+        }
         let head = Head {
             name: "append".into(),
             threads: 64,

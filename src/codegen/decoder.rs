@@ -218,13 +218,13 @@ fn opposed_halves(values: &[i8]) -> Option<bool> {
     (opposed(first, second) || opposed(second, first)).then(|| opposed(first, second))
 }
 
-fn packed_of(layout: &Layout, field: usize) -> &Packed {
+pub fn packed_of(layout: &Layout, field: usize) -> &Packed {
     let packed = layout.packed.iter().find(|packed| packed.field == field);
     packed.expect("a layout packs every code field that it does not spread")
 }
 
 /// A field's name in C, where it cannot be a keyword or hide another name.
-fn local(name: &str) -> String {
+pub fn local(name: &str) -> String {
     format!("f_{name}")
 }
 
@@ -271,7 +271,7 @@ fn cells(layout: &Layout, index: &str) -> String {
 
 /// `expr` in C, within an operator of the given precedence. C's rules for mixing `int` and `float`
 /// are the spec language's.
-fn arithmetic(expr: &Expr, outer: u8) -> String {
+pub fn arithmetic(expr: &Expr, outer: u8) -> String {
     let (text, own) = match expr {
         Expr::Int(value) => (value.to_string(), 3),
         Expr::Float(value) => (format!("{value:?}f"), 3),
@@ -295,7 +295,7 @@ fn arithmetic(expr: &Expr, outer: u8) -> String {
     }
 }
 
-fn biased_words(values: &[i8]) -> impl Iterator<Item = u32> {
+pub fn biased_words(values: &[i8]) -> impl Iterator<Item = u32> {
     let (words, _) = values.as_chunks::<4>();
     let biased = |value: i8| (i32::from(value) + BYTE_BIAS) as u8;
     words

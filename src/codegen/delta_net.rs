@@ -56,6 +56,9 @@ impl Generator {
         context.insert("state_bytes", &shape.head_bytes());
         context.insert("stash_bytes", &shape.stash_bytes());
         context.insert("most_drafts", &MOST_DRAFTS);
+        if self.is_wgsl() {
+            return self.kernel("delta_net.wgsl.tera", head, context);
+        }
         self.kernel("delta_net.cu.tera", head, context)
     }
 }

@@ -49,13 +49,7 @@ impl Generator {
             product.k,
         );
         let experts = product.experts;
-        let name = format!(
-            "kgen_{}_{}_m{}_n{n}_k{k}{}",
-            product.operation,
-            format.name.to_lowercase(),
-            product.m,
-            experts.map_or(String::new(), |it| format!("_{}of{}", it.used, it.count))
-        );
+        let name = export_name(product);
         let source = self.product(product, candidate)?;
         let most_blocks = (source.main_blocks_per_chunk).max(source.stage_blocks_per_chunk);
         let stage = (source.stage.as_ref()).map(|it| describe(it, source.stage_blocks_per_chunk));
@@ -104,6 +98,19 @@ impl Generator {
             name,
         })
     }
+}
+
+pub fn export_name(product: &Product) -> String {
+    let (matrix, experts) = (&product.matrices[0], product.experts);
+    format!(
+        "kgen_{}_{}_m{}_n{}_k{}{}",
+        product.operation,
+        matrix.format.name.to_lowercase(),
+        product.m,
+        matrix.n,
+        product.k,
+        experts.map_or(String::new(), |it| format!("_{}of{}", it.used, it.count))
+    )
 }
 
 fn describe(kernel: &Source, blocks_per_chunk: usize) -> Result<serde_json::Value> {

@@ -1,4 +1,4 @@
-//! Renders CUDA source from specs and templates. Rust computes, and templates print.
+//! Renders CUDA and WGSL source from specs and templates. Rust computes, and templates print.
 
 mod attention;
 mod decoder;
@@ -10,6 +10,7 @@ mod pace;
 mod problem;
 mod product;
 mod support;
+mod wgsl;
 
 use serde::Serialize;
 use tera::{Context, Delimiters, Tera};
@@ -27,6 +28,7 @@ pub use product::{Candidate, MOST_SLOTS, ProductSource};
 pub use support::{
     READ_BLOCK_BYTES, SAMPLE_PHASES, SAMPLE_ROW_BYTES, repack_threads, sample_blocks,
 };
+pub use wgsl::{Binding, Interface, Kind};
 
 /// One rendered kernel. The compiler gets `prelude` followed by `body`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -73,6 +75,10 @@ impl Source {
 
     /// The names of the kernel's parameters, in order. The template alone decides them.
     pub fn parameters(&self) -> Vec<String> {
+        if self.is_wgsl() {
+            let declared = Interface::of(self).unwrap_or_default().parameters;
+            return declared.into_iter().map(|it| it.name).collect();
+        }
         let list = (self.body.rsplit_once(&format!(") {}(", self.name)))
             .and_then(|(_, rest)| rest.split_once(')'))
             .map_or("", |(list, _)| list);
@@ -101,7 +107,10 @@ impl Generator {
             ..Delimiters::default()
         };
         tera.set_delimiters(delimiters).map_err(template_error)?;
-        let templates = specs.templates().iter();
+        let (templates, prelude) = match arch.is_wgsl() {
+            true => (specs.shaders().iter(), "prelude.wgsl.tera"),
+            false => (specs.templates().iter(), "prelude.cuh.tera"),
+        };
         tera.add_raw_templates(templates.map(|(name, text)| (name, hide_tag_lines(text))))
             .map_err(template_error)?;
 
@@ -114,7 +123,7 @@ impl Generator {
             .map(|feature| (feature.clone(), true.into()))
             .collect();
         let context = serde_json::json!({ "arch": arch.name, "features": features });
-        generator.prelude = generator.render("prelude.cuh.tera", &context_of(&context)?)? + "\n";
+        generator.prelude = generator.render(prelude, &context_of(&context)?)? + "\n";
         Ok(generator)
     }
 
@@ -123,7 +132,15 @@ impl Generator {
         &self.prelude
     }
 
+    pub fn arch(&self) -> &Arch {
+        &self.arch
+    }
+
+    /// Empty for WGSL, whose kernels are timed from outside.
     pub fn stopwatch(&self) -> Result<String> {
+        if self.is_wgsl() {
+            return Ok(String::new());
+        }
         self.render("stopwatch.cuh.tera", &Context::new())
     }
 

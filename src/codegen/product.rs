@@ -29,7 +29,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    fn value(&self, name: &str) -> usize {
+    pub(super) fn value(&self, name: &str) -> usize {
         self.configuration.values[name].max(0) as usize
     }
 
@@ -115,7 +115,7 @@ impl Takes {
 
 /// The blocks that write one output.
 #[derive(Serialize)]
-struct Part {
+pub(super) struct Part {
     n: usize,
     first_block: usize,
     blocks: usize,
@@ -162,6 +162,10 @@ impl Generator {
             .filter(|it| it.operations.contains(&product.operation))
             .filter(|it| !product.quantized || it.input == Input::Int8)
         {
+            if self.is_wgsl() && !variant.is_wgsl() {
+                obstacles.push(format!("{} needs CUDA", variant.name));
+                continue;
+            }
             if let Some(feature) = variant.features.iter().find(|it| !self.arch.has(it)) {
                 obstacles.push(format!("{} needs {feature}", variant.name));
                 continue;
@@ -182,6 +186,10 @@ impl Generator {
                     continue;
                 }
                 check_geometry(product, &candidate)?;
+                if self.is_wgsl() {
+                    candidates.extend(self.wgsl_fits(product, &candidate).then_some(candidate));
+                    continue;
+                }
                 if shared_bytes(product, &candidate, grid_words) <= self.arch.shared_bytes_per_block
                 {
                     candidates.push(candidate);
@@ -193,6 +201,9 @@ impl Generator {
     }
 
     pub fn product(&self, product: &Product, candidate: &Candidate) -> Result<ProductSource> {
+        if self.is_wgsl() {
+            return self.wgsl_product(product, candidate);
+        }
         let formats = product.formats();
         let decoders = Decoders::new(&formats);
         let [threads, columns] = ["threads", "columns"].map(|name| candidate.value(name));
@@ -312,7 +323,7 @@ fn check_geometry(product: &Product, candidate: &Candidate) -> Result<()> {
     Ok(())
 }
 
-fn parts(product: &Product, rows: usize) -> Vec<Part> {
+pub(super) fn parts(product: &Product, rows: usize) -> Vec<Part> {
     let mut first_block = 0;
     let part = |n: usize| {
         let part = Part {

@@ -24,7 +24,7 @@ pub fn repack_threads(n: usize, k: usize) -> usize {
 
 const SAMPLE_THREADS: usize = 512;
 const SAMPLE_AHEAD: usize = 4;
-const MOST_SAMPLE_BLOCKS: usize = 128;
+pub const MOST_SAMPLE_BLOCKS: usize = 128;
 pub const SAMPLE_PHASES: u64 = 6;
 
 /// `sizeof(Progress)`: the sampler's scratch memory for a row.
@@ -39,36 +39,30 @@ pub fn sample_blocks(vocabulary: usize) -> usize {
 impl Generator {
     /// File blocks to the device's layout, a thread for each group.
     pub fn repack(&self, format: &Arc<Format>) -> Result<Source> {
+        if self.is_wgsl() {
+            return self.wgsl_repack(format);
+        }
         let layout = Layout::new(format);
-        let mut words = vec![Vec::new(); layout.groups_per_block * layout.words()];
-        for group in 0..layout.groups_per_block {
-            for step in layout.moves(format, group) {
-                words[group * layout.words() + step.to / 32].push(encode(step));
-            }
-        }
-        let moves_per_word = words.iter().map(Vec::len).max().unwrap_or(1);
-        for word in &mut words {
-            word.resize(moves_per_word, 0);
-        }
-        let unit_values = layout.groups_per_block * GROUP_VALUES;
-        let mut context = context_of(&Decoders::new(slice::from_ref(format)))?;
-        context.insert("unit_groups", &layout.groups_per_block);
-        context.insert("unit_bytes", &format.row_bytes(unit_values));
-        context.insert("planes", &layout.planes());
-        context.insert("moves_per_word", &moves_per_word);
-        context.insert("moves", &table_lines(&words.concat()));
+        let mut context = repack_context(format, &layout);
+        context.extend(context_of(&Decoders::new(slice::from_ref(format)))?);
         context.insert("adjustments", &adjustments(format, &layout));
         self.kernel("repack.cu.tera", head_for("repack", format, 256), context)
     }
 
     /// A thread for each group of each token's row.
     pub fn embed(&self, format: &Arc<Format>) -> Result<Source> {
+        if self.is_wgsl() {
+            return self.wgsl_embed(format);
+        }
         let context = context_of(&Decoders::new(slice::from_ref(format)))?;
         self.kernel("embed.cu.tera", head_for("embed", format, 64), context)
     }
 
     /// [`sample_blocks`] for each row of logits, launched once for each of [`SAMPLE_PHASES`].
     pub fn sample(&self) -> Result<Source> {
+        if self.is_wgsl() {
+            return self.wgsl_sample();
+        }
         let head = Head {
             name: "sample".into(),
             threads: SAMPLE_THREADS,
@@ -82,6 +76,9 @@ impl Generator {
     }
 
     pub fn read(&self) -> Result<Source> {
+        if self.is_wgsl() {
+            return self.wgsl_read();
+        }
         let head = Head {
             name: "read_memory".into(),
             threads: READ_THREADS,
@@ -91,6 +88,28 @@ impl Generator {
         context.insert("ahead", &READ_AHEAD);
         self.kernel("read.cu.tera", head, context)
     }
+}
+
+/// The moves that put each group together.
+pub fn repack_context(format: &Format, layout: &Layout) -> Context {
+    let mut words = vec![Vec::new(); layout.groups_per_block * layout.words()];
+    for group in 0..layout.groups_per_block {
+        for step in layout.moves(format, group) {
+            words[group * layout.words() + step.to / 32].push(encode(step));
+        }
+    }
+    let moves_per_word = words.iter().map(Vec::len).max().unwrap_or(1);
+    for word in &mut words {
+        word.resize(moves_per_word, 0);
+    }
+    let unit_values = layout.groups_per_block * GROUP_VALUES;
+    let mut context = Context::new();
+    context.insert("unit_groups", &layout.groups_per_block);
+    context.insert("unit_bytes", &format.row_bytes(unit_values));
+    context.insert("planes", &layout.planes());
+    context.insert("moves_per_word", &moves_per_word);
+    context.insert("moves", &table_lines(&words.concat()));
+    context
 }
 
 fn head_for(job: &str, format: &Format, threads: usize) -> Head {
@@ -110,17 +129,16 @@ fn encode(step: Move) -> u32 {
 /// Statements that change a gathered group `g` into what is cheapest to decode, keeping its values.
 fn adjustments(format: &Format, layout: &Layout) -> Vec<String> {
     let flips = layout.flips(format).into_iter();
-    let mut statements: Vec<String> =
-        (flips.map(|(word, mask)| format!("g.w[{word}] ^= {}", hex(mask)))).collect();
-    for packed in &layout.packed {
-        if format.fields[packed.field].kind == FieldKind::Ue4m3 {
-            let places = (0..packed.count).map(|element| packed.at + element * packed.stride);
-            statements.extend(
-                places.map(|at| {
-                    format!("clear_bits(g, {at}, bits<8>(g, {at}) == 0x7F ? 0xFF : 0x80)")
-                }),
-            );
-        }
-    }
-    statements
+    let flips = flips.map(|(word, mask)| format!("g.w[{word}] ^= {}", hex(mask)));
+    let tidy = |at| format!("clear_bits(g, {at}, bits<8>(g, {at}) == 0x7F ? 0xFF : 0x80)");
+    let tidied = ue4m3_places(format, layout).into_iter().map(tidy);
+    flips.chain(tidied).collect()
+}
+
+/// The first bit of each unsigned E4M3 in a group.
+pub fn ue4m3_places(format: &Format, layout: &Layout) -> Vec<usize> {
+    let packed = layout.packed.iter();
+    let packed = packed.filter(|it| format.fields[it.field].kind == FieldKind::Ue4m3);
+    let places = packed.flat_map(|it| (0..it.count).map(|element| it.at + element * it.stride));
+    places.collect()
 }

@@ -44,6 +44,24 @@ impl Limited {
     pub fn driver_bytes(info: &DeviceInfo) -> usize {
         CONTEXT_BYTES + info.sms * CONTEXT_BYTES_PER_SM
     }
+
+    fn lend(&self, bytes: usize, allocate: impl FnOnce() -> Result<Buffer>) -> Result<Buffer> {
+        if bytes > self.left.get() {
+            return Err(Error::Device(format!(
+                "{:.1} MB more are needed on the GPU, and --gpu-memory leaves {:.1} MB; raise it",
+                bytes as f64 / 1e6,
+                self.left.get() as f64 / 1e6
+            )));
+        }
+        let buffer = allocate()?;
+        let left = self.left.clone();
+        left.set(left.get().saturating_sub(buffer.bytes));
+        Ok(Buffer {
+            address: buffer.address,
+            bytes: buffer.bytes,
+            _owner: Box::new(Loan { buffer, left }),
+        })
+    }
 }
 
 impl Device for Limited {
@@ -56,21 +74,11 @@ impl Device for Limited {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let Some(left) = self.left.get().checked_sub(bytes) else {
-            return Err(Error::Device(format!(
-                "{:.1} MB more are needed on the GPU, and --gpu-memory leaves {:.1} MB; raise it",
-                bytes as f64 / 1e6,
-                self.left.get() as f64 / 1e6
-            )));
-        };
-        let buffer = self.device.allocate(bytes)?;
-        self.left.set(left);
-        let left = self.left.clone();
-        Ok(Buffer {
-            address: buffer.address,
-            bytes,
-            _owner: Box::new(Loan { buffer, left }),
-        })
+        self.lend(bytes, || self.device.allocate(bytes))
+    }
+
+    fn allocate_parts(&self, sizes: &[usize]) -> Result<Buffer> {
+        self.lend(sizes.iter().sum(), || self.device.allocate_parts(sizes))
     }
 
     fn pinnable_bytes(&self) -> usize {

@@ -1,4 +1,4 @@
-//! What kernels run on. The card implements it, and so does the host emulator.
+//! What kernels run on. The card implements it, and so do a WebGPU adapter and the host emulator.
 
 mod cuda;
 #[cfg(unix)]
@@ -6,6 +6,8 @@ mod emulator;
 mod host;
 mod limited;
 mod timeline;
+#[cfg(feature = "wgpu")]
+mod webgpu;
 
 use std::any::Any;
 use std::path::Path;
@@ -35,6 +37,10 @@ pub fn open_emulator(_: Arch, _: &Path) -> Result<Rc<dyn Device>> {
 pub use host::free_host_bytes;
 pub use limited::Limited;
 pub use timeline::{Span, Tracer};
+#[cfg(all(test, feature = "wgpu"))]
+pub use webgpu::preference;
+#[cfg(feature = "wgpu")]
+pub use webgpu::{Adapter, find_adapter};
 
 /// A place in device memory; 0 is null.
 pub type Address = u64;
@@ -81,6 +87,12 @@ pub trait Graph {
 
     /// Replays once and waits; gives the device's time in microseconds.
     fn time(&self) -> Result<f64>;
+
+    /// Where kernels never overlap, and so can be timed from outside: replays once, and gives the
+    /// nanoseconds at its start and after each launch.
+    fn boundaries(&self) -> Option<Result<Vec<u64>>> {
+        None
+    }
 }
 
 /// All work is queued in order on one stream. Where the architecture has `dependent_launch`, a
@@ -103,6 +115,12 @@ pub trait Device {
     fn allocate_pinned(&self, _bytes: usize) -> Result<Buffer> {
         let message = format!("{} cannot read host memory", self.info().name);
         Err(crate::error::Error::Device(message))
+    }
+
+    /// One allocation of parts that follow one another, where no operand of a kernel reaches from
+    /// one into the next. A device whose buffers are limited keeps them apart.
+    fn allocate_parts(&self, sizes: &[usize]) -> Result<Buffer> {
+        self.allocate(sizes.iter().sum::<usize>().max(16))
     }
 
     fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()>;

@@ -117,6 +117,22 @@ impl Graph for TracedGraph {
         let Some(replays) = replays.as_mut() else {
             return self.plain.replay();
         };
+        if let Some(times) = self.plain.boundaries() {
+            let span = |(launch, times): (&Launch, &[u64])| Span {
+                source: handle(launch).source.clone(),
+                began: times[0],
+                ready: times[0],
+                ended: times[1],
+            };
+            replays.push(
+                self.launches
+                    .iter()
+                    .zip(times?.windows(2))
+                    .map(span)
+                    .collect(),
+            );
+            return Ok(());
+        }
         let (device, (graph, buffer)) = (&self.shared.device, self.twin()?);
         device.fill(buffer.address, 0xFF, buffer.bytes)?;
         graph.replay()?;
@@ -156,6 +172,10 @@ impl Device for Tracer {
 
     fn allocate_pinned(&self, bytes: usize) -> Result<Buffer> {
         self.0.device.allocate_pinned(bytes)
+    }
+
+    fn allocate_parts(&self, sizes: &[usize]) -> Result<Buffer> {
+        self.0.device.allocate_parts(sizes)
     }
 
     fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()> {

@@ -33,8 +33,9 @@ pub enum Weights {
         scale: f32,
         bias: Address,
     },
-    /// An [`ExpertEntry`] for each expert.
-    Experts { table: Address },
+    /// An [`ExpertEntry`] for each expert. WGSL cannot follow a pointer, so there they must all lie
+    /// in the allocation or part that `tiles` starts.
+    Experts { table: Address, tiles: Address },
 }
 
 #[derive(Clone, Copy)]
@@ -148,7 +149,10 @@ impl ProductKernel {
                     pass(&format!("scale{index}"), float(scale));
                     pass(&format!("bias{index}"), bias);
                 }
-                Weights::Experts { table } => pass(&format!("table{index}"), table),
+                Weights::Experts { table, tiles } => {
+                    pass(&format!("table{index}"), table);
+                    pass(&format!("weights{index}"), tiles);
+                }
             }
         }
         for (index, &output) in operands.outputs.iter().enumerate() {

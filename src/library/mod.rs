@@ -2,10 +2,22 @@
 //! logic is in `workshop` and `operator`, which run on any device.
 
 mod digest;
+macro_rules! opaque_debug {
+    ($($name:ty),*) => {$(
+        impl fmt::Debug for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+
 mod error;
 mod operations;
 pub(crate) mod operator;
 mod options;
+#[cfg(feature = "wgpu")]
+pub mod webgpu;
 pub(crate) mod workshop;
 
 use std::fmt;
@@ -41,11 +53,11 @@ struct Shared {
     fault: OnCard<Buffer>,
 }
 
-/// Holds buffers that a [`Card`] made.
+/// Holds buffers that a [`Card`] or a WebGPU adapter made.
 struct OnCard<T>(T);
 
 // SAFETY: only the type-erased owner of a `Buffer` keeps what is wrapped here from being `Send` and
-// `Sync`, and a card's owners are both.
+// `Sync`, and the owners that those two make are both.
 unsafe impl<T> Send for OnCard<T> {}
 unsafe impl<T> Sync for OnCard<T> {}
 
@@ -145,17 +157,8 @@ impl Library {
     /// Whether any call has met an expert id out of range since this last returned `true`. It waits
     /// for the stream. Such an id reads nothing out of bounds, but its token's results are unspecified.
     pub fn take_id_fault(&self) -> Result<bool, Error> {
-        let (card, fault) = (&self.0.card, &self.0.fault.0);
-        let take = || {
-            self.synchronize()?;
-            let raised = from_device::<u32>(card, fault.address, 1)? != [0];
-            if raised {
-                card.fill(fault.address, 0, fault.bytes)?;
-                card.wait()?;
-            }
-            Ok(raised)
-        };
-        take().map_err(Error)
+        let take = |()| take_fault(&self.0.card, &self.0.fault.0);
+        self.synchronize().and_then(take).map_err(Error)
     }
 
     fn workshop(&self) -> MutexGuard<'_, Workshop> {
@@ -172,6 +175,16 @@ impl Library {
             false => wrong(format!("{what} were made by another Library")),
         }
     }
+}
+
+/// Whether `fault` is set. It clears it.
+fn take_fault(device: &dyn Device, fault: &Buffer) -> Inner<bool> {
+    let raised = from_device::<u32>(device, fault.address, 1)? != [0];
+    if raised {
+        device.fill(fault.address, 0, fault.bytes)?;
+        device.wait()?;
+    }
+    Ok(raised)
 }
 
 /// The caller's slices in one call. It holds cudarc's guards, which order the call among their
@@ -214,16 +227,6 @@ impl<'a> Access<'a> {
         let Shared { card, stream, .. } = &*self.library.0;
         card.launch_on(stream, launches)
     }
-}
-
-macro_rules! opaque_debug {
-    ($($name:ty),*) => {$(
-        impl fmt::Debug for $name {
-            fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-                formatter.debug_struct(stringify!($name)).finish_non_exhaustive()
-            }
-        }
-    )*};
 }
 
 opaque_debug!(Library, Weights, Blocks<'_>, Input<'_>, Quantized);

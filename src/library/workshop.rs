@@ -215,6 +215,7 @@ impl Workshop {
         let weights = |it: &&Matrices| match product.experts {
             Some(_) => Weights::Experts {
                 table: it.table.address,
+                tiles: it.tiles.address,
             },
             None => Weights::Dense {
                 tiles: it.tiles.address,

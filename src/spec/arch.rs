@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::catalog::find_named;
 use super::source::Source;
 use crate::error::Result;
 
@@ -13,6 +14,14 @@ const FEATURES: [&str; 5] = [
     "dependent_launch",
     "bulk_copy",
 ];
+
+/// Marks the targets and the variants that are WGSL's, and begins those targets' names.
+pub const WGSL: &str = "wgsl";
+
+const WGSL_FEATURES: [&str; 4] = ["subgroups", "packed_dot", "f16", "wide_blocks"];
+
+/// What WebGPU promises of every adapter.
+const PORTABLE_SHARED_BYTES: usize = 16 * 1024;
 
 /// What Turing offers, and no later card has offered less.
 const SAFE_SHARED_BYTES: usize = 64 * 1024;
@@ -47,6 +56,12 @@ impl Arch {
         let Some(capability) = capability_of(raw.name.get_ref()) else {
             return source.fail(&raw.name, "expected a name such as `sm_89` or `sm_120a`");
         };
+        if let Some(feature) = raw.features.iter().find(|it| it.get_ref() == WGSL) {
+            return source.fail(
+                feature,
+                "WGSL targets come from the adapter, and have no spec",
+            );
+        }
         let positive = |number: &Spanned<u32>| match *number.get_ref() {
             0 => source.fail(number, "expected a number above 0"),
             number => Ok(number as usize),
@@ -58,6 +73,34 @@ impl Arch {
             shared_bytes_per_block: positive(&raw.shared_bytes_per_block)?,
             typical_sms: positive(&raw.typical_sms)?,
         })
+    }
+
+    /// A WebGPU adapter with those of the WGSL features.
+    pub fn wgsl<'a>(features: impl Iterator<Item = &'a str>, shared_bytes: usize) -> Self {
+        let features: Vec<_> = [WGSL].into_iter().chain(features).collect();
+        Self {
+            name: features.join("+"),
+            capability: (0, 0),
+            features: features.into_iter().map(str::to_owned).collect(),
+            shared_bytes_per_block: shared_bytes,
+            typical_sms: 32,
+        }
+    }
+
+    /// The target that a name such as `wgsl` or `wgsl+subgroups+f16` means, if it is of that kind.
+    pub(super) fn wgsl_named(name: &str) -> Option<Result<Self>> {
+        let mut words = name.split('+');
+        words.next().filter(|it| it.eq_ignore_ascii_case(WGSL))?;
+        let find = |word| find_named("WGSL feature", word, &WGSL_FEATURES, |it| it).copied();
+        let named = words.map(find).collect::<Result<Vec<_>>>();
+        Some(named.map(|named| {
+            let features = WGSL_FEATURES.into_iter().filter(|it| named.contains(it));
+            Self::wgsl(features, PORTABLE_SHARED_BYTES)
+        }))
+    }
+
+    pub fn is_wgsl(&self) -> bool {
+        self.has(WGSL)
     }
 
     pub fn has(&self, feature: &str) -> bool {
@@ -96,10 +139,11 @@ fn capability_of(name: &str) -> Option<(u32, u32)> {
 }
 
 pub(super) fn read_features(source: &Source, features: &[Spanned<String>]) -> Result<Vec<String>> {
+    let known = [&FEATURES[..], &[WGSL], &WGSL_FEATURES].concat();
     let read = |feature: &Spanned<String>| match feature.get_ref() {
-        name if FEATURES.contains(&name.as_str()) => Ok(name.clone()),
+        name if known.contains(&name.as_str()) => Ok(name.clone()),
         name => {
-            let known = FEATURES.join(", ");
+            let known = known.join(", ");
             source.fail(feature, format!("unknown feature {name:?}; known: {known}"))
         }
     };

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::arch::WGSL;
 use super::files::{File, Folder, Layer};
 use super::source::Source;
 use super::{Arch, Format, ShapeSet, Variant};
@@ -14,12 +15,15 @@ pub struct Specs {
     formats: Vec<Arc<Format>>,
     /// So many of the first formats are built in, or stand in the place of one that is.
     built_in_formats: usize,
+    /// CUDA's, and then from `first_wgsl` on WGSL's.
     variants: Vec<Arc<Variant>>,
+    first_wgsl: usize,
     has_own_variants: bool,
     /// From the oldest to the newest.
     archs: Vec<Arch>,
     shapes: Vec<ShapeSet>,
     templates: BTreeMap<String, String>,
+    shaders: BTreeMap<String, String>,
 }
 
 impl Specs {
@@ -32,33 +36,39 @@ impl Specs {
 
         let formats = merge(layers().map(|layer| &layer.formats), Format::parse)?;
         let formats: Vec<_> = formats.into_iter().map(Arc::new).collect();
-        let variants = merge(layers().map(|layer| &layer.variants), Variant::parse)?;
+        let mut variants = merge(layers().map(|layer| &layer.variants), Variant::parse)?;
+        variants.sort_by_key(Variant::is_wgsl);
         let mut archs = merge(layers().map(|layer| &layer.archs), Arch::parse)?;
         archs.sort_by_key(|arch| arch.capability);
         let shapes = merge(layers().map(|layer| &layer.shapes), |file, text| {
             ShapeSet::parse(file, text, &formats)
         })?;
-        let templates: BTreeMap<_, _> = layers()
-            .flat_map(|layer| &layer.templates)
-            .map(|(path, file)| (path.clone(), file.text.clone()))
-            .collect();
+        let texts = |folder: fn(&Layer) -> &Folder| -> BTreeMap<_, _> {
+            let files = layers().flat_map(folder);
+            files
+                .map(|(path, file)| (path.clone(), file.text.clone()))
+                .collect()
+        };
+        let (templates, shaders) = (texts(|it| &it.templates), texts(|it| &it.shaders));
 
-        for Variant {
-            core,
-            core_location,
-            ..
-        } in &variants
-        {
-            if !templates.contains_key(core) {
-                let message = format!("there is no template {core:?} in templates/cuda");
-                return Err(core_location.error(message));
+        for variant in &variants {
+            let (language, cores) = match variant.is_wgsl() {
+                true => ("wgsl", &shaders),
+                false => ("cuda", &templates),
+            };
+            if !cores.contains_key(&variant.core) {
+                let core = &variant.core;
+                let message = format!("there is no template {core:?} in templates/{language}");
+                return Err(variant.core_location.error(message));
             }
         }
         Ok(Self {
             formats,
             built_in_formats,
             has_own_variants: layers().skip(1).any(|layer| !layer.variants.is_empty()),
+            first_wgsl: variants.partition_point(|it| !it.is_wgsl()),
             variants: variants.into_iter().map(Arc::new).collect(),
+            shaders,
             archs,
             shapes,
             templates,
@@ -100,14 +110,30 @@ impl Specs {
         self.has_own_variants
     }
 
+    /// Those for CUDA.
     pub fn variants(&self) -> &[Arc<Variant>] {
-        &self.variants
+        &self.variants[..self.first_wgsl]
     }
 
-    /// Accepts `sm_120a`, `sm120a`, `sm_120` and `12.0a` alike.
+    pub fn wgsl_variants(&self) -> &[Arc<Variant>] {
+        &self.variants[self.first_wgsl..]
+    }
+
+    /// Those in the language of `arch`.
+    pub fn variants_for(&self, arch: &Arch) -> &[Arc<Variant>] {
+        match arch.is_wgsl() {
+            true => self.wgsl_variants(),
+            false => self.variants(),
+        }
+    }
+
+    /// Accepts `sm_120a`, `sm120a`, `sm_120` and `12.0a` alike, and `wgsl` with any `+feature`.
     pub fn arch(&self, name: &str) -> Result<Arch> {
+        if let Some(arch) = Arch::wgsl_named(name) {
+            return arch;
+        }
         let found = self.archs().iter().find(|arch| arch.is_called(name));
-        let known = self.archs().iter().map(Spec::name);
+        let known = self.archs().iter().map(Spec::name).chain([WGSL]);
         found
             .cloned()
             .ok_or_else(|| unknown("GPU architecture", name, known))
@@ -146,14 +172,20 @@ impl Specs {
     pub fn templates(&self) -> &BTreeMap<String, String> {
         &self.templates
     }
+
+    /// The same for `templates/wgsl`.
+    pub fn shaders(&self) -> &BTreeMap<String, String> {
+        &self.shaders
+    }
 }
 
 /// What a folder of specs adds or overrides.
 pub struct Additions {
     pub formats: Vec<String>,
     pub variants: Vec<String>,
-    /// Paths within `templates/cuda`.
+    /// Paths within `templates/cuda`, and within `templates/wgsl`.
     pub templates: Vec<String>,
+    pub shaders: Vec<String>,
 }
 
 impl Additions {
@@ -165,6 +197,7 @@ impl Additions {
             formats: formats.into_iter().map(|it| it.name).collect(),
             variants: variants.into_iter().map(|it| it.name).collect(),
             templates: layer.templates.into_keys().collect(),
+            shaders: layer.shaders.into_keys().collect(),
         })
     }
 }

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 
 static SPECS: Dir = include_dir!("$CARGO_MANIFEST_DIR/specs");
 static TEMPLATES: Dir = include_dir!("$CARGO_MANIFEST_DIR/templates/cuda");
+static SHADERS: Dir = include_dir!("$CARGO_MANIFEST_DIR/templates/wgsl");
 
 pub(super) struct File {
     /// The path, for messages.
@@ -28,6 +29,8 @@ pub(super) struct Layer {
     pub archs: Folder,
     pub shapes: Folder,
     pub templates: Folder,
+    /// The templates in WGSL.
+    pub shaders: Folder,
 }
 
 impl Layer {
@@ -42,6 +45,7 @@ impl Layer {
             archs: specs("archs")?,
             shapes: specs("shapes")?,
             templates: read_embedded(TEMPLATES.entries(), "templates/cuda", is_template)?,
+            shaders: read_embedded(SHADERS.entries(), "templates/wgsl", is_template)?,
         })
     }
 
@@ -54,12 +58,18 @@ impl Layer {
             archs: specs("archs")?,
             shapes: specs("shapes")?,
             templates: read_folder(&root.join("templates").join("cuda"), "", is_template)?,
+            shaders: read_folder(&root.join("templates").join("wgsl"), "", is_template)?,
         };
         let specs = [&layer.formats, &layer.variants, &layer.archs, &layer.shapes];
-        if specs.iter().all(|folder| folder.is_empty()) && layer.templates.is_empty() {
+        let templates = [&layer.templates, &layer.shaders];
+        if specs
+            .iter()
+            .chain(&templates)
+            .all(|folder| folder.is_empty())
+        {
             return Err(Error::Usage(format!(
                 "{} holds no specs: put .toml files in its formats/, variants/, archs/ or \
-                 shapes/, or templates in its templates/cuda/",
+                 shapes/, or templates in its templates/cuda/ or templates/wgsl/",
                 root.display()
             )));
         }

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use super::arch::read_features;
+use super::arch::{WGSL, read_features};
 use super::catalog::find_named;
 use super::rules::{RawRequirement, Rules};
 use super::source::{Entries, Formula, Location, Source};
@@ -80,7 +80,7 @@ pub struct Variant {
     pub name: String,
     pub summary: String,
     pub operations: Vec<Operation>,
-    /// The core's template, relative to `templates/cuda`.
+    /// The core's template, relative to `templates/cuda` or `templates/wgsl`.
     pub core: String,
     pub input: Input,
     /// GPU features without which it cannot run.
@@ -128,6 +128,10 @@ impl Variant {
             features: read_features(&source, &raw.features)?,
             rules: Rules::new(&source, &raw.name, &raw.axes, &raw.derived, &raw.require)?,
         })
+    }
+
+    pub fn is_wgsl(&self) -> bool {
+        self.features.iter().any(|it| it == WGSL)
     }
 
     /// Every combination of the axes that meets the requirements. The last axis varies fastest.

@@ -83,7 +83,7 @@ impl<'a> Fixture<'a> {
                 for (copy, weights) in weights.iter_mut().enumerate() {
                     let table =
                         tables + (copy * data.scales.len() * size_of::<ExpertEntry>()) as u64;
-                    weights.push(Weights::Experts { table });
+                    weights.push(Weights::Experts { table, tiles: pool });
                 }
             } else {
                 let bias = data

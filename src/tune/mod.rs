@@ -89,9 +89,8 @@ impl Field<'_> {
 
     /// The first is the default.
     pub fn candidates(&self, product: &Product) -> Result<Vec<Candidate>> {
-        let variants = self
-            .forced(product)
-            .map_or(self.specs.variants(), std::slice::from_ref);
+        let all = self.specs.variants_for(self.generator.arch());
+        let variants = self.forced(product).map_or(all, std::slice::from_ref);
         self.generator.candidates(product, variants, self.sms)
     }
 
@@ -152,7 +151,7 @@ impl Field<'_> {
     fn digest(&self, product: &Product, source: &ProductSource) -> String {
         let rivals = self
             .specs
-            .variants()
+            .variants_for(self.generator.arch())
             .iter()
             .filter(|it| it.operations.contains(&product.operation));
         let texts = source

@@ -178,7 +178,7 @@ impl Survey {
         let winner = pick(&runners).map(|index| &runners[index]).ok_or_else(|| {
             Error::Tune(format!(
                 "no candidate for {product} gives the right result on {}; \
-                 try another version of NVRTC",
+                 try another version of NVRTC or of the driver",
                 device.info().name
             ))
         })?;

@@ -365,6 +365,12 @@ macro_rules! on_both {
             fn on_the_gpu() {
                 super::$check(&super::Rig::gpu() $(, $gpu)?);
             }
+
+            #[test]
+            #[ignore = "needs a WebGPU adapter"]
+            fn on_an_adapter() {
+                super::$check(&super::Rig::adapter() $(, $emulated)?);
+            }
         }
     )*};
 }

@@ -37,3 +37,5 @@ mod state;
 mod support;
 mod text;
 mod tune;
+mod wgsl;
+mod wgsl_library;

@@ -110,8 +110,8 @@ impl CudaBackend {
         let allocate = |bytes: usize| device.allocate(bytes.max(16));
         let memory = Memory {
             _weights: weights,
-            values: allocate(places.bytes)?,
-            kept: allocate(kept_sizes().sum())?,
+            values: device.allocate_parts(&places.sizes)?,
+            kept: device.allocate_parts(&Vec::from_iter(kept_sizes()))?,
             remembered: allocate(capacity.slots() * plan.remembered_bytes())?,
             rows: allocate(row_bytes(capacity, context))?,
             staged: allocate(programs.scratch.staged)?,

@@ -9,6 +9,8 @@ use crate::model::Value;
 pub struct Places {
     offsets: HashMap<Value, usize>,
     pub bytes: usize,
+    /// The bytes of each place, in order.
+    pub sizes: Vec<usize>,
 }
 
 impl Places {
@@ -21,6 +23,7 @@ impl Places {
         let mut places = Self {
             offsets: HashMap::new(),
             bytes: 0,
+            sizes: Vec::new(),
         };
         // Each place's offset and size, and the last step that needs what it holds.
         let mut taken: Vec<(usize, usize, usize)> = Vec::new();
@@ -48,6 +51,7 @@ impl Places {
                     None => {
                         taken.push((places.bytes, size, until));
                         places.bytes += size;
+                        places.sizes.push(size);
                         places.bytes - size
                     }
                 };

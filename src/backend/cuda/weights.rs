@@ -47,6 +47,8 @@ pub struct Placement<'a> {
     /// Chooses between RoPE's frequencies, and changes no size.
     context: usize,
     pub bytes: usize,
+    /// The bytes of each stack and vector, in order.
+    parts: Vec<usize>,
     /// One for each step.
     pub constants: Vec<Constants>,
     stacks: Vec<(Address, &'a [Matrix])>,
@@ -86,6 +88,7 @@ impl<'a> Placement<'a> {
             base,
             context,
             bytes: 0,
+            parts: Vec::new(),
             constants: Vec::new(),
             stacks: Vec::new(),
             placed: HashMap::new(),
@@ -151,6 +154,7 @@ impl<'a> Placement<'a> {
     fn reserve(&mut self, bytes: usize) -> Address {
         let address = self.base + self.bytes as u64;
         self.bytes += bytes.next_multiple_of(ALIGNMENT);
+        self.parts.push(bytes.next_multiple_of(ALIGNMENT));
         address
     }
 
@@ -213,7 +217,7 @@ impl<'a> Placement<'a> {
             self.host.stacks.push((self.host.next, far));
             self.host.next += (far.len() * matrix_bytes) as u64;
         }
-        Weights::Experts { table: address }
+        Weights::Experts { table: address, tiles }
     }
 }
 
@@ -235,7 +239,7 @@ pub fn upload(
         .then(|| device.allocate_pinned(host_bytes))
         .transpose()?;
     let host_base = pinned.as_ref().map_or(0, |it| it.address);
-    let buffer = device.allocate(Placement::new(steps, split, [0; 2], context).bytes)?;
+    let buffer = device.allocate_parts(&Placement::new(steps, split, [0; 2], context).parts)?;
     let placement = Placement::new(steps, split, [buffer.address, host_base], context);
     for (address, vector) in placement
         .vectors

@@ -1,0 +1,67 @@
+//! A product's shaders as files, with a manifest that says how to bind and dispatch them.
+
+use serde_json::{Value, json};
+
+use super::{Interface, Kind};
+use crate::codegen::export::export_name;
+use crate::codegen::{Candidate, Generator, Layout, Product, Source, repack_threads};
+use crate::error::Result;
+
+impl Generator {
+    /// The names and texts of the files. `product` is a bare operation in one format.
+    pub fn export_wgsl(
+        &self,
+        product: &Product,
+        candidate: &Candidate,
+    ) -> Result<Vec<(String, String)>> {
+        let (name, source) = (export_name(product), self.product(product, candidate)?);
+        let (matrix, k) = (&product.matrices[0], product.k);
+        let mut files = Vec::new();
+        let mut describe = |suffix: &str, kernel: &Source, blocks: usize| -> Result<Value> {
+            let file = format!("{name}{suffix}.wgsl");
+            files.push((file.clone(), kernel.to_module()?));
+            description(&file, kernel, blocks)
+        };
+        let repack = self.repack(&matrix.format)?;
+        let repack_blocks = repack_threads(matrix.n, k) / repack.threads as usize;
+        let repack = describe("_repack", &repack, repack_blocks)?;
+        let stage = source.stage.iter();
+        let mut passes = stage
+            .map(|it| describe("_stage", it, source.stage_blocks_per_chunk))
+            .collect::<Result<Vec<_>>>()?;
+        passes.push(describe("", &source.main, source.main_blocks_per_chunk)?);
+        let manifest = json!({
+            "version": 1,
+            "product": product.to_string(),
+            "variant": candidate.to_string(),
+            "arch": self.arch.name,
+            "n": matrix.n,
+            "k": k,
+            "block_bytes": matrix.format.row_bytes(k).map(|row| matrix.n * row),
+            "weight_bytes": Layout::new(&matrix.format).matrix_bytes(matrix.n, k),
+            "most_tokens": (product.m == 1).then_some(1),
+            "chunk_tokens": source.columns,
+            "chunk_scratch_bytes": source.scratch_bytes_per_chunk,
+            "repack": repack,
+            "passes": passes,
+        });
+        files.push((format!("{name}.json"), format!("{manifest:#}\n")));
+        Ok(files)
+    }
+}
+
+fn description(file: &str, kernel: &Source, workgroups: usize) -> Result<Value> {
+    let interface = Interface::of(kernel)?;
+    let fields = interface.parameters.iter().map(|it| it.field());
+    let arrays = (interface.arrays()).map(|it| (it.name.as_str(), it.kind != Kind::Read));
+    let table = (!interface.table.is_empty()).then_some(("table", false));
+    let binding = |((name, written), binding): (_, u32)| json!({ "binding": binding, "name": name, "written": written });
+    Ok(json!({
+        "file": file,
+        "entry_point": kernel.name,
+        "workgroups": workgroups,
+        "arguments": Vec::from_iter(["first_block".to_owned()].into_iter().chain(fields)),
+        "bindings": Vec::from_iter(arrays.chain(table).zip(1..).map(binding)),
+        "table": interface.table,
+    }))
+}

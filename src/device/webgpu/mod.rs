@@ -1,0 +1,261 @@
+//! A WebGPU adapter as a [`Device`]: any GPU that Vulkan, Metal or DirectX 12 reaches.
+
+mod dispatch;
+mod graph;
+mod memory;
+mod open;
+mod shader;
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use rayon::prelude::*;
+use wgpu::{BufferUsages, ErrorFilter};
+
+use super::{Address, Buffer, Device, DeviceInfo, Function, Graph, Launch};
+use crate::codegen::Source;
+use crate::error::{Error, Result};
+use crate::report::Report;
+use crate::spec::Arch;
+use memory::{Memory, Window, lock};
+use shader::Shader;
+
+pub use open::find_adapter;
+#[cfg(test)]
+pub use open::preference;
+
+/// A long list is submitted in parts, since a system resets a GPU that one keeps for seconds.
+const LAUNCHES_AT_ONCE: usize = 32;
+
+/// Clones share everything.
+#[derive(Clone)]
+pub struct Adapter(Arc<Shared>);
+
+struct Shared {
+    context: Context,
+    info: DeviceInfo,
+    limits: wgpu::Limits,
+    memory: Memory,
+    /// Stand-ins for a null operand that is written, and for one that is read.
+    nothing: [Window; 2],
+    shaders: Mutex<HashMap<Source, Weak<Shader>>>,
+}
+
+/// wgpu's handles, with its errors turned into kgen's.
+#[derive(Clone)]
+struct Context {
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+    name: String,
+}
+
+impl Context {
+    fn failure(&self, action: &str, error: &dyn Display) -> Error {
+        Error::Device(format!("{} failed to {action}: {error}", self.name))
+    }
+
+    /// wgpu panics on any error that no scope catches.
+    fn attempt<T>(&self, action: &str, work: impl FnOnce() -> T) -> Result<T> {
+        use ErrorFilter::{Internal, OutOfMemory, Validation};
+        let scopes = [Validation, Internal, OutOfMemory].map(|it| self.device.push_error_scope(it));
+        let outcome = work();
+        let errors = scopes
+            .into_iter()
+            .rev()
+            .map(|it| pollster::block_on(it.pop()));
+        match errors.fold(None, Option::or) {
+            Some(error) => Err(self.failure(action, &error)),
+            None => Ok(outcome),
+        }
+    }
+
+    fn buffer(&self, bytes: usize, usage: BufferUsages) -> wgpu::Buffer {
+        self.device.create_buffer(&wgpu::BufferDescriptor {
+            label: None,
+            size: bytes as u64,
+            usage,
+            mapped_at_creation: false,
+        })
+    }
+
+    fn constants(&self, words: &[u32], usage: BufferUsages) -> Result<wgpu::Buffer> {
+        self.attempt("take a kernel's constants", || {
+            let buffer = self.buffer(size_of_val(words), usage | BufferUsages::COPY_DST);
+            (self.queue).write_buffer(&buffer, 0, bytemuck::cast_slice(words));
+            buffer
+        })
+    }
+
+    fn encode(
+        &self,
+        action: &str,
+        work: impl FnOnce(&mut wgpu::CommandEncoder),
+    ) -> Result<wgpu::CommandBuffer> {
+        self.attempt(action, || {
+            let mut encoder = self.device.create_command_encoder(&Default::default());
+            work(&mut encoder);
+            encoder.finish()
+        })
+    }
+
+    fn queue_up(&self, commands: wgpu::CommandBuffer) -> Result<()> {
+        self.attempt("queue its work", || drop(self.queue.submit([commands])))
+    }
+
+    fn submit(&self, action: &str, work: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<()> {
+        self.queue_up(self.encode(action, work)?)
+    }
+
+    /// Waits for what has been submitted.
+    fn wait(&self) -> Result<()> {
+        let outcome = self.device.poll(wgpu::PollType::wait_indefinitely());
+        (outcome.map(drop)).map_err(|error| self.failure("finish its work", &error))
+    }
+
+    /// Waits for writes too, which wgpu holds back until the next submission.
+    fn finish(&self) -> Result<()> {
+        self.attempt("queue its work", || self.queue.submit([]))?;
+        self.wait()
+    }
+}
+
+impl Adapter {
+    /// With all that `adapter` offers, or only as much of that as `arch` has.
+    pub fn open(adapter: &wgpu::Adapter, arch: Option<&Arch>) -> Result<Self> {
+        Self::open_within(adapter, adapter.limits(), arch)
+    }
+
+    pub fn open_within(
+        adapter: &wgpu::Adapter,
+        limits: wgpu::Limits,
+        arch: Option<&Arch>,
+    ) -> Result<Self> {
+        let (device, queue) = open::request(adapter, limits)?;
+        let mut info = open::describe(&device);
+        if let Some(arch) = arch {
+            if let Some(feature) = arch.features.iter().find(|it| !info.arch.has(it)) {
+                return Err(Error::Device(format!("{} lacks {feature}", info.name)));
+            }
+            info.arch = arch.clone();
+        }
+        Self::new(&device, &queue, info)
+    }
+
+    /// On a caller's device, whose settings stay as they are.
+    pub fn beside(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
+        Self::new(device, queue, open::describe(device))
+    }
+
+    fn new(device: &wgpu::Device, queue: &wgpu::Queue, info: DeviceInfo) -> Result<Self> {
+        let context = Context {
+            device: device.clone(),
+            queue: queue.clone(),
+            name: info.name.clone(),
+        };
+        let nothing = |()| Window::whole(context.buffer(16, BufferUsages::STORAGE));
+        Ok(Self(Arc::new(Shared {
+            nothing: context.attempt("allocate", || [(); 2].map(nothing))?,
+            memory: Memory::new(context.clone()),
+            limits: device.limits(),
+            shaders: Mutex::default(),
+            context,
+            info,
+        })))
+    }
+
+    /// Gives addresses to a caller's buffer, for as long as the result lives.
+    pub fn adopt(&self, buffer: &wgpu::Buffer) -> Buffer {
+        self.0.memory.adopt(buffer)
+    }
+
+    /// Adds the launches to a caller's pass.
+    pub fn encode(&self, launches: &[Launch], pass: &mut wgpu::ComputePass) -> Result<()> {
+        let dispatches = self.dispatches(launches)?;
+        dispatches.iter().for_each(|it| it.encode(pass));
+        Ok(())
+    }
+
+    fn shader(&self, source: &Source) -> Result<Arc<Shader>> {
+        if let Some(shader) = lock(&self.0.shaders).get(source).and_then(Weak::upgrade) {
+            return Ok(shader);
+        }
+        let shader = Arc::new(Shader::new(&self.0.context, source)?);
+        let mut shaders = lock(&self.0.shaders);
+        shaders.retain(|_, shader| shader.strong_count() > 0);
+        shaders.insert(source.clone(), Arc::downgrade(&shader));
+        Ok(shader)
+    }
+}
+
+impl Device for Adapter {
+    fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        let all = open::memory_bytes(&self.0.context.device);
+        Ok(all.saturating_sub(self.0.memory.used_bytes()))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        self.0.memory.allocate(&[bytes])
+    }
+
+    fn allocate_parts(&self, sizes: &[usize]) -> Result<Buffer> {
+        self.0.memory.allocate(sizes)
+    }
+
+    fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()> {
+        self.0.memory.fill(to, byte, bytes)
+    }
+
+    fn write(&self, to: Address, data: &[u8]) -> Result<()> {
+        self.0.memory.write(to, data)
+    }
+
+    fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        self.0.memory.copy(to, from, bytes)
+    }
+
+    fn read(&self, from: Address, data: &mut [u8]) -> Result<()> {
+        self.0.memory.read(from, data)
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.0.context.finish()
+    }
+
+    fn compile(&self, sources: &[&Source], report: &dyn Report) -> Vec<Result<Function>> {
+        let (done, all) = (AtomicU64::new(0), sources.len() as u64);
+        let compile = |source: &&Source| {
+            let shader = self.shader(source);
+            report.progress("compiling", done.fetch_add(1, Ordering::Relaxed) + 1, all);
+            Ok(Function {
+                handle: shader?,
+                spilled_bytes: 0,
+            })
+        };
+        sources.par_iter().map(compile).collect()
+    }
+
+    fn launch(&self, launches: &[Launch]) -> Result<()> {
+        for some in launches.chunks(LAUNCHES_AT_ONCE) {
+            let dispatches = self.dispatches(some)?;
+            self.0.context.submit("run its kernels", |encoder| {
+                let mut pass = encoder.begin_compute_pass(&Default::default());
+                dispatches.iter().for_each(|it| it.encode(&mut pass));
+            })?;
+        }
+        Ok(())
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
+        Ok(Box::new(graph::Recording {
+            adapter: self.clone(),
+            dispatches: self.dispatches(launches)?,
+            next: None.into(),
+        }))
+    }
+}

@@ -1,0 +1,112 @@
+//! Finds an adapter, and what it offers.
+
+use wgpu::{DeviceType, Features};
+
+use crate::device::DeviceInfo;
+use crate::error::{Error, Result};
+use crate::spec::Arch;
+
+/// What kernels and their timing use, where an adapter has it.
+pub const WANTED: Features = Features::SUBGROUP
+    .union(Features::SHADER_F16)
+    .union(Features::TIMESTAMP_QUERY)
+    .union(Features::TIMESTAMP_QUERY_INSIDE_PASSES);
+
+/// The best adapter. One that runs on the CPU is the last resort, and only if `software` allows it.
+pub fn find_adapter(software: bool) -> Result<wgpu::Adapter> {
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        flags: wgpu::InstanceFlags::empty(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+    let adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
+    let ranked = adapters.into_iter().filter_map(|adapter| {
+        let info = adapter.get_info();
+        let rank = preference(info.device_type, software)?;
+        Some(((rank, info.backend == wgpu::Backend::Dx12), adapter))
+    });
+    let best = ranked.min_by_key(|(rank, _)| *rank);
+    best.map(|(_, adapter)| adapter).ok_or_else(|| {
+        Error::Device(
+            "no GPU answers through Vulkan, Metal or DirectX 12; install its driver".into(),
+        )
+    })
+}
+
+/// The lowest is taken.
+pub fn preference(kind: DeviceType, software: bool) -> Option<u8> {
+    match kind {
+        DeviceType::DiscreteGpu => Some(0),
+        DeviceType::IntegratedGpu => Some(1),
+        DeviceType::VirtualGpu | DeviceType::Other => Some(2),
+        DeviceType::Cpu => software.then_some(3),
+    }
+}
+
+/// The adapter with `limits`, and those of its features that kgen wants.
+pub fn request(
+    adapter: &wgpu::Adapter,
+    limits: wgpu::Limits,
+) -> Result<(wgpu::Device, wgpu::Queue)> {
+    let descriptor = wgpu::DeviceDescriptor {
+        required_features: adapter.features() & WANTED,
+        required_limits: limits,
+        ..Default::default()
+    };
+    let opened = pollster::block_on(adapter.request_device(&descriptor));
+    opened
+        .map_err(|error| Error::Device(format!("cannot open {}: {error}", adapter.get_info().name)))
+}
+
+pub fn describe(device: &wgpu::Device) -> DeviceInfo {
+    let (info, limits) = (device.adapter_info(), device.limits());
+    let threads =
+        (limits.max_compute_invocations_per_workgroup).min(limits.max_compute_workgroup_size_x);
+    let features = [
+        ("subgroups", device.features().contains(Features::SUBGROUP)),
+        // Where the hardware lacks it, wgpu spells it out.
+        ("packed_dot", true),
+        ("f16", device.features().contains(Features::SHADER_F16)),
+        ("wide_blocks", threads >= 1024),
+    ];
+    let features = features.iter().filter(|it| it.1).map(|it| it.0);
+    // WebGPU tells neither. They only steer the cost models, and size the tuner's copies of weights.
+    let (sms, l2_bytes) = match info.device_type {
+        DeviceType::DiscreteGpu => (128, 64 << 20),
+        DeviceType::Cpu => (4, 0),
+        _ => (16, 16 << 20),
+    };
+    DeviceInfo {
+        name: format!("{} ({:?})", info.name, info.backend),
+        arch: Arch::wgsl(features, limits.max_compute_workgroup_storage_size as usize),
+        sms,
+        l2_bytes,
+        compiler: format!("{} {}", info.driver, info.driver_info),
+    }
+}
+
+/// The memory that buffers may take. WebGPU has no word for it, so beyond Vulkan the largest buffer
+/// stands in: on Metal that is a share of the memory.
+pub fn memory_bytes(device: &wgpu::Device) -> usize {
+    let largest_buffer = || device.limits().max_buffer_size.clamp(4 << 30, 1 << 40);
+    vulkan_heap(device).unwrap_or_else(largest_buffer) as usize
+}
+
+/// Nine tenths of the largest heap on the device, since a desktop and the driver take some.
+#[cfg(any(windows, target_os = "linux"))]
+fn vulkan_heap(device: &wgpu::Device) -> Option<u64> {
+    const DEVICE_LOCAL: u32 = 1;
+    // SAFETY: the handles are only queried, and `device` keeps them alive meanwhile.
+    let memory = unsafe {
+        let raw = device.as_hal::<wgpu::hal::api::Vulkan>()?;
+        let instance = raw.shared_instance().raw_instance();
+        instance.get_physical_device_memory_properties(raw.raw_physical_device())
+    };
+    let heaps = memory.memory_heaps_as_slice().iter();
+    let local = heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0);
+    local.map(|heap| heap.size / 10 * 9).max()
+}
+
+#[cfg(not(any(windows, target_os = "linux")))]
+fn vulkan_heap(_: &wgpu::Device) -> Option<u64> {
+    None
+}

@@ -1,0 +1,129 @@
+//! A kernel's pipelines. Its text depends on how its operands are bound, so any form but the plain
+//! one is compiled when a launch first needs it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use wgpu::{BufferBindingType, BufferUsages};
+
+use super::Context;
+use super::memory::lock;
+use crate::codegen::{Binding, Interface, Source};
+use crate::error::{Error, Result};
+
+pub struct Shader {
+    pub source: Source,
+    pub interface: Interface,
+    /// [`Interface::table`], unless that is empty.
+    pub table: Option<wgpu::Buffer>,
+    forms: Mutex<HashMap<Vec<Binding>, Arc<Form>>>,
+}
+
+pub struct Form {
+    pub layout: wgpu::BindGroupLayout,
+    /// One for each entry point.
+    pub pipelines: Vec<wgpu::ComputePipeline>,
+}
+
+impl Shader {
+    pub fn new(context: &Context, source: &Source) -> Result<Self> {
+        let interface = Interface::of(source)?;
+        let table = (!interface.table.is_empty())
+            .then(|| context.constants(&interface.table, BufferUsages::STORAGE));
+        let shader = Self {
+            source: source.clone(),
+            table: table.transpose()?,
+            interface,
+            forms: Mutex::default(),
+        };
+        shader.form(context, &shader.interface.plain(), 0)?;
+        Ok(shader)
+    }
+
+    pub fn form(
+        &self,
+        context: &Context,
+        bindings: &[Binding],
+        window_bytes: usize,
+    ) -> Result<Arc<Form>> {
+        let mut forms = lock(&self.forms);
+        if let Some(form) = forms.get(bindings) {
+            return Ok(form.clone());
+        }
+        let storage = |writable: bool| BufferBindingType::Storage {
+            read_only: !writable,
+        };
+        let mut kinds = vec![BufferBindingType::Uniform];
+        for binding in bindings {
+            kinds.extend(std::iter::repeat_n(
+                storage(binding.writable),
+                binding.windows,
+            ));
+        }
+        kinds.extend(self.table.as_ref().map(|_| storage(false)));
+        let (name, arrays) = (&self.source.name, kinds.len() - 1);
+        let most = context.device.limits().max_storage_buffers_per_shader_stage;
+        if arrays > most as usize {
+            return Err(Error::Device(format!(
+                "{name} needs {arrays} bindings for its operands, and {} allows {most}; use a \
+                 smaller model or --ctx",
+                context.name
+            )));
+        }
+        let text = self.interface.link(&self.source, bindings, window_bytes);
+        let form = context.attempt(&format!("compile {name}"), || {
+            self.compile(&context.device, text, &kinds)
+        });
+        let form = Arc::new(form.map_err(|error| Error::Compile(error.to_string()))?);
+        forms.insert(bindings.to_vec(), form.clone());
+        Ok(form)
+    }
+
+    fn compile(&self, device: &wgpu::Device, text: String, kinds: &[BufferBindingType]) -> Form {
+        let label = Some(self.source.name.as_str());
+        let descriptor = wgpu::ShaderModuleDescriptor {
+            label,
+            source: wgpu::ShaderSource::Wgsl(text.into()),
+        };
+        // SAFETY: as on CUDA, the templates are trusted to end their loops and to stay within their
+        // operands, whose sizes, tokens, pages and ids are checked before or within each launch.
+        let module = unsafe {
+            device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked())
+        };
+        let entry = |(&ty, binding)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer {
+                ty,
+                has_dynamic_offset: false,
+                min_binding_size: None,
+            },
+            count: None,
+        };
+        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+            label,
+            entries: &kinds.iter().zip(0..).map(entry).collect::<Vec<_>>(),
+        });
+        let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            label,
+            bind_group_layouts: &[Some(&layout)],
+            immediate_size: 0,
+        });
+        let pipeline = |entry_point: &String| {
+            device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label,
+                layout: Some(&pipeline_layout),
+                module: &module,
+                entry_point: Some(entry_point),
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    constants: &[],
+                    // No kernel reads what it has not written.
+                    zero_initialize_workgroup_memory: false,
+                },
+                cache: None,
+            })
+        };
+        let pipelines = self.interface.entry_points.iter().map(pipeline).collect();
+        Form { layout, pipelines }
+    }
+}

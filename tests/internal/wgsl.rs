@@ -1,0 +1,182 @@
+//! The WGSL back end. Every shader is validated with naga, which needs no adapter. The rest is
+//! ignored unless asked for, and any adapter will do for it, Mesa's software one included.
+
+use std::rc::Rc;
+
+use wgpu::naga;
+
+use super::products::{Kernel, check_all, draw_kernels};
+use super::rig::{Rig, shapes_to_draw};
+use crate::codegen::{
+    AttentionShape, Binding, DeltaNetShape, GateShape, Generator, Interface, KvType, Source,
+};
+use crate::device::{Adapter, find_adapter, preference};
+use crate::spec::Specs;
+
+const PORTABLE: &str = "wgsl";
+const EVERYTHING: &str = "wgsl+subgroups+packed_dot+f16+wide_blocks";
+
+impl Rig {
+    /// With all that the adapter offers.
+    pub fn adapter() -> Self {
+        Self::adapter_within(None, |_| {})
+    }
+
+    fn adapter_within(arch: Option<&str>, lower: impl Fn(&mut wgpu::Limits)) -> Self {
+        let (specs, adapter) = (
+            Specs::load(Some(".".as_ref())).unwrap(),
+            find_adapter(true).unwrap(),
+        );
+        let (arch, mut limits) = (arch.map(|it| specs.arch(it).unwrap()), adapter.limits());
+        lower(&mut limits);
+        let adapter = Adapter::open_within(&adapter, limits, arch.as_ref()).unwrap();
+        Self::new(specs, Rc::new(adapter))
+    }
+
+    /// It renders WGSL, and cannot run it.
+    fn rendering(arch: &str) -> Self {
+        let rig = Self::emulated_with(Specs::load(Some(".".as_ref())).unwrap());
+        Self {
+            generator: Generator::new(&rig.specs, &rig.specs.arch(arch).unwrap()).unwrap(),
+            ..rig
+        }
+    }
+}
+
+/// Checks a kernel in its plain form and with its operands in windows, against what its target allows.
+fn validate(rig: &Rig, source: &Source) {
+    use naga::valid::{Capabilities, ValidationFlags, Validator};
+    let (arch, interface) = (rig.generator.arch(), Interface::of(source).unwrap());
+    let mut allowed = Capabilities::default();
+    allowed.set(Capabilities::SUBGROUP, arch.has("subgroups"));
+    allowed.set(Capabilities::SHADER_FLOAT16, arch.has("f16"));
+    let split = Binding {
+        windows: 3,
+        writable: true,
+    };
+    let split = interface.link(source, &vec![split; interface.plain().len()], 1 << 20);
+    for text in [source.to_module().unwrap(), split] {
+        let module = naga::front::wgsl::parse_str(&text).unwrap_or_else(|error| {
+            panic!("{:?}: {}", source.title(), error.emit_to_string(&text))
+        });
+        let outcome = Validator::new(ValidationFlags::all(), allowed).validate(&module);
+        outcome.unwrap_or_else(|it| panic!("{:?}: {}", source.title(), it.emit_to_string(&text)));
+        assert_eq!(module.entry_points.len(), interface.entry_points.len());
+
+        let shared = module.global_variables.iter().map(|(_, it)| it);
+        let shared = shared.filter(|it| it.space == naga::AddressSpace::WorkGroup);
+        let size = |it: &naga::GlobalVariable| module.types[it.ty].inner.size(module.to_ctx());
+        let bytes: u32 = shared.map(|it| size(it).next_multiple_of(16)).sum();
+        assert!(
+            bytes as usize <= arch.shared_bytes_per_block
+                && (source.threads <= 256 || arch.has("wide_blocks")),
+            "{:?} takes {bytes} bytes and {} threads",
+            source.title(),
+            source.threads
+        );
+    }
+}
+
+/// For each variant and each `stride`th format from `first`, products of each operation in turn.
+fn kernels(rig: &Rig, first: usize, stride: usize) -> Vec<Kernel> {
+    let mut kernels = Vec::new();
+    for variant in rig.specs.wgsl_variants() {
+        let formats = rig.specs.formats().iter().skip(first).step_by(stride);
+        for (format, &operation) in formats.zip(variant.operations.iter().cycle()) {
+            let drawn = draw_kernels(rig, format, variant, &[operation], shapes_to_draw(1));
+            assert!(!drawn.is_empty(), "no {operation} in {}", format.name);
+            kernels.extend(drawn);
+        }
+    }
+    kernels
+}
+
+#[test]
+fn every_shader_is_valid_and_within_its_targets_limits() {
+    for rig in [PORTABLE, EVERYTHING].map(Rig::rendering) {
+        let generator = &rig.generator;
+        let mut sources = vec![generator.sample(), generator.read()];
+        for format in rig.specs.formats() {
+            sources.extend([generator.repack(format), generator.embed(format)]);
+        }
+        for (product, candidate) in kernels(&rig, 0, 1) {
+            let source = generator.product(&product, &candidate).unwrap();
+            sources.extend(source.kernels().cloned().map(Ok));
+        }
+        let gates = [None, Some(GateShape::InQuery), Some(GateShape::PerHead)];
+        for case in 0..6 {
+            let shape = AttentionShape {
+                heads: [16, 6, 24][case % 3],
+                kv_heads: 2,
+                head_size: [256, 128, 16, 256, 48, 80][case],
+                rotated_pairs: 8,
+                halves: case < 3,
+                norms: case % 2 == 0,
+                window: (case % 3 == 1).then_some(100),
+                gate: gates[case / 2],
+                kv: [KvType::F16, KvType::Q8][case % 2],
+                appends: case % 4 < 2,
+                splits: [1, 64, 5][case % 3],
+            };
+            sources.extend([generator.attend(&shape), generator.append(&shape)]);
+        }
+        for (head_size, taps, grouped) in [(128, 4, false), (16, 2, true)] {
+            sources.push(generator.delta_net(&DeltaNetShape {
+                key_heads: 2,
+                value_heads: 4,
+                head_size,
+                grouped,
+                taps,
+            }));
+        }
+        (sources.into_iter()).for_each(|source| validate(&rig, &source.unwrap()));
+    }
+}
+
+#[test]
+fn auto_never_takes_a_software_adapter_and_wgpu_takes_one_last() {
+    use wgpu::DeviceType::{Cpu, DiscreteGpu, IntegratedGpu};
+    assert_eq!(preference(Cpu, false), None);
+    let ranks = [DiscreteGpu, IntegratedGpu, Cpu].map(|kind| preference(kind, true).unwrap());
+    assert!(ranks[0] < ranks[1] && ranks[1] < ranks[2]);
+}
+
+mod on_an_adapter {
+    use super::*;
+    use crate::tests::cuda::{capacity_for, logits_of, open, plan_of};
+    use crate::tests::support;
+
+    #[test]
+    #[ignore = "needs a WebGPU adapter"]
+    fn the_portable_form_matches_the_reference() {
+        let rig = Rig::adapter_within(Some(PORTABLE), |_| {});
+        check_all(&rig, &kernels(&rig, 1, 3), 1);
+    }
+
+    /// Weights, caches and activations all pass these limits.
+    #[test]
+    #[ignore = "needs a WebGPU adapter"]
+    fn small_bindings_and_dispatches_change_no_logit() {
+        let cramped = Rig::adapter_within(None, |limits| {
+            limits.max_storage_buffer_binding_size = 32 << 10;
+            limits.max_buffer_size = 1 << 20;
+            limits.max_compute_workgroups_per_dimension = 7;
+        });
+        let [whole, split] = [Rig::adapter(), cramped].map(|rig| {
+            let plan = plan_of(&rig, &support::qwen3_moe());
+            let mut backend = open(&rig, &plan, capacity_for(&[130], 2)).unwrap();
+            logits_of(&mut backend, plan.vocabulary(), &[130], 2)
+        });
+        assert!(whole == split && whole.concat().iter().any(|it| it.abs() > 0.1));
+    }
+
+    #[test]
+    #[ignore = "needs a WebGPU adapter"]
+    fn every_format_and_variant_matches_the_reference() {
+        let rig = Rig::adapter();
+        for format in rig.specs.formats() {
+            rig.checker().embedding(format).unwrap();
+        }
+        check_all(&rig, &kernels(&rig, 0, 1), 2);
+    }
+}
