@@ -108,6 +108,8 @@ impl Fused {
             gated: self.residual.is_some_and(|it| it.gate.is_some()),
             clamped: self.clamps.iter().any(Option::is_some),
             quantized: false,
+            prefill: false,
+            fp4: false,
         }
     }
 }

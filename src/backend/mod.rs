@@ -9,11 +9,13 @@ use crate::error::{Error, Result};
 use crate::library::StateDigest;
 
 /// Prefill may round differently from decode, so a token's phase never depends on its batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub enum Phase {
     /// Consecutive positions of one sequence. Only the last row has an output.
+    #[value(help = "Those that read a prompt")]
     Prefill,
     /// Rows of any sequences, each sequence's together and in order. Every row has an output.
+    #[value(help = "Those that generate")]
     Decode,
 }
 
@@ -154,6 +156,17 @@ pub trait Backend {
     /// Since the last call. `None` unless some experts are in host memory.
     fn take_expert_reads(&mut self) -> Option<ExpertReads> {
         None
+    }
+
+    /// Runs a prefill, and gives the logits after each of its rows. This default is for a back end
+    /// whose phases round alike.
+    fn prompt_logits(&mut self, rows: &[Row]) -> Result<Vec<f32>> {
+        let mut logits = Vec::new();
+        for rows in rows.chunks(self.max_rows(Phase::Decode)) {
+            self.run(Phase::Decode, rows, Output::Logits)?;
+            logits.extend(self.logits()?);
+        }
+        Ok(logits)
     }
 
     /// Copies all that is kept by slot. The slots differ, and are below [`Capacity::slots`].

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Checker;
 use crate::codegen::{Candidate, ExpertShape, MatrixShape, Product, Router, RoutingInput};
 use crate::error::Result;
-use crate::spec::{Format, Operation, Variant};
+use crate::spec::{Format, Input, Kind, Operation, Variant};
 
 pub type ShapeChoices = [u16; 24];
 pub type ValueChoices = [u16; 3];
@@ -41,11 +41,16 @@ impl Picker<'_> {
 /// pick is made whatever the others give, so that each choice keeps its meaning.
 fn product(subject: &Subject, others: &[Arc<Format>], pick: &mut Picker) -> Product {
     let (operation, format) = (subject.operation, &subject.format);
-    let m = pick.one_of(&[1, 1, 1, 2, 5, 8, 11, 19]);
-    let k = 1 + pick.below(2400);
-    let rows = [150, 40, 40].map(|most| 1 + pick.below(most));
+    let fp4 = subject.variant.input == Input::Fp4;
+    let (widths, longest, tallest) = match subject.variant.kind {
+        Kind::Matvec => ([1, 1, 1, 2, 5, 8, 11, 19], 2400, 150),
+        Kind::Gemm => ([2, 5, 11, 19, 33, 40, 70, 135], 1100, 280),
+    };
+    let m = pick.one_of(&widths);
+    let k = 1 + pick.below(longest);
+    let rows = [tallest, 40, 40].map(|most| 1 + pick.below(most));
     let parts = 1 + pick.below(3);
-    let (is_mixed, other) = (pick.below(3) == 2, pick.one_of(others));
+    let (is_mixed, other) = (pick.below(3) == 2 && !fp4, pick.one_of(others));
     let biases = [(); 3].map(|()| pick.below(3) == 2);
     let count = pick.one_of(&[2, 9, 40, 257, 288]);
     let router = Router {
@@ -84,7 +89,7 @@ fn product(subject: &Subject, others: &[Arc<Format>], pick: &mut Picker) -> Prod
     while matrices.iter().any(|it| it.format.row_bytes(k).is_none()) {
         k += 32;
     }
-    Product {
+    let product = Product {
         operation,
         m,
         k,
@@ -95,7 +100,10 @@ fn product(subject: &Subject, others: &[Arc<Format>], pick: &mut Picker) -> Prod
         gated: gated && residual && has_one_output,
         clamped: clamped && matches!(operation, Operation::GateUp | Operation::MoeGateUp),
         quantized: false,
-    }
+        prefill: false,
+        fp4: false,
+    };
+    product.in_fp4().filter(|_| fp4).unwrap_or(product)
 }
 
 impl Checker<'_> {

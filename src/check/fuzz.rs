@@ -88,7 +88,10 @@ impl Checker<'_> {
                         candidate,
                     }));
                 }
-                (product, None) => refused.push(product.facts(self.device.info().sms)),
+                (product, None) => {
+                    let info = self.device.info();
+                    refused.push(product.facts_on(&info.arch, info.sms));
+                }
             }
         }
         Ok(Err(subject.variant.explain_refusal(&refused)))

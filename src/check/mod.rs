@@ -113,7 +113,7 @@ impl Checker<'_> {
     /// Calls `kernel`, which was compiled from `candidate`, and compares every output element.
     pub fn run(&self, case: Case, candidate: &Candidate, kernel: &ProductKernel) -> Result<()> {
         let fixture = Fixture::new(self.device, self.generator, case, &[kernel], 0, self.report)?;
-        let outcome = fixture.check(kernel, candidate.variant.input)?;
+        let outcome = fixture.check(kernel, candidate.variant.precision())?;
         outcome.map(drop).map_err(Error::Device)
     }
 }

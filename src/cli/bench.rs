@@ -16,6 +16,7 @@ use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
 use crate::backend::cuda::products_of;
 use crate::backend::{Capacity, Draft, ExpertReads};
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::model;
 use crate::report::{Report, Silent};
@@ -33,10 +34,10 @@ pub struct BenchArgs {
     /// Print each result as a line of JSON
     #[arg(long)]
     json: bool,
-    /// After each decode test, print every kernel's time within a step
+    /// After each test, print every kernel's time within a step
     #[arg(long, conflicts_with = "ops")]
     profile: bool,
-    /// Write the last decode test's last step as a timeline that Perfetto opens
+    /// Write the last test's last step as a timeline that Perfetto opens
     #[arg(long, value_name = "FILE", conflicts_with = "ops")]
     trace: Option<PathBuf>,
     #[command(flatten)]
@@ -104,11 +105,8 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
     check_fit(&tests, loader.context)?;
     let bandwidth = loader.bandwidth()?;
     let tracer = loader.gpu()?.and_then(|gpu| gpu.tracer.as_ref());
-    let decodes = |test: &Test| matches!(test, Test::Decode { .. });
-    if loader.traced && (tracer.is_none() || !tests.iter().any(decodes)) {
-        return Err(Error::Usage(
-            "--profile and --trace need a GPU and a tg test".into(),
-        ));
+    if loader.traced && tracer.is_none() {
+        return Err(Error::Usage("--profile and --trace need a GPU".into()));
     }
     let weight_bytes = plan.bytes_per_token() as f64;
     // Recurrent state is read and written.
@@ -151,15 +149,20 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
             } else {
                 print_line(measurement)?;
             }
-            if let Some((tracer, bandwidth)) = tracer.zip(bandwidth).filter(|_| decodes(&test)) {
-                let replays =
-                    tracer.trace(|| test.measure(&mut engine, &session.report).map(drop))?;
+            if let Some((tracer, bandwidth)) = tracer.zip(bandwidth) {
+                let work = || test.measure(&mut engine, &session.report).map(drop);
+                let replays = match test {
+                    Test::Prefill { .. } => tracer.trace_launches(work)?,
+                    Test::Decode { .. } => tracer.trace(work)?,
+                };
                 engine.take_expert_reads();
                 if args.profile {
-                    let products = products_of(&plan, test.batch())?;
-                    let bytes = products
-                        .iter()
-                        .map(|it| (it.to_string(), it.weight_bytes()));
+                    let products = products_of(&plan, &tracer.info().arch, capacity)?;
+                    // With more tokens, the experts that are read depend on the routing.
+                    let products = products
+                        .into_iter()
+                        .filter(|it| it.m == 1 || it.experts.is_none());
+                    let bytes = products.map(|it| (it.to_string(), it.weight_bytes()));
                     print_profile(&replays, &bytes.collect(), bandwidth);
                 }
                 if let Some((path, spans)) = args.trace.as_ref().zip(replays.last()) {

@@ -20,7 +20,7 @@ pub fn bench_ops(
     let bandwidth = gpu.bandwidth()?;
     let chosen = gpu.tuner(options).choose(products)?;
     for (product, (candidate, kernel)) in products.iter().zip(chosen) {
-        let kernel = (&kernel, candidate.variant.input);
+        let kernel = (&kernel, candidate.variant.precision());
         let microseconds = time_cold(&*gpu.card, &gpu.generator, product, kernel, &session.report)?;
         let rate = product.weight_bytes() as f64 / microseconds * 1e6;
         if as_json {

@@ -1,4 +1,4 @@
-//! `kgen bench MODEL --profile` and `--trace`: where a decode step's time goes.
+//! `kgen bench MODEL --profile` and `--trace`: where a step's time goes.
 
 use std::collections::HashMap;
 use std::path::Path;

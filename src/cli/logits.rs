@@ -8,10 +8,13 @@ use clap::Args;
 use super::load::DeviceArgs;
 use super::whole_file::WholeFile;
 use super::{MODEL_HELP, Session};
-use crate::backend::{Capacity, Output};
+use crate::backend::{Capacity, Phase};
 use crate::error::{Error, Result};
 use crate::model;
 use crate::report::Report;
+
+/// Tokens whose logits are held at once. Prefill rounds the same for any multiple of 64.
+pub const SCORED_AT_ONCE: usize = 128;
 
 #[derive(Args)]
 pub struct LogitsArgs {
@@ -23,6 +26,9 @@ pub struct LogitsArgs {
     /// Where to write the logits after each token, as raw little-endian f32
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
+    /// The kernels that take the tokens
+    #[arg(long, value_enum, default_value_t = Phase::Decode)]
+    path: Phase,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -43,9 +49,8 @@ pub fn logits(session: &Session, args: &LogitsArgs) -> Result<()> {
 
     let mut sequence = engine.sequence();
     let (mut done, total) = (0, args.tokens.len() as u64);
-    for tokens in args.tokens.chunks(engine.decode_width()) {
-        engine.decode(&mut [(&mut sequence, tokens)], Output::Logits)?;
-        let logits = engine.logits()?;
+    for tokens in args.tokens.chunks(SCORED_AT_ONCE) {
+        let logits = engine.score(&mut sequence, tokens, args.path)?;
         let bytes: Vec<u8> = logits.into_iter().flat_map(f32::to_le_bytes).collect();
         out.file.write_all(&bytes).map_err(write_error())?;
         done += tokens.len() as u64;

@@ -10,12 +10,13 @@ use rayon::prelude::*;
 
 use super::console::print_line;
 use super::load::{DeviceArgs, Loader, positive};
+use super::logits::SCORED_AT_ONCE;
 use super::{MODEL_HELP, Session};
-use crate::backend::{Capacity, Output};
+use crate::backend::{Capacity, Output, Phase};
 use crate::engine::{Engine, Sequence};
 use crate::error::{Error, Result};
 use crate::model::{self, Plan};
-use crate::report::Report;
+use crate::report::{Report, Silent};
 use crate::text::{TextSettings, Tokenizer};
 
 const DEFAULT_WINDOW: usize = 512;
@@ -35,6 +36,9 @@ pub struct PerplexityArgs {
     /// Stop after so many windows
     #[arg(long, value_name = "N", value_parser = positive)]
     windows: Option<usize>,
+    /// The kernels that take the text
+    #[arg(long, value_enum, default_value_t = Phase::Prefill)]
+    path: Phase,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -51,8 +55,8 @@ pub fn perplexity(session: &Session, args: &PerplexityArgs) -> Result<()> {
     let mut windows = windows(&model.tokenizer, &text, length, &args.file)?;
     windows.truncate(args.windows.unwrap_or(usize::MAX));
     let length = windows[0].len();
-    let mut model = Reader::new(&loader, model, length)?;
-    let mut base = (base.map(|base| Reader::new(&loader, base, length))).transpose()?;
+    let mut model = Reader::new(&loader, model, length, args.path)?;
+    let mut base = (base.map(|base| Reader::new(&loader, base, length, args.path))).transpose()?;
 
     let mut scores = Scores::default();
     for (index, window) in windows.iter().enumerate() {
@@ -121,12 +125,13 @@ impl<'a> Model<'a> {
 /// A model on its way through a window.
 struct Reader<'a> {
     name: &'a str,
+    path: Phase,
     engine: Engine,
     sequence: Sequence,
 }
 
 impl<'a> Reader<'a> {
-    fn new(loader: &Loader, model: Model<'a>, length: usize) -> Result<Self> {
+    fn new(loader: &Loader, model: Model<'a>, length: usize, path: Phase) -> Result<Self> {
         let capacity = Capacity {
             context: Some(length),
             kv: loader.kv,
@@ -135,20 +140,31 @@ impl<'a> Reader<'a> {
         let engine = loader.load(model.plan, capacity)?;
         Ok(Self {
             name: model.name,
+            path,
             sequence: engine.sequence(),
             engine,
         })
     }
 
-    fn feed(&mut self, tokens: &[u32], output: Output) -> Result<()> {
-        (self.engine).decode(&mut [(&mut self.sequence, tokens)], output)?;
-        Ok(())
+    /// Starts a window with `context`.
+    fn begin(&mut self, context: &[u32]) -> Result<()> {
+        let (engine, sequence) = (&mut self.engine, &mut self.sequence);
+        *sequence = engine.sequence();
+        match self.path {
+            Phase::Prefill => engine
+                .prefill(sequence, context, Output::Nothing, &Silent)
+                .map(drop),
+            Phase::Decode => (context.chunks(engine.decode_width())).try_for_each(|tokens| {
+                engine
+                    .decode(&mut [(sequence, tokens)], Output::Nothing)
+                    .map(drop)
+            }),
+        }
     }
 
     /// The logarithm of each token's probability, after each of `tokens`.
     fn predict(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
-        self.feed(tokens, Output::Logits)?;
-        let mut logits = self.engine.logits()?;
+        let mut logits = (self.engine).score(&mut self.sequence, tokens, self.path)?;
         if !logits.iter().all(|logit| logit.is_finite()) {
             let message = format!("{} gives logits that are not finite", self.name);
             return Err(Error::Model(message));
@@ -182,20 +198,11 @@ impl Scores {
         reached: impl Fn(usize),
     ) -> Result<()> {
         let (middle, last) = (window.len() / 2, window.len() - 1);
-        let mut width = usize::MAX;
-        for reader in [Some(&mut *model), base.as_deref_mut()]
-            .into_iter()
-            .flatten()
-        {
-            reader.sequence = reader.engine.sequence();
-            width = width.min(reader.engine.decode_width());
-            for tokens in window[..middle].chunks(width) {
-                reader.feed(tokens, Output::Nothing)?;
-            }
-        }
+        model.begin(&window[..middle])?;
+        (base.iter_mut()).try_for_each(|base| base.begin(&window[..middle]))?;
         let vocabulary = model.engine.vocabulary();
-        for start in (middle..last).step_by(width) {
-            let end = last.min(start + width);
+        for start in (middle..last).step_by(SCORED_AT_ONCE) {
+            let end = last.min(start + SCORED_AT_ONCE);
             let (tokens, next) = (&window[start..end], &window[start + 1..=end]);
             model.engine.check(0, next)?;
             let own = model.predict(tokens)?;

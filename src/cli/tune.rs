@@ -62,9 +62,10 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
     }
     let open = |model| model::plan(&session.open_checkpoint(model)?, &session.report);
     let plan = args.model.as_deref().map(open).transpose()?;
-    let products = match &plan {
-        Some(plan) => products_of(plan, 1)?,
-        None => args.shapes.products(session, "35b")?,
+    let shapes = args.shapes.products(session, "35b")?;
+    let products_on = |arch: &Arch| match &plan {
+        Some(plan) => products_of(plan, arch, Capacity::default()),
+        None => Ok(shapes.clone()),
     };
     match (arch, Card::probe()) {
         (None, Err(error)) if !on_adapter => Err(Error::Device(format!(
@@ -81,7 +82,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
                     arch.name
                 )));
             }
-            compile_only(session, &arch, &options, &products)
+            compile_only(session, &arch, &options, &products_on(&arch)?)
         }
         _ if options.effort == Effort::Off => Err(Error::Usage(
             "--tune off leaves nothing to time; use quick or full".into(),
@@ -91,15 +92,16 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
                 true => Gpu::on_adapter(session, &find_adapter(true)?, None)?,
                 false => Gpu::open(session)?,
             };
+            let products = products_on(gpu.generator.arch())?;
             let mut tuner = gpu.tuner(&options);
             tuner.survey(&products, &mut print_survey)?;
             // Loading the model runs the last round.
-            if let Some(plan) = plan.filter(|_| tuner.has_finals()) {
+            if let Some(plan) = plan.as_ref().filter(|_| tuner.has_finals()) {
                 let capacity = Capacity {
                     context: Some(plan.context.min(1024)),
                     ..Capacity::default()
                 };
-                CudaBackend::new(gpu.card.clone(), &mut tuner, &plan, capacity)?;
+                CudaBackend::new(gpu.card.clone(), &mut tuner, plan, capacity)?;
                 print_line("in the model")?;
                 for (product, (candidate, _)) in products.iter().zip(tuner.choose(&products)?) {
                     print_line(format_args!("  {candidate:<76} {product}"))?;
@@ -179,7 +181,7 @@ fn compile_only(
                 Ok(own) => format!(
                     "{:>3} registers {:>6} bytes shared {:>4} spilled  not timed",
                     own.iter().map(|cubin| cubin.registers).max().unwrap_or(0),
-                    source.main.shared_bytes,
+                    source.main().shared_bytes,
                     own.iter().map(|cubin| cubin.spilled_bytes).sum::<usize>(),
                 ),
                 Err(error) => {

@@ -1,8 +1,9 @@
 //! Renders attention over the paged KV cache.
 
 use serde::Serialize;
+use serde_json::json;
 
-use super::{Generator, Head, Source, context_of};
+use super::{Extent, Generator, Head, Pass, Source, context_of};
 use crate::error::{Error, Result};
 
 /// Positions in a page of the KV cache. A page number stands for that page in every layer.
@@ -67,18 +68,28 @@ impl AttentionShape {
     pub fn part_bytes(&self) -> usize {
         4 * BUNDLE * (self.head_size + 2)
     }
-}
 
-impl Generator {
-    /// A block for each split of each job of each row.
-    pub fn attend(&self, shape: &AttentionShape) -> Result<Source> {
-        let size = shape.head_size;
+    /// A prompt's queries in f16.
+    pub fn prefill_scratch(&self) -> Extent {
+        Extent::chunked(2 * self.heads * self.head_size, 1)
+    }
+
+    fn check(&self) -> Result<()> {
+        let size = self.head_size;
         if !size.is_multiple_of(16) || size > 256 {
             return Err(Error::Model(format!(
                 "attention heads of {size} values cannot run on the GPU, which takes multiples of \
                  16 up to 256; use --device cpu"
             )));
         }
+        Ok(())
+    }
+}
+
+impl Generator {
+    fn attend(&self, shape: &AttentionShape) -> Result<Source> {
+        let size = shape.head_size;
+        shape.check()?;
         if self.is_wgsl() {
             return self.wgsl_attend(shape);
         }
@@ -104,18 +115,63 @@ impl Generator {
         self.kernel("attention/attend.cu.tera", head, context)
     }
 
-    /// A block for each KV head of each row. It precedes an `attend` that does not append.
-    pub fn append(&self, shape: &AttentionShape) -> Result<Source> {
+    /// The passes for rows of any sequences.
+    pub fn attention(&self, shape: &AttentionShape) -> Result<Vec<Pass>> {
+        let attend = Pass {
+            source: self.attend(shape)?,
+            blocks: Extent::chunked(shape.jobs() * shape.splits, 1),
+        };
+        let append = (!shape.appends).then(|| self.append(shape, false));
+        append.into_iter().chain([Ok(attend)]).collect()
+    }
+
+    /// The passes for consecutive rows of one sequence.
+    pub fn attention_prefill(&self, shape: &AttentionShape) -> Result<Vec<Pass>> {
+        const WARPS: usize = 4;
         if self.is_wgsl() {
-            return self.wgsl_append(shape);
+            return self.attention(shape);
         }
+        shape.check()?;
+        let bytes = |(tiles, keys)| (16 * WARPS * tiles + 2 * keys) * (2 * shape.head_size + 16);
+        // Two tiles share what a warp reads, if its registers hold their sums.
+        let fits = |it: &(usize, usize)| {
+            it.0 * shape.head_size <= 256 && bytes(*it) <= self.arch.shared_bytes_per_block
+        };
+        let roomy = [(2, PAGE), (1, PAGE), (1, PAGE / 2)].into_iter().find(fits);
+        let (tiles, keys) = roomy.unwrap_or((1, PAGE / 4));
+        let head = Head {
+            name: "attend_prompt".into(),
+            threads: 32 * WARPS,
+            shared_bytes: bytes((tiles, keys)),
+        };
+        let mut context = context_of(shape)?;
+        context.extend(context_of(
+            &json!({ "page": PAGE, "resident": 2, "tiles": tiles, "keys": keys }),
+        )?);
+        let mut source = self.kernel("attention/prefill.cu.tera", head, context)?;
+        source.resident = 2;
+        let blocks = Extent::chunked(shape.heads, 16 * WARPS * tiles);
+        Ok(vec![self.append(shape, true)?, Pass { source, blocks }])
+    }
+
+    fn append(&self, shape: &AttentionShape, prefill: bool) -> Result<Pass> {
+        let blocks = Extent::chunked(shape.kv_heads, 1);
+        if self.is_wgsl() {
+            let source = self.wgsl_append(shape)?;
+            return Ok(Pass { source, blocks });
+        }
+        let query_warps = (shape.heads / shape.kv_heads).div_ceil(4).min(30);
         let head = Head {
             name: "append".into(),
-            threads: 64,
+            threads: 32 * (2 + usize::from(prefill) * query_warps),
             shared_bytes: 0,
         };
         let mut context = context_of(shape)?;
         context.insert("page", &PAGE);
-        self.kernel("attention/append.cu.tera", head, context)
+        context.insert("prefill", &prefill);
+        Ok(Pass {
+            source: self.kernel("attention/append.cu.tera", head, context)?,
+blocks,
+        })
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::fp4::block_scale_field;
 use super::layout::{GROUP_VALUES, Layout, Packed, width_of};
 use crate::spec::{BinaryOp, Code, Expr, FieldKind, Format};
 
@@ -31,6 +32,8 @@ struct Decoder {
     span: usize,
     offset: bool,
     has_e4m3: bool,
+    /// Where the weights suit `mma_fp4`.
+    block_scales: Option<String>,
     terms: Vec<Term>,
 }
 
@@ -39,6 +42,7 @@ struct Decoder {
 enum CodeClass {
     Float {
         value: String,
+        is_f16: bool,
     },
     /// A table of 16 that [`opposed_halves`] accepts, as the sizes of each half.
     Opposed {
@@ -46,6 +50,7 @@ enum CodeClass {
         positive: Vec<String>,
         negative: Vec<String>,
         positive_first: bool,
+        tops: Option<Vec<String>>,
     },
     Direct {
         cells: String,
@@ -101,7 +106,8 @@ impl Decoder {
         let (code, bias) = match &format.code {
             &Code::Float { field } => {
                 let value = element(format, packed(field), "i");
-                (CodeClass::Float { value }, 0)
+                let is_f16 = format.fields[field].kind == FieldKind::F16;
+                (CodeClass::Float { value, is_f16 }, 0)
             }
             &Code::Direct { field, bias } => {
                 let flipped = match format.fields[field].kind {
@@ -128,6 +134,7 @@ impl Decoder {
                     positive: half(positive_first),
                     negative: half(!positive_first),
                     positive_first,
+                    tops: top_bytes(values, positive_first),
                 };
                 (code, -BYTE_BIAS)
             }
@@ -175,6 +182,8 @@ impl Decoder {
             span: format.span(),
             offset: format.offset.is_some(),
             has_e4m3: format.fields.iter().any(|it| it.kind == FieldKind::E4m3),
+            block_scales: block_scale_field(format)
+                .map(|field| format!("bits<16>(g, {})", packed(field).at)),
             terms: (terms.into_iter())
                 .filter_map(|(name, expr)| Some(Term::new(name, expr.as_ref()?, format, layout)))
                 .collect(),
@@ -216,6 +225,24 @@ fn opposed_halves(values: &[i8]) -> Option<bool> {
         positive.iter().all(|&it| it >= 0) && negative.iter().all(|it| (-127..=0).contains(it))
     };
     (opposed(first, second) || opposed(second, first)).then(|| opposed(first, second))
+}
+
+/// An opposed table as the top bytes of its values in f16, with the negative half's last and halved,
+/// if that loses nothing.
+fn top_bytes(values: &[i8], positive_first: bool) -> Option<Vec<String>> {
+    let (first, second) = values.split_at(8);
+    let halves = match positive_first {
+        true => [(first, 8), (second, 9)],
+        false => [(second, 8), (first, 9)],
+    };
+    let top = |value: i8, shift: u32| {
+        let bits = half::f16::from(value).to_bits();
+        (bits.trailing_zeros() >= shift).then_some((bits >> shift) as u8)
+    };
+    let tops = halves.map(|(half, shift)| half.iter().map(move |&it| top(it, shift)));
+    let tops: Vec<u8> = tops.into_iter().flatten().collect::<Option<_>>()?;
+    let words = tops.as_chunks::<4>().0.iter();
+    Some(words.map(|&it| hex(u32::from_le_bytes(it))).collect())
 }
 
 pub fn packed_of(layout: &Layout, field: usize) -> &Packed {

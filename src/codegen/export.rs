@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Candidate, Generator, Layout, Product, Source, context_of};
+use super::{Candidate, Extent, Generator, Layout, Product, Source, context_of};
 use crate::error::{Error, Result};
 use crate::spec::Operation;
 
@@ -51,8 +51,10 @@ impl Generator {
         let experts = product.experts;
         let name = export_name(product);
         let source = self.product(product, candidate)?;
-        let most_blocks = (source.main_blocks_per_chunk).max(source.stage_blocks_per_chunk);
-        let stage = (source.stage.as_ref()).map(|it| describe(it, source.stage_blocks_per_chunk));
+        let fits = |&tokens: &usize| {
+            (source.passes.iter()).all(|pass| pass.blocks.of(tokens) <= i32::MAX as usize)
+        };
+        let passes = (source.passes.iter()).map(|it| describe(&it.source, Some(it.blocks)));
         let repack = self.repack(format)?;
         let roles: &[&str] = match product.operation {
             Operation::GateUp | Operation::MoeGateUp => &["gate", "up"],
@@ -81,16 +83,14 @@ impl Generator {
             "repack_threads": super::repack_threads(n, k),
             "release": candidate.pace.release as u8,
             "prefetch_mb": candidate.pace.prefetch_mb,
-            "columns": source.columns,
             "at_once": match product.m {
                 1 => 1,
-                _ => (i32::MAX as usize / most_blocks).clamp(1, MOST_AT_ONCE),
+                _ => (1..=MOST_AT_ONCE).rev().find(fits).unwrap_or(1),
             },
-            "scratch_bytes_per_chunk": source.scratch_bytes_per_chunk,
+            "scratch": (source.scratch.per_chunk > 0).then_some(source.scratch),
             "prelude": self.prelude.trim_end(),
-            "repack": describe(&repack, 0)?,
-            "stage": stage.transpose()?,
-            "main": describe(&source.main, source.main_blocks_per_chunk)?,
+            "repack": describe(&repack, None)?,
+            "passes": passes.collect::<Result<Vec<_>>>()?,
         }))?;
         Ok(Export {
             header: self.render("export/header.h.tera", &context)?,
@@ -113,7 +113,7 @@ pub fn export_name(product: &Product) -> String {
     )
 }
 
-fn describe(kernel: &Source, blocks_per_chunk: usize) -> Result<serde_json::Value> {
+fn describe(kernel: &Source, blocks: Option<Extent>) -> Result<serde_json::Value> {
     let parameters = kernel.parameters();
     if let Some(other) = (parameters.iter()).find(|it| !ARGUMENTS.contains(&it.as_str())) {
         return Err(Error::Compile(format!(
@@ -127,7 +127,7 @@ fn describe(kernel: &Source, blocks_per_chunk: usize) -> Result<serde_json::Valu
         "body": kernel.body.trim_end(),
         "threads": kernel.threads,
         "shared_bytes": kernel.shared_bytes,
-        "blocks_per_chunk": blocks_per_chunk,
+        "blocks": blocks,
         "arguments": arguments.join(", "),
     }))
 }

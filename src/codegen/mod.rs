@@ -4,9 +4,13 @@ mod attention;
 mod decoder;
 mod delta_net;
 mod export;
+mod fp4;
+mod gemm;
 mod handover;
 mod layout;
+mod matvec;
 mod pace;
+mod passes;
 mod problem;
 mod product;
 mod support;
@@ -20,11 +24,14 @@ use crate::spec::{Arch, Specs};
 
 pub use attention::{AttentionShape, GateShape, KvType, PAGE};
 pub use delta_net::{DeltaNetShape, MOST_DRAFTS};
+pub use fp4::round_to_fp4;
+pub use gemm::prefill_scratch;
 pub use handover::REMEMBERED_ROWS;
 pub use layout::{Layout, TILE_ROWS};
 pub use pace::Pace;
+pub use passes::{Extent, Pass, ProductSource};
 pub use problem::{ExpertShape, MatrixShape, Product, Router, RoutingInput};
-pub use product::{Candidate, MOST_SLOTS, ProductSource};
+pub use product::{Candidate, MOST_SLOTS};
 pub use support::{
     READ_BLOCK_BYTES, SAMPLE_PHASES, SAMPLE_ROW_BYTES, repack_threads, sample_blocks,
 };
@@ -41,6 +48,8 @@ pub struct Source {
     pub threads: u32,
     /// All its shared memory, which `shared_memory<T>()` gives.
     pub shared_bytes: usize,
+    /// Blocks whose shared memory a multiprocessor must hold at once.
+    pub resident: usize,
 }
 
 impl Source {
@@ -157,6 +166,7 @@ impl Generator {
             name: head.name,
             threads: head.threads as u32,
             shared_bytes: head.shared_bytes,
+            resident: 1,
         })
     }
 }

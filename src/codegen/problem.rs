@@ -5,9 +5,13 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::decoder::Decoders;
+use super::fp4::block_scale_field;
 use super::layout::{Layout, STEP_VALUES};
 use crate::error::Result;
-use crate::spec::{Facts, Format, Operation, ShapeCase, Specs};
+use crate::spec::{
+    Arch, Facts, Format, GemmFacts, Input, Kind, Operation, ShapeCase, Specs, Variant,
+};
 
 /// Everything that is baked into a kernel. Its text is the key under which profiles store it.
 #[derive(Clone, Debug)]
@@ -31,6 +35,10 @@ pub struct Product {
     pub clamped: bool,
     /// The caller may run the stage kernel apart, and share its int8 result among products.
     pub quantized: bool,
+    /// It serves prompts: every kernel for it, whatever `m`, must sum in the same order.
+    pub prefill: bool,
+    /// Activations are rounded to four bits. See [`Self::in_fp4`].
+    pub fp4: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -96,7 +104,27 @@ impl Product {
             gated: false,
             clamped: false,
             quantized: false,
+            prefill: false,
+            fp4: false,
         })
+    }
+
+    /// The same product with 4-bit activations, if all its weights can go to the tensor cores as
+    /// they are stored.
+    pub fn in_fp4(&self) -> Option<Self> {
+        let mut formats = self.matrices.iter().map(|it| &it.format);
+        (formats.all(|it| block_scale_field(it).is_some())).then(|| Self {
+            fp4: true,
+            ..self.clone()
+        })
+    }
+
+    /// Whether variants of this kind and input may run it, whatever their shapes.
+    pub fn admits(&self, variant: &Variant) -> bool {
+        variant.operations.contains(&self.operation)
+            && self.fp4 == (variant.input == Input::Fp4)
+            && (!self.quantized || variant.input == Input::Int8)
+            && (!self.prefill || variant.kind == Kind::Gemm)
     }
 
     pub fn steps(&self) -> usize {
@@ -111,9 +139,23 @@ impl Product {
     }
 
     /// Experts for each token, the shared one included.
-    fn used(&self) -> usize {
+    pub fn used(&self) -> usize {
         self.experts
             .map_or(1, |it| it.used + usize::from(it.shared))
+    }
+
+    /// Experts to choose from, the shared one included.
+    pub fn pool(&self) -> usize {
+        self.experts
+            .map_or(1, |it| it.count + usize::from(it.shared))
+    }
+
+    /// Matrices that meet in one output of one expert.
+    pub fn factors(&self) -> usize {
+        1 + usize::from(matches!(
+            self.operation,
+            Operation::GateUp | Operation::MoeGateUp
+        ))
     }
 
     /// How many of the matrices, from the first, are tables of experts.
@@ -199,7 +241,21 @@ impl Product {
             widest_words: most(Layout::pair_words) as i64,
             planes: most(Layout::planes) as i64,
             sms: sms as i64,
+            gemm: GemmFacts {
+                factors: self.factors() as i64,
+                pool: self.pool() as i64,
+                entries: (self.m * self.used()) as i64,
+                first_words: layouts[0].pair_words() as i64,
+                table_bytes: 4 * Decoders::new(&self.formats()).grid_words as i64,
+                shared_limit: 0,
+            },
         }
+    }
+
+    pub fn facts_on(&self, arch: &Arch, sms: usize) -> Facts {
+        let mut facts = self.facts(sms);
+        facts.gemm.shared_limit = arch.shared_bytes_per_block as i64;
+        facts
     }
 }
 
@@ -231,6 +287,8 @@ impl fmt::Display for Product {
             ("gated", self.gated),
             ("clamped", self.clamped),
             ("quantized", self.quantized),
+            ("prefill", self.prefill),
+            ("fp4", self.fp4),
         ] {
             if present {
                 write!(formatter, " {word}")?;

@@ -1,24 +1,20 @@
-//! Renders a product as prologue, core and epilogue. The core and its geometry come from a variant.
+//! The ways of computing a product that the variants offer, and what their templates have in common.
 
 use std::fmt;
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::json;
+use tera::Context;
 
 use super::decoder::Decoders;
 use super::problem::Product;
-use super::{Generator, Head, Pace, Source, context_of};
+use super::{Generator, Pace, ProductSource, context_of, gemm, matvec};
 use crate::error::{Error, Result};
-use crate::spec::{Configuration, Input, Operation, Variant};
+use crate::spec::{Configuration, Kind, Variant};
 
 /// Experts for one token. A lane of one warp describes each.
 pub const MOST_SLOTS: usize = 32;
-
-const STAGE_THREADS: usize = 128;
-
-/// Inline staging keeps this many loads of 32 bytes in flight in each thread.
-const MOST_HELD_QUARTERS: usize = 4;
 
 /// A variant with a value for each of its axes.
 #[derive(Clone, Debug)]
@@ -54,71 +50,13 @@ impl fmt::Display for Candidate {
     }
 }
 
-/// The one or two kernels of a product. Tokens are taken in chunks of `columns`.
-#[derive(Clone, PartialEq, Eq)]
-pub struct ProductSource {
-    /// Converts the activations first, where the main kernel does not.
-    pub stage: Option<Source>,
-    pub main: Source,
-    pub pace: Pace,
-    /// See [`Candidate::order`].
-    pub order: String,
-    pub columns: usize,
-    pub stage_blocks_per_chunk: usize,
-    pub main_blocks_per_chunk: usize,
-    /// What `stage` writes; 0 without one.
-    pub scratch_bytes_per_chunk: usize,
-}
-
-impl ProductSource {
-    pub fn kernels(&self) -> impl Iterator<Item = &Source> {
-        self.stage.iter().chain([&self.main])
-    }
-
-    /// Everything as one file that a CUDA compiler takes.
-    pub fn to_file(&self) -> String {
-        let Source { prelude, body, .. } = &self.main;
-        match &self.stage {
-            // The two repeat some declarations, since each is compiled alone.
-            Some(stage) => format!(
-                "{prelude}namespace first {{\n\n{}\n}}\n\n{body}",
-                stage.body
-            ),
-            None => format!("{prelude}{body}"),
-        }
-    }
-}
-
-/// The forms in which a kernel's formats take activations.
-#[derive(Serialize)]
-struct Takes {
-    int8: bool,
-    f16: bool,
-    f32: bool,
-}
-
-impl Takes {
-    fn new(product: &Product, input: Input) -> Self {
-        let any = |float| {
-            product
-                .matrices
-                .iter()
-                .any(|it| it.format.is_float() == float)
-        };
-        Self {
-            int8: any(false) && input == Input::Int8,
-            f16: any(false) && input == Input::F16,
-            f32: any(true),
-        }
-    }
-}
-
 /// The blocks that write one output.
 #[derive(Serialize)]
 pub(super) struct Part {
     n: usize,
+    rows_before: usize,
     first_block: usize,
-    blocks: usize,
+    pub blocks: usize,
 }
 
 impl Generator {
@@ -152,16 +90,10 @@ impl Generator {
                 "{product} cannot run on the GPU, where a token uses at most {MOST_SLOTS} experts"
             )));
         }
-        let (facts, grid_words) = (
-            product.facts(sms),
-            Decoders::new(&product.formats()).grid_words,
-        );
+        let facts = product.facts_on(&self.arch, sms);
+        let grid_words = facts.gemm.table_bytes as usize / 4;
         let (mut candidates, mut obstacles) = (Vec::new(), Vec::new());
-        for variant in variants
-            .iter()
-            .filter(|it| it.operations.contains(&product.operation))
-            .filter(|it| !product.quantized || it.input == Input::Int8)
-        {
+        for variant in variants.iter().filter(|it| product.admits(it)) {
             if self.is_wgsl() && !variant.is_wgsl() {
                 obstacles.push(format!("{} needs CUDA", variant.name));
                 continue;
@@ -182,7 +114,9 @@ impl Generator {
                     configuration,
                     pace: Pace::default(),
                 };
-                if product.quantized && candidate.value("inline") != 0 {
+                if product.quantized && candidate.value("inline") != 0
+                    || product.prefill && candidate.value("slices") != 1
+                {
                     continue;
                 }
                 check_geometry(product, &candidate)?;
@@ -190,42 +124,68 @@ impl Generator {
                     candidates.extend(self.wgsl_fits(product, &candidate).then_some(candidate));
                     continue;
                 }
-                if shared_bytes(product, &candidate, grid_words) <= self.arch.shared_bytes_per_block
-                {
+                let shared_bytes = match variant.kind {
+                    Kind::Matvec => matvec::shared_bytes(product, &candidate, grid_words),
+                    Kind::Gemm => gemm::shared_bytes(&candidate, grid_words),
+                };
+                if shared_bytes <= self.arch.shared_bytes_per_block {
                     candidates.push(candidate);
                 }
             }
+        }
+        // Two instructions may round differently, so prompts keep to the most specific that is here.
+        let needs = |it: &Candidate| it.variant.features.len();
+        if let Some(most) = candidates
+            .iter()
+            .map(needs)
+            .max()
+            .filter(|_| product.prefill)
+        {
+            candidates.retain(|it| needs(it) == most);
         }
         candidates.sort_by_key(Candidate::cost);
         Ok((candidates, obstacles))
     }
 
     pub fn product(&self, product: &Product, candidate: &Candidate) -> Result<ProductSource> {
-        if self.is_wgsl() {
-            return self.wgsl_product(product, candidate);
+        match candidate.variant.kind {
+            _ if self.is_wgsl() => self.wgsl_product(product, candidate),
+            Kind::Matvec => self.matvec(product, candidate),
+            Kind::Gemm => self.gemm(product, candidate),
         }
-        let formats = product.formats();
-        let decoders = Decoders::new(&formats);
-        let [threads, columns] = ["threads", "columns"].map(|name| candidate.value(name));
-        let inline = candidate.value("inline") != 0;
-        let quarters = columns * product.inputs() * product.steps() * 16;
-        let staged_bytes = staged_bytes(product, candidate);
-        let parts = parts(product, candidate.value("rows"));
-        let from_logits = product.router().is_some();
-        let is_down = product.operation == Operation::MoeDown;
-        let matrices = product.matrices.iter().enumerate().map(|(index, matrix)| {
+    }
+
+    pub(super) fn core(&self, candidate: &Candidate, context: &Context) -> Result<String> {
+        match self.render(&candidate.variant.core, context) {
+            Ok(core) => Ok(core.trim_end().to_owned()),
+            Err(error) => Err(Error::Compile(format!(
+                "the variant {candidate} does not render: {error}"
+            ))),
+        }
+    }
+}
+
+impl Product {
+    pub(super) fn kernel_name(&self) -> String {
+        let formats = self.formats();
+        let names = Vec::from_iter(formats.iter().map(|format| format.name.to_lowercase()));
+        format!("{}_{}", self.operation, names.join("_"))
+    }
+
+    /// What the templates of either kind see.
+    pub(super) fn context(&self, candidate: &Candidate, decoders: &Decoders) -> Result<Context> {
+        let formats = self.formats();
+        let matrices = self.matrices.iter().enumerate().map(|(index, matrix)| {
             let format = formats.iter().position(|it| it.name == matrix.format.name);
-            json!({ "format": format, "bias": matrix.bias, "routed": index < product.tables() })
+            json!({ "format": format, "bias": matrix.bias, "routed": index < self.tables() })
         });
-        let has_shared = product.experts.is_some_and(|it| it.shared);
-        let experts = product.experts.map(|it| {
+        let experts = self.experts.map(|it| {
             json!({
-                "count": it.count, "used": it.used, "shared": it.shared, "tables": product.tables(),
-                "from_logits": from_logits, "router": product.router(),
+                "count": it.count, "used": it.used, "shared": it.shared, "tables": self.tables(),
+                "from_logits": self.router().is_some(), "router": self.router(),
             })
         });
-
-        let mut context = context_of(&decoders)?;
+        let mut context = context_of(decoders)?;
         for name in [
             "rows",
             "slices",
@@ -236,82 +196,52 @@ impl Generator {
         ] {
             context.insert(name, &candidate.value(name));
         }
-        context.extend(context_of(&product.facts(0))?);
+        context.extend(context_of(&self.facts(0))?);
         context.extend(context_of(&json!({
-            "title": product.to_string(),
+            "title": self.to_string(),
             "variant": Candidate { pace: Pace::default(), ..candidate.clone() }.to_string(),
-            "bytes_per_step": product.weight_bytes().div_ceil(product.steps()).min(u32::MAX as usize),
             "summary": candidate.variant.summary,
             "values": candidate.configuration.values,
-            "operation": product.operation,
+            "operation": self.operation,
             "matrices": matrices.collect::<Vec<_>>(),
-            "parts": parts,
             "experts": experts,
-            "norm": product.norm,
-            "residual": product.residual,
-            "gated": product.gated,
-            "gates_result": product.gated && !has_shared,
-            "clamped": product.clamped,
-            "biased": product.matrices.iter().any(|matrix| matrix.bias),
-            "batched": product.m > 1,
-            "takes": Takes::new(product, candidate.variant.input),
-            "staged_bytes": staged_bytes,
-            "stages": true,
-            "held_quarters": quarters.div_ceil(threads).min(MOST_HELD_QUARTERS),
-            "requests_early": product.experts.is_none() || from_logits && is_down,
-            "releases_late": from_logits && !is_down,
+            "norm": self.norm,
+            "residual": self.residual,
+            "gated": self.gated,
+            "gates_result": self.gated && !self.experts.is_some_and(|it| it.shared),
+            "clamped": self.clamped,
+            "biased": self.matrices.iter().any(|matrix| matrix.bias),
         }))?);
-
-        let stage_head = Head {
-            name: "stage".into(),
-            threads: STAGE_THREADS,
-            shared_bytes: 0,
-        };
-        let stage =
-            (!inline).then(|| self.kernel("product/stage.cu.tera", stage_head, context.clone()));
-        context.insert("stages", &inline);
-        let blame =
-            |error| Error::Compile(format!("the variant {candidate} does not render: {error}"));
-        let core = self
-            .render(&candidate.variant.core, &context)
-            .map_err(blame)?;
-        context.insert("core", core.trim_end());
-        let names = formats.iter().map(|format| format.name.to_lowercase());
-        let head = Head {
-            name: format!(
-                "{}_{}",
-                product.operation,
-                names.collect::<Vec<_>>().join("_")
-            ),
-            threads,
-            shared_bytes: shared_bytes(product, candidate, decoders.grid_words),
-        };
-        Ok(ProductSource {
-            stage: stage.transpose()?,
-            main: self.kernel("product/product.cu.tera", head, context)?,
-            pace: candidate.pace,
-            order: candidate.order(),
-            columns,
-            stage_blocks_per_chunk: quarters.div_ceil(STAGE_THREADS),
-            main_blocks_per_chunk: product.slots()
-                * parts.iter().map(|it| it.blocks).sum::<usize>(),
-            scratch_bytes_per_chunk: if inline { 0 } else { staged_bytes },
-        })
+        Ok(context)
     }
 }
 
 /// Refuses what no template could make sense of, whatever its core.
 fn check_geometry(product: &Product, candidate: &Candidate) -> Result<()> {
-    let widest = if product.experts.is_some() { 1 } else { 8 };
+    let dense = product.experts.is_none();
+    let threads = candidate.configuration.values["threads"];
+    let [rows, slices, columns] = match candidate.variant.kind {
+        Kind::Matvec => [
+            (1, 1 << 16, 1),
+            (1, 32, 1),
+            (1, if dense { 8 } else { 1 }, 1),
+        ],
+        Kind::Gemm => {
+            // A warp has one tile or two.
+            let (least, most) = (threads / 2, threads / product.factors() as i64);
+            let slices = if dense { product.steps().min(32) } else { 1 };
+            [(least, most, least), (1, slices as i64, 1), (8, 256, 8)]
+        }
+    };
     let limits = [
-        ("threads", 32, 1024, 32),
-        ("rows", 1, 1 << 16, 1),
-        ("slices", 1, 32, 1),
-        ("columns", 1, widest, 1),
-        ("resident", 1, 32, 1),
-        ("core_bytes", 0, 1 << 30, 16),
+        ("threads", (32, 1024, 32)),
+        ("rows", rows),
+        ("slices", slices),
+        ("columns", columns),
+        ("resident", (1, 32, 1)),
+        ("core_bytes", (0, 1 << 30, 16)),
     ];
-    for (name, least, most, unit) in limits {
+    for (name, (least, most, unit)) in limits {
         let value = candidate.configuration.values[name];
         if !(least..=most).contains(&value) || value % unit != 0 {
             return Err(Error::Tune(format!(
@@ -324,40 +254,17 @@ fn check_geometry(product: &Product, candidate: &Candidate) -> Result<()> {
 }
 
 pub(super) fn parts(product: &Product, rows: usize) -> Vec<Part> {
-    let mut first_block = 0;
+    let (mut rows_before, mut first_block) = (0, 0);
     let part = |n: usize| {
         let part = Part {
             n,
+            rows_before,
             first_block,
             blocks: n.div_ceil(rows),
         };
+        rows_before += n;
         first_block += part.blocks;
         part
     };
     product.outputs().into_iter().map(part).collect()
-}
-
-/// `sizeof(Staged)`, which the template asserts.
-fn staged_bytes(product: &Product, candidate: &Candidate) -> usize {
-    let (takes, columns) = (
-        Takes::new(product, candidate.variant.input),
-        candidate.value("columns"),
-    );
-    let step_bytes = usize::from(takes.int8) * 192 * columns
-        + usize::from(takes.f16) * (256 * columns + 32)
-        + usize::from(takes.f32) * 576 * columns;
-    product.steps() * (product.inputs() * step_bytes + usize::from(product.norm) * 16 * columns)
-}
-
-/// `sizeof(Shared)`, likewise.
-fn shared_bytes(product: &Product, candidate: &Candidate, grid_words: usize) -> usize {
-    let value = |name| candidate.value(name);
-    let staged = if value("inline") != 0 {
-        staged_bytes(product, candidate)
-    } else {
-        0
-    };
-    let routing = (product.experts).map_or(0, |it| 16 * (it.count + 1) * product.tables() + 256);
-    let partials = 4 * product.sources() * value("slices") * value("columns") * value("rows");
-    (staged + routing + value("core_bytes") + 4 * grid_words + partials + 32).next_multiple_of(16)
 }

@@ -30,6 +30,8 @@ struct Shared {
     stopwatch: String,
     /// The spans of each replay, while tracing.
     replays: RefCell<Option<Vec<Vec<Span>>>>,
+    /// Plain launches, while those are traced. They run as one graph when their results are awaited.
+    held: RefCell<Option<Vec<Launch>>>,
 }
 
 /// What this device's functions hold.
@@ -58,6 +60,7 @@ impl Tracer {
             device,
             stopwatch,
             replays: RefCell::new(None),
+            held: RefCell::new(None),
         }))
     }
 
@@ -67,6 +70,21 @@ impl Tracer {
         let outcome = work();
         let replays = self.0.replays.take().unwrap_or_default();
         outcome.map(|()| replays)
+    }
+
+    /// The same for work that launches its kernels one by one, and then waits.
+    pub fn trace_launches(&self, work: impl FnOnce() -> Result<()>) -> Result<Vec<Vec<Span>>> {
+        self.0.held.replace(Some(Vec::new()));
+        let replays = self.trace(work);
+        self.0.held.take();
+        replays
+    }
+
+    fn run_held(&self) -> Result<()> {
+        match self.0.held.borrow_mut().as_mut().map(std::mem::take) {
+            Some(launches) if !launches.is_empty() => self.record(&launches)?.replay(),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -191,10 +209,12 @@ impl Device for Tracer {
     }
 
     fn read(&self, from: Address, data: &mut [u8]) -> Result<()> {
+        self.run_held()?;
         self.0.device.read(from, data)
     }
 
     fn wait(&self) -> Result<()> {
+        self.run_held()?;
         self.0.device.wait()
     }
 
@@ -214,6 +234,10 @@ impl Device for Tracer {
     }
 
     fn launch(&self, launches: &[Launch]) -> Result<()> {
+        if let Some(held) = self.0.held.borrow_mut().as_mut() {
+            held.extend_from_slice(launches);
+            return Ok(());
+        }
         self.0.device.launch(&plain(launches))
     }
 

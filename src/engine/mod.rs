@@ -116,6 +116,29 @@ impl Engine {
         })
     }
 
+    /// Appends `tokens` through the kernels of `phase`, and gives the logits after each.
+    pub fn score(
+        &mut self,
+        sequence: &mut Sequence,
+        tokens: &[u32],
+        phase: Phase,
+    ) -> Result<Vec<f32>> {
+        let mut logits = Vec::new();
+        for tokens in tokens.chunks(self.backend.max_rows(phase)) {
+            if phase == Phase::Decode {
+                self.decode(&mut [(sequence, tokens)], Output::Logits)?;
+                logits.extend(self.logits()?);
+                continue;
+            }
+            self.check(sequence.tokens.len(), tokens)?;
+            self.make_room(sequence, sequence.tokens.len() + tokens.len())?;
+            self.runs += 1;
+            logits.extend((self.backend).prompt_logits(&Vec::from_iter(sequence.rows(tokens)))?);
+            sequence.tokens.extend(tokens);
+        }
+        Ok(logits)
+    }
+
     /// Appends tokens to each sequence, all in one step. Gives the drawn tokens, if any.
     pub fn decode(
         &mut self,

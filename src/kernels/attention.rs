@@ -1,6 +1,6 @@
 //! Calls of attention.
 
-use super::{DeviceNorm, Kernel, float};
+use super::{DeviceNorm, Passes, float};
 use crate::codegen::{AttentionShape, Generator};
 use crate::device::{Address, Device, Launch};
 use crate::error::Result;
@@ -27,43 +27,56 @@ pub struct AttentionOperands {
     pub ring: usize,
     /// [`AttentionKernel::scratch_bytes`], all 0xFF. A call leaves them so.
     pub parts: Address,
+    /// [`AttentionShape::prefill_scratch`]; ignored in decode.
+    pub queries: Address,
     pub out: Address,
 }
 
 pub struct AttentionKernel {
     pub shape: AttentionShape,
-    append: Option<Kernel>,
-    attend: Kernel,
+    passes: Passes,
+    part_bytes_per_row: usize,
 }
 
 impl AttentionKernel {
+    /// For rows of any sequences.
     pub fn new(
         device: &dyn Device,
         generator: &Generator,
         shape: AttentionShape,
         report: &dyn Report,
     ) -> Result<Self> {
-        let attend = generator.attend(&shape)?;
-        let append = (!shape.appends)
-            .then(|| generator.append(&shape))
-            .transpose()?;
-        let sources: Vec<_> = [&attend].into_iter().chain(&append).collect();
-        let mut kernels = Kernel::compile_all(device, &sources, report);
         Ok(Self {
             shape,
-            attend: kernels.remove(0)?,
-            append: kernels.pop().transpose()?,
+            passes: Passes::compile(device, &generator.attention(&shape)?, report)?,
+            part_bytes_per_row: shape.jobs() * shape.splits * shape.part_bytes(),
+        })
+    }
+
+    /// For consecutive rows of one sequence.
+    pub fn for_prefill(
+        device: &dyn Device,
+        generator: &Generator,
+        shape: AttentionShape,
+        report: &dyn Report,
+    ) -> Result<Self> {
+        Ok(Self {
+            shape,
+            passes: Passes::compile(device, &generator.attention_prefill(&shape)?, report)?,
+            part_bytes_per_row: 0,
         })
     }
 
     pub fn scratch_bytes(&self, rows: usize) -> usize {
-        rows * self.shape.jobs() * self.shape.splits * self.shape.part_bytes()
+        rows * self.part_bytes_per_row
     }
 
     pub fn launches(&self, operands: &AttentionOperands) -> Result<Vec<Launch>> {
         let [query_norm, key_norm] = operands.norms;
         let arguments = [
             ("rows", operands.rows),
+            ("count", operands.count as u64),
+            ("queries", operands.queries),
             ("query", operands.query),
             ("key", operands.key),
             ("value", operands.value),
@@ -80,12 +93,6 @@ impl AttentionKernel {
             ("parts", operands.parts),
             ("out", operands.out),
         ];
-        let append = self
-            .append
-            .iter()
-            .map(|kernel| (kernel, self.shape.kv_heads));
-        (append.chain([(&self.attend, self.shape.jobs() * self.shape.splits)]))
-            .map(|(kernel, blocks)| kernel.launch(operands.count * blocks, &arguments))
-            .collect()
+        self.passes.launches(operands.count, &arguments)
     }
 }

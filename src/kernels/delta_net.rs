@@ -1,6 +1,6 @@
 //! Calls of Gated DeltaNet.
 
-use super::{DeviceNorm, Kernel, float};
+use super::{DeviceNorm, Passes, float};
 use crate::codegen::{DeltaNetShape, Generator};
 use crate::device::{Address, Device, Launch};
 use crate::error::Result;
@@ -19,8 +19,6 @@ pub struct DeltaNetOperands {
     pub rows: Address,
     /// With 0, the one row at `rows` only names a slot whose kept drafts are to be applied.
     pub count: usize,
-    /// The rows are known to be of one sequence.
-    pub one_sequence: bool,
     /// u, z, beta and alpha.
     pub inputs: [Address; 4],
     pub weights: DeltaNetWeights,
@@ -28,29 +26,36 @@ pub struct DeltaNetOperands {
     pub states: Address,
     /// [`DeltaNetShape::stash_bytes`] likewise; unused unless rows have drafts.
     pub stash: Address,
+    /// [`DeltaNetShape::prefill_scratch`]; ignored in decode.
+    pub chunks: Address,
     pub out: Address,
 }
 
 #[derive(Clone)]
-pub struct DeltaNetKernel {
-    heads: usize,
-    kernel: Kernel,
-}
+pub struct DeltaNetKernel(Passes);
 
 impl DeltaNetKernel {
+    /// For rows of any sequences.
     pub fn new(
         device: &dyn Device,
         generator: &Generator,
         shape: DeltaNetShape,
         report: &dyn Report,
     ) -> Result<Self> {
-        Ok(Self {
-            heads: shape.value_heads,
-            kernel: Kernel::compile(device, &generator.delta_net(&shape)?, report)?,
-        })
+        Passes::compile(device, &generator.delta_net(&shape)?, report).map(Self)
     }
 
-    pub fn launch(&self, operands: &DeltaNetOperands) -> Result<Launch> {
+    /// For rows of one sequence that has no drafts stashed.
+    pub fn for_prefill(
+        device: &dyn Device,
+        generator: &Generator,
+        shape: DeltaNetShape,
+        report: &dyn Report,
+    ) -> Result<Self> {
+        Passes::compile(device, &generator.delta_net_prefill(&shape)?, report).map(Self)
+    }
+
+    pub fn launches(&self, operands: &DeltaNetOperands) -> Result<Vec<Launch>> {
         let ([u, z, beta, alpha], weights) = (operands.inputs, operands.weights);
         let arguments = [
             ("u", u),
@@ -66,13 +71,9 @@ impl DeltaNetKernel {
             ("epsilon", float(weights.norm.epsilon)),
             ("states", operands.states),
             ("stashes", operands.stash),
+            ("chunks", operands.chunks),
             ("out", operands.out),
         ];
-        let first_rows = if operands.one_sequence {
-            1
-        } else {
-            operands.count
-        };
-        self.kernel.launch(first_rows * self.heads, &arguments)
+        self.0.launches(operands.count.max(1), &arguments)
     }
 }

@@ -10,7 +10,7 @@ mod rows;
 mod stage;
 mod upload;
 
-use crate::codegen::Source;
+use crate::codegen::{Extent, Pass, Source};
 use crate::device::{Address, Buffer, Device, Function, Launch};
 use crate::error::{Error, Result};
 use crate::report::Report;
@@ -89,6 +89,36 @@ impl Kernel {
             blocks: i32::try_from(blocks).map_err(|_| too_many())? as u32,
             arguments: self.parameters.iter().map(find).collect::<Result<_>>()?,
         })
+    }
+}
+
+/// Kernels that run one after another on the same arguments, each with its blocks.
+#[derive(Clone)]
+struct Passes(Vec<(Kernel, Extent)>);
+
+impl Passes {
+    /// Compiles all side by side. One's failure does not fail the others.
+    fn compile_all(device: &dyn Device, all: &[&[Pass]], report: &dyn Report) -> Vec<Result<Self>> {
+        let sources = Vec::from_iter(all.iter().copied().flatten().map(|pass| &pass.source));
+        let mut compiled = Kernel::compile_all(device, &sources, report).into_iter();
+        let assemble = |passes: &&[Pass]| {
+            let own = Vec::from_iter(passes.iter().zip(&mut compiled));
+            let own = own
+                .into_iter()
+                .map(|(pass, kernel)| Ok((kernel?, pass.blocks)));
+            own.collect::<Result<_>>().map(Self)
+        };
+        all.iter().map(assemble).collect()
+    }
+
+    fn compile(device: &dyn Device, passes: &[Pass], report: &dyn Report) -> Result<Self> {
+        Self::compile_all(device, &[passes], report).remove(0)
+    }
+
+    fn launches(&self, rows: usize, arguments: &[(impl AsRef<str>, u64)]) -> Result<Vec<Launch>> {
+        (self.0.iter())
+            .map(|(kernel, blocks)| kernel.launch(blocks.of(rows), arguments))
+            .collect()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Calls of a product: matmul, gate and up, and their expert forms.
 
-use super::{DeviceNorm, Kernel, float};
-use crate::codegen::{Pace, ProductSource};
+use super::{DeviceNorm, Passes, float};
+use crate::codegen::{Extent, Pace, ProductSource};
 use crate::device::{Address, Device, Launch};
 use crate::error::Result;
 use crate::report::Report;
@@ -80,13 +80,11 @@ pub struct ProductOperands {
 
 #[derive(Clone)]
 pub struct ProductKernel {
-    /// Each kernel, with its blocks for a chunk of tokens.
-    passes: Vec<(Kernel, usize)>,
+    passes: Passes,
     pub pace: Pace,
     /// See [`crate::codegen::Candidate::order`].
     pub order: String,
-    columns: usize,
-    scratch_bytes_per_chunk: usize,
+    scratch: Extent,
 }
 
 impl ProductKernel {
@@ -96,23 +94,17 @@ impl ProductKernel {
         sources: &[&ProductSource],
         report: &dyn Report,
     ) -> Vec<Result<Self>> {
-        let all: Vec<_> = sources.iter().flat_map(|source| source.kernels()).collect();
-        let mut compiled = Kernel::compile_all(device, &all, report).into_iter();
-        let assemble = |source: &&ProductSource| {
-            let stage = source.stage.as_ref().map(|_| source.stage_blocks_per_chunk);
-            let blocks = stage.into_iter().chain([source.main_blocks_per_chunk]);
-            let passes: Vec<_> = blocks.zip(&mut compiled).collect();
+        let all = Vec::from_iter(sources.iter().map(|source| &source.passes[..]));
+        let assemble = |(source, passes): (&&ProductSource, Result<Passes>)| {
             Ok(Self {
-                passes: (passes.into_iter())
-                    .map(|(blocks, kernel)| Ok((kernel?, blocks)))
-                    .collect::<Result<_>>()?,
+                passes: passes?,
                 pace: source.pace,
-                order: source.order.clone(),
-                columns: source.columns,
-                scratch_bytes_per_chunk: source.scratch_bytes_per_chunk,
+order: source.order.clone(),
+scratch: source.scratch,
             })
         };
-        sources.iter().map(assemble).collect()
+        let compiled = Passes::compile_all(device, &all, report);
+        sources.iter().zip(compiled).map(assemble).collect()
     }
 
     /// The same kernels at another pace.
@@ -124,14 +116,13 @@ impl ProductKernel {
     }
 
     pub fn spilled_bytes(&self) -> usize {
-        self.passes
-            .iter()
+        (self.passes.0.iter())
             .map(|(kernel, _)| kernel.function.spilled_bytes)
             .sum()
     }
 
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        tokens.div_ceil(self.columns) * self.scratch_bytes_per_chunk
+        self.scratch.of(tokens)
     }
 
     pub fn launches(&self, operands: &ProductOperands) -> Result<Vec<Launch>> {
@@ -186,9 +177,6 @@ impl ProductKernel {
             pass("residual_gate", gate);
             pass("residual_scale", float(scale));
         }
-        let chunks = operands.tokens.div_ceil(self.columns);
-        (self.passes.iter())
-            .map(|(kernel, blocks)| kernel.launch(chunks * blocks, &arguments))
-            .collect()
+        self.passes.launches(operands.tokens, &arguments)
     }
 }

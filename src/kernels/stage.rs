@@ -42,10 +42,11 @@ impl StageKernel {
         };
         let candidates = generator.candidates(&product, specs.variants(), 1)?;
         let source = generator.product(&product, &candidates[0])?;
+        let stage = &source.passes[0];
         Ok(Self {
-            kernel: Kernel::compile(device, &source.stage.ok_or_else(missing)?, &Silent)?,
-            blocks_per_row: source.stage_blocks_per_chunk,
-            row_bytes: source.scratch_bytes_per_chunk,
+            kernel: Kernel::compile(device, &stage.source, &Silent)?,
+            blocks_per_row: stage.blocks.of(1),
+            row_bytes: source.scratch.of(1),
         })
     }
 

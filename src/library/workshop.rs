@@ -121,6 +121,8 @@ impl Request {
             gated: false,
             clamped: false,
             quantized: batch.quantized,
+            prefill: false,
+            fp4: false,
         })
     }
 }

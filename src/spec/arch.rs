@@ -7,12 +7,14 @@ use super::catalog::find_named;
 use super::source::Source;
 use crate::error::Result;
 
-const FEATURES: [&str; 5] = [
+const FEATURES: [&str; 7] = [
     "async_copy",
     "mma_k16",
     "warp_reduce",
     "dependent_launch",
     "bulk_copy",
+    "wgmma",
+    "fp4_mma",
 ];
 
 /// Marks the targets and the variants that are WGSL's, and begins those targets' names.
@@ -23,6 +25,9 @@ const WGSL_FEATURES: [&str; 4] = ["subgroups", "packed_dot", "f16", "wide_blocks
 /// What WebGPU promises of every adapter.
 const PORTABLE_SHARED_BYTES: usize = 16 * 1024;
 
+/// These belong to one target, such as `sm_90a`, and not to those that follow it.
+const OWN_FEATURES: [&str; 2] = ["wgmma", "fp4_mma"];
+
 /// What Turing offers, and no later card has offered less.
 const SAFE_SHARED_BYTES: usize = 64 * 1024;
 
@@ -32,7 +37,7 @@ pub struct Arch {
     pub name: String,
     /// Major and minor compute capability.
     pub capability: (u32, u32),
-    /// Any of `async_copy`, `mma_k16`, `warp_reduce`, `dependent_launch` and `bulk_copy`.
+    /// Any of [`FEATURES`].
     pub features: Vec<String>,
     pub shared_bytes_per_block: usize,
     /// Multiprocessors of a typical card, for when none is present.
@@ -119,14 +124,18 @@ impl Arch {
             .any(|suffix| suffix.is_empty() || self.name == format!("sm_{major}{minor}{suffix}"))
     }
 
-    /// A target for a newer card that has no spec. Features carry forward, but shared memory has
-    /// shrunk between generations.
+    /// A target for a newer card that has no spec. Most features carry forward, but shared memory
+    /// has shrunk between generations.
     pub(super) fn successor(&self, capability: (u32, u32)) -> Self {
         Self {
             name: format!("sm_{}{}", capability.0, capability.1),
             capability,
             shared_bytes_per_block: self.shared_bytes_per_block.min(SAFE_SHARED_BYTES),
-            ..self.clone()
+            features: (self.features.iter())
+                .filter(|it| !OWN_FEATURES.contains(&it.as_str()))
+                .cloned()
+                .collect(),
+            typical_sms: self.typical_sms,
         }
     }
 }

@@ -23,4 +23,4 @@ pub use catalog::{Additions, Specs};
 pub use expr::{BinaryOp, Expr};
 pub use format::{Code, Field, FieldKind, Format, Piece, Stored};
 pub use shapes::{LONGEST_ROW, MOST_ROWS, MOST_TOKENS, ShapeCase, ShapeSet};
-pub use variant::{Configuration, Facts, Input, Operation, Variant};
+pub use variant::{Configuration, Facts, GemmFacts, Input, Kind, Operation, Precision, Variant};

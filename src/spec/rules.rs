@@ -6,7 +6,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::source::{Entries, Formula, Location, Source, in_file_order};
-use super::{Configuration, Expr, Facts};
+use super::{Configuration, Expr, Facts, GemmFacts, Kind};
 use crate::error::Result;
 
 const MAX_COMBINATIONS: usize = 1 << 16;
@@ -90,6 +90,7 @@ impl Rules {
     pub fn new(
         source: &Source,
         variant: &Spanned<String>,
+        kind: Kind,
         axes: &Entries<Vec<i64>>,
         derived: &Entries<Formula>,
         requirements: &[RawRequirement],
@@ -98,7 +99,9 @@ impl Rules {
             let message = format!("more than {MAX_STEPS} axes, derived values and requirements");
             return source.fail(variant, message);
         }
-        let facts = named_facts(&Facts::default());
+        let mut facts = named_facts(&Facts::default());
+        let of_gemm = named_facts(&GemmFacts::default());
+        facts.retain(|fact| kind == Kind::Gemm || !of_gemm.contains(fact));
         let mut known: Vec<&str> = facts.iter().map(|(name, _)| name.as_str()).collect();
         let mut steps = Vec::new();
 
@@ -211,7 +214,7 @@ fn new_name(source: &Source, key: &Spanned<String>, known: &[&str]) -> Result<St
 }
 
 /// Goes through serde, so that a new field of [`Facts`] is a new name with no change here.
-fn named_facts(facts: &Facts) -> Vec<(String, i64)> {
+fn named_facts(facts: &impl serde::Serialize) -> Vec<(String, i64)> {
     let table = toml::Table::try_from(facts).expect("facts are a plain struct");
     let integer = |value: toml::Value| value.as_integer().expect("every fact is an integer");
     table

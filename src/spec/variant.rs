@@ -67,17 +67,33 @@ impl FromStr for Operation {
     }
 }
 
-/// The form in which quantized weights take their activations. Float weights always take `f32`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The kernels around a variant's core.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// For a few tokens, each with its own experts.
+    #[default]
+    Matvec,
+    /// For many tokens, sorted by expert.
+    Gemm,
+}
+
+/// The form in which weights take their activations. In a matvec, float weights always take `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Input {
     Int8,
     F16,
+    Fp4,
 }
+
+/// What decides how a kernel rounds its operands.
+pub type Precision = (Kind, Input);
 
 #[derive(Debug)]
 pub struct Variant {
     pub name: String,
+    pub kind: Kind,
     pub summary: String,
     pub operations: Vec<Operation>,
     /// The core's template, relative to `templates/cuda` or `templates/wgsl`.
@@ -95,10 +111,12 @@ pub struct Variant {
 #[serde(deny_unknown_fields)]
 struct RawVariant {
     name: Spanned<String>,
+    #[serde(default)]
+    kind: Kind,
     summary: Spanned<String>,
     operations: Spanned<Vec<Operation>>,
     core: Spanned<String>,
-    input: Input,
+    input: Spanned<Input>,
     #[serde(default)]
     features: Vec<Spanned<String>>,
     #[serde(default)]
@@ -117,21 +135,37 @@ impl Variant {
         if raw.operations.get_ref().is_empty() {
             return source.fail(&raw.operations, "name at least one operation");
         }
+        let (kind, input) = (raw.kind, *raw.input.get_ref());
+        match (kind, input) {
+            (Kind::Matvec, Input::Fp4) => {
+                return source.fail(&raw.input, "this input needs `kind = \"gemm\"`");
+            }
+            (Kind::Gemm, Input::Int8) => {
+                return source.fail(&raw.input, "a gemm takes \"f16\" or \"fp4\"");
+            }
+            _ => {}
+        }
+        let (axes, derived) = (&raw.axes, &raw.derived);
         Ok(Self {
+            kind,
+            input,
             text: text.to_owned(),
             name: source.name(&raw.name)?,
             summary: source.one_line(&raw.summary)?,
             operations: raw.operations.into_inner(),
             core_location: source.locate(&raw.core),
             core: raw.core.into_inner(),
-            input: raw.input,
             features: read_features(&source, &raw.features)?,
-            rules: Rules::new(&source, &raw.name, &raw.axes, &raw.derived, &raw.require)?,
+            rules: Rules::new(&source, &raw.name, kind, axes, derived, &raw.require)?,
         })
     }
 
     pub fn is_wgsl(&self) -> bool {
         self.features.iter().any(|it| it == WGSL)
+    }
+
+    pub fn precision(&self) -> Precision {
+        (self.kind, self.input)
     }
 
     /// Every combination of the axes that meets the requirements. The last axis varies fastest.
@@ -197,6 +231,25 @@ pub struct Facts {
     pub planes: i64,
     /// Multiprocessors.
     pub sms: i64,
+    #[serde(flatten)]
+    pub gemm: GemmFacts,
+}
+
+/// Only a gemm knows these, so a matvec may use their names for its own values.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct GemmFacts {
+    /// Matrices that meet in one output of one expert: 2 for gate and up, else 1.
+    pub factors: i64,
+    /// Experts to choose from; 1 where there are none.
+    pub pool: i64,
+    /// Columns in all: `m` times the experts used.
+    pub entries: i64,
+    /// `pair_words` of the first matrix, which is the routed one.
+    pub first_words: i64,
+    /// Shared memory that the formats' grids take.
+    pub table_bytes: i64,
+    /// Shared memory that a block may have.
+    pub shared_limit: i64,
 }
 
 /// One choice for every axis of a variant, and what follows from it.

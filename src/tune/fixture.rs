@@ -1,6 +1,7 @@
 //! A random case on the device, to check kernels against and to time them on.
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
+use std::collections::HashMap;
 
 use super::choices::ROUTING_SCALE;
 use super::reference::{Bounded, Case, EPSILON, LIMITS, PERIOD, RESIDUAL_SCALE};
@@ -12,15 +13,14 @@ use crate::kernels::{
     from_device, to_device,
 };
 use crate::report::Report;
-use crate::spec::Input;
+use crate::spec::Precision;
 
 pub struct Fixture<'a> {
     device: &'a dyn Device,
     case: Case,
     /// The same call on each copy of the weights. Only the first has a known result.
     calls: Vec<ProductOperands>,
-    expected_int8: OnceCell<Vec<Vec<Bounded>>>,
-    expected_f16: OnceCell<Vec<Vec<Bounded>>>,
+    expected: RefCell<HashMap<Precision, Vec<Vec<Bounded>>>>,
     buffers: Vec<Buffer>,
 }
 
@@ -102,20 +102,28 @@ impl<'a> Fixture<'a> {
 
         let scratch = kernels
             .iter()
-            .map(|kernel| kernel.scratch_bytes(case.tokens))
+            .map(|kernel| kernel.scratch_bytes(case.timed_tokens))
             .max();
+        let for_each_token = |bytes: &[u8]| {
+            let period = to_device(device, bytes)?;
+            repeated(
+                device,
+                &period,
+                bytes.len() / case.tokens * case.timed_tokens,
+            )
+        };
         let call = ProductOperands {
-            tokens: case.tokens,
-            input: keep(to_device(device, &case.input))?,
+            tokens: case.timed_tokens,
+            input: keep(for_each_token(bytemuck::cast_slice(&case.input)))?,
             weights: Vec::new(),
             routes: match product.experts.map(|experts| experts.routing) {
                 Some(RoutingInput::Given) => Some(Routes::Given {
-                    ids: keep(to_device(device, &case.choices.ids))?,
-                    shares: keep(to_device(device, &case.choices.shares))?,
+                    ids: keep(for_each_token(bytemuck::cast_slice(&case.choices.ids)))?,
+                    shares: keep(for_each_token(bytemuck::cast_slice(&case.choices.shares)))?,
                     fault: keep(to_device(device, &[0u32]))?,
                 }),
                 Some(RoutingInput::Logits(_)) => Some(Routes::Logits {
-                    logits: keep(to_device(device, &case.choices.logits))?,
+                    logits: keep(for_each_token(bytemuck::cast_slice(&case.choices.logits)))?,
                     bias: keep(to_device(device, &case.choices.bias))?,
                     scale: ROUTING_SCALE,
                 }),
@@ -130,15 +138,15 @@ impl<'a> Fixture<'a> {
             },
             residual: match product.residual {
                 true => Some(Residual {
-                    base: keep(to_device(device, &case.residual))?,
+                    base: keep(for_each_token(bytemuck::cast_slice(&case.residual)))?,
                     scale: RESIDUAL_SCALE,
-                    gate: keep(to_device(device, &case.gates))?,
+                    gate: keep(for_each_token(bytemuck::cast_slice(&case.gates)))?,
                 }),
                 false => None,
             },
             limits: LIMITS,
             outputs: (product.outputs().iter())
-                .map(|n| keep(device.allocate(4 * case.tokens * product.slots() * n)))
+                .map(|n| keep(device.allocate(4 * case.timed_tokens * product.slots() * n)))
                 .collect::<Result<_>>()?,
             scratch: keep(device.allocate(scratch.unwrap_or(0).max(16)))?,
         };
@@ -152,31 +160,31 @@ impl<'a> Fixture<'a> {
                 })
                 .collect(),
             case,
-            expected_int8: OnceCell::new(),
-            expected_f16: OnceCell::new(),
+            expected: RefCell::default(),
             buffers,
         })
     }
 
     /// Runs `kernel` on poisoned outputs. Gives the outputs' bits, or else the first wrong element.
-    pub fn check(&self, kernel: &ProductKernel, input: Input) -> Result<Result<Vec<u32>, String>> {
-        let call = &self.calls[0];
+    pub fn check(
+        &self,
+        kernel: &ProductKernel,
+        precision: Precision,
+    ) -> Result<Result<Vec<u32>, String>> {
+        let call = &ProductOperands {
+            tokens: self.case.tokens,
+            ..self.calls[0].clone()
+        };
         for buffer in &self.buffers {
             if call.outputs.contains(&buffer.address) || buffer.address == call.scratch {
                 self.device.fill(buffer.address, 0xFF, buffer.bytes)?;
             }
         }
         self.device.launch(&kernel.launches(call)?)?;
-        let expected = match input {
-            Input::Int8 => &self.expected_int8,
-            Input::F16 => &self.expected_f16,
-        };
+        let mut known = self.expected.borrow_mut();
+        let expected = (known.entry(precision)).or_insert_with(|| self.case.expected(precision));
         let mut bits = Vec::new();
-        for (output, expected) in expected
-            .get_or_init(|| self.case.expected(input))
-            .iter()
-            .enumerate()
-        {
+        for (output, expected) in expected.iter().enumerate() {
             let values: Vec<f32> = from_device(self.device, call.outputs[output], expected.len())?;
             for (index, (&got, want)) in values.iter().zip(expected).enumerate() {
                 // Written so that NaN fails.

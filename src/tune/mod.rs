@@ -84,7 +84,9 @@ pub struct Field<'a> {
 
 impl Field<'_> {
     fn forced(&self, product: &Product) -> Option<&Arc<Variant>> {
-        self.options.forced.get(&product.operation)
+        // Prompts and 4-bit activations have variants of their own.
+        let serves = |it: &&Arc<Variant>| product.admits(it) || !(product.prefill || product.fp4);
+        self.options.forced.get(&product.operation).filter(serves)
     }
 
     /// The first is the default.
@@ -149,11 +151,8 @@ impl Field<'_> {
 
     /// What a stored result depends on: the source that was checked and timed, and its rivals.
     fn digest(&self, product: &Product, source: &ProductSource) -> String {
-        let rivals = self
-            .specs
-            .variants_for(self.generator.arch())
-            .iter()
-            .filter(|it| it.operations.contains(&product.operation));
+        let variants = self.specs.variants_for(self.generator.arch());
+        let rivals = variants.iter().filter(|it| product.admits(it));
         let texts = source
             .kernels()
             .flat_map(|it| [&it.prelude, &it.body])

@@ -6,8 +6,8 @@ use rayon::prelude::*;
 
 use super::choices::{Choices, sigmoid};
 use super::synthetic::{Activations, random_blocks};
-use crate::codegen::{MatrixShape, Product, TILE_ROWS};
-use crate::spec::{Format, Input, Operation};
+use crate::codegen::{MatrixShape, Product, TILE_ROWS, round_to_fp4};
+use crate::spec::{Format, Input, Kind, Operation, Precision};
 
 /// Weights repeat after this many rows, which keeps the reference cheap for any size of matrix. It
 /// is a prime number of tiles, so that no likely stride hides behind it.
@@ -81,6 +81,8 @@ pub struct MatrixData {
 pub struct Case {
     pub product: Product,
     pub tokens: usize,
+    /// A timed call repeats the tokens up to this many.
+    pub timed_tokens: usize,
     pub matrices: Vec<MatrixData>,
     pub input: Vec<f32>,
     pub gain: Vec<f32>,
@@ -94,6 +96,15 @@ pub struct Case {
 }
 
 impl Case {
+    pub fn for_tuning(product: &Product) -> Self {
+        /// Enough for a second, ragged block of the widest kernel. More would only slow the reference.
+        const MOST_CHECKED: usize = 269;
+        Self {
+            timed_tokens: product.m,
+            ..Self::new(product, product.m.min(MOST_CHECKED), 1.0, 1)
+        }
+    }
+
     /// Some activations reach `peak`, and the rest 1.
     pub fn new(product: &Product, tokens: usize, peak: f32, seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
@@ -118,6 +129,7 @@ impl Case {
         Self {
             product: product.clone(),
             tokens,
+            timed_tokens: tokens,
             matrices: product
                 .matrices
                 .iter()
@@ -133,11 +145,11 @@ impl Case {
         }
     }
 
-    /// Each output, for a kernel whose quantized weights take `input`.
-    pub fn expected(&self, input: Input) -> Vec<Vec<Bounded>> {
+    /// Each output, for a kernel of that precision.
+    pub fn expected(&self, precision: Precision) -> Vec<Vec<Bounded>> {
         let product = &self.product;
         let sums: Vec<_> = (product.matrices.iter().zip(&self.matrices))
-            .map(|(shape, data)| self.row_sums(&shape.format, &data.blocks, input))
+            .map(|(shape, data)| self.row_sums(&shape.format, &data.blocks, precision))
             .collect();
         let inverse_rms: Vec<f64> = (self.input.chunks(product.k * product.inputs()))
             .map(|row| row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / row.len() as f64)
@@ -222,12 +234,24 @@ impl Case {
     }
 
     /// For each row of weights, its product with each row of input.
-    fn row_sums(&self, format: &Format, blocks: &[u8], input: Input) -> Vec<Vec<Bounded>> {
+    fn row_sums(
+        &self,
+        format: &Format,
+        blocks: &[u8],
+        (kind, input): Precision,
+    ) -> Vec<Vec<Bounded>> {
         let k = self.product.k;
-        let (activations, tolerance) = match (format.is_float(), input) {
-            (true, _) => (&self.activations.exact, F32_TOLERANCE),
-            (false, Input::Int8) => (&self.activations.rounded, F32_TOLERANCE),
-            (false, Input::F16) => (&self.activations.exact, F16_TOLERANCE),
+        let mut in_fp4;
+        let (activations, tolerance) = match (kind, input) {
+            (Kind::Matvec, _) if format.is_float() => (&self.activations.exact, F32_TOLERANCE),
+            (_, Input::Int8) => (&self.activations.rounded, F32_TOLERANCE),
+            (_, Input::F16) => (&self.activations.exact, F16_TOLERANCE),
+            (_, Input::Fp4) => {
+                let gained = self.input.iter().zip(self.gain.iter().cycle());
+                in_fp4 = Vec::from_iter(gained.map(|(value, gain)| value * gain));
+                in_fp4.chunks_mut(k).for_each(round_to_fp4);
+                (&in_fp4, F32_TOLERANCE)
+            }
         };
         let sums_of = |row: &[u8]| {
             let (weights, sizes) = weights_and_sizes(format, row, k);

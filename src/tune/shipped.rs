@@ -32,7 +32,7 @@ impl Tuner<'_> {
         for ((product, entry, entrant), kernel) in offers.into_iter().zip(kernels) {
             // A faulty one is left to the tuner, which meets it again and reports it.
             let Ok(kernel) = kernel else { continue };
-            let case = Case::new(product, product.m, 1.0, 1);
+            let case = Case::for_tuning(product);
             let fixture = Fixture::new(
                 self.device,
                 self.field.generator,
@@ -42,7 +42,7 @@ impl Tuner<'_> {
                 self.report,
             )?;
             if fixture
-                .check(&kernel, entrant.candidate.variant.input)?
+                .check(&kernel, entrant.candidate.variant.precision())?
                 .is_ok()
             {
                 let mut entry = entry.clone();

@@ -9,9 +9,7 @@ use crate::device::{Device, Graph};
 use crate::error::{Error, Result};
 use crate::kernels::ProductKernel;
 use crate::report::Report;
-use crate::spec::Input;
-
-const SEED: u64 = 1;
+use crate::spec::Precision;
 
 /// Replays of each graph, after one to warm up.
 const TUNING_ROUNDS: usize = 7;
@@ -98,7 +96,7 @@ impl Survey {
                 .or_insert(spill);
             *least = spill.min(*least);
         }
-        let case = Case::new(product, product.m, 1.0, SEED);
+        let case = Case::for_tuning(product);
         let fixture = Fixture::new(
             device,
             generator,
@@ -131,7 +129,7 @@ impl Survey {
                 Ok(kernel) if kernel.spilled_bytes() > least_spills[&candidate.variant.name] => {
                     Err(format!("spills {} bytes", kernel.spilled_bytes()))
                 }
-                Ok(kernel) => match fixture.check(&kernel, candidate.variant.input)? {
+                Ok(kernel) => match fixture.check(&kernel, candidate.variant.precision())? {
                     Ok(bits) => Ok((kernel, bits)),
                     Err(wrong) => Err(fault(format!("wrong: {wrong}"))),
                 },
@@ -244,13 +242,13 @@ pub fn time_cold(
     device: &dyn Device,
     generator: &Generator,
     product: &Product,
-    (kernel, input): (&ProductKernel, Input),
+    (kernel, precision): (&ProductKernel, Precision),
     report: &dyn Report,
 ) -> Result<f64> {
     let cold_bytes = BENCHMARK_BYTES.min(device.free_bytes()? / 2);
-    let case = Case::new(product, product.m, 1.0, SEED);
+    let case = Case::for_tuning(product);
     let fixture = Fixture::new(device, generator, case, &[kernel], cold_bytes, report)?;
-    (fixture.check(kernel, input)?)
+    (fixture.check(kernel, precision)?)
         .map_err(|wrong| Error::Tune(format!("the kernel for {product} is wrong: {wrong}")))?;
     let (launches, calls) = fixture.chain(kernel, calls_worth_timing(product))?;
     let graph = device.record(&launches)?;

@@ -34,6 +34,7 @@ fn primitives(arch: &Arch) -> Source {
         body: include_str!("emulator/primitives.cu").into(),
         threads: 64,
         shared_bytes: 1040,
+        resident: 1,
     }
 }
 
@@ -57,6 +58,7 @@ fn add(arch: &Arch) -> Source {
         body,
         threads: 128,
         shared_bytes,
+        resident: 1,
     }
 }
 

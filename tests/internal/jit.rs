@@ -56,6 +56,7 @@ fn source(statements: &str) -> Source {
         body: format!("extern \"C\" __global__ void probe(int* data) {{ {statements} }}"),
         threads: 32,
         shared_bytes: 0,
+        resident: 1,
     }
 }
 

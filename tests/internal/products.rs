@@ -73,7 +73,7 @@ pub fn check_all(rig: &Rig, kernels: &[Kernel], cases: u32) {
 fn every_format_and_variant(rig: &Rig) {
     rig.checker().prepare(rig.specs.formats()).unwrap();
     let mut kernels = Vec::new();
-    for variant in rig.specs.variants() {
+    for variant in rig.variants() {
         let before = kernels.len();
         for format in rig.specs.formats() {
             kernels.extend(draw_kernels(
@@ -95,6 +95,19 @@ fn every_format_and_variant_matches_the_reference_in_the_emulator() {
 }
 
 #[test]
+fn four_bit_activations_match_the_reference_in_the_emulator() {
+    let rig = Rig::emulating("sm_120a");
+    let (format, variant) = (
+        rig.specs.format("NVFP4").unwrap(),
+        rig.specs.variant("fp4").unwrap(),
+    );
+    let draw = |&operation| draw_kernels(&rig, &format, &variant, &[operation], shapes_to_draw(1));
+    let kernels = Vec::from_iter(variant.operations.iter().flat_map(draw));
+    assert!(kernels.len() >= variant.operations.len());
+    check_all(&rig, &kernels, 3);
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn every_format_and_variant_matches_the_reference_on_the_gpu() {
     every_format_and_variant(&Rig::gpu());
@@ -110,7 +123,7 @@ fn each_kind_of_kernel_runs_once_for_the_sanitizer_gpu() {
         rig.checker().embedding(format).unwrap();
     }
     let (mut formats, mut kernels) = (rig.specs.formats().iter().cycle(), Vec::new());
-    for variant in rig.specs.variants() {
+    for variant in rig.variants() {
         for &operation in &variant.operations {
             let mut next = formats.by_ref().take(rig.specs.formats().len());
             let kernel =
@@ -125,7 +138,7 @@ fn each_kind_of_kernel_runs_once_for_the_sanitizer_gpu() {
 fn the_three_row_variants_of_gate_and_up_give_the_same_bits() {
     use crate::kernels::ProductKernel;
     use crate::report::Silent;
-    use crate::spec::{Input, Operation, ShapeCase};
+    use crate::spec::{Input, Kind, Operation, ShapeCase};
     use crate::tune::{Case, Fixture};
 
     let rig = Rig::emulated();
@@ -156,7 +169,10 @@ fn the_three_row_variants_of_gate_and_up_give_the_same_bits() {
             .unwrap();
         let case = Case::new(&product, 1, 1.0, 2);
         let fixture = Fixture::new(device, &rig.generator, case, &[&kernel], 0, &Silent).unwrap();
-        fixture.check(&kernel, Input::Int8).unwrap().unwrap()
+        fixture
+            .check(&kernel, (Kind::Matvec, Input::Int8))
+            .unwrap()
+            .unwrap()
     });
     assert!(v == vsm && v == vsm2);
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
@@ -12,7 +13,7 @@ use crate::codegen::Generator;
 use crate::device::{Card, Device};
 use crate::jit::{cache_folder, digest};
 use crate::report::Silent;
-use crate::spec::Specs;
+use crate::spec::{Specs, Variant};
 use crate::tune::{Effort, Field, Store, TuneOptions, Tuner};
 
 pub struct Rig {
@@ -39,6 +40,18 @@ impl Rig {
     pub fn emulated_with(specs: Specs) -> Self {
         let emulator = Emulator::new(specs.arch("sm_90a").unwrap(), 4);
         Self::new(specs, Rc::new(emulator))
+    }
+
+    pub fn emulating(arch: &str) -> Self {
+        let specs = Specs::load(None).unwrap();
+        let emulator = Emulator::new(specs.arch(arch).unwrap(), 4);
+        Self::new(specs, Rc::new(emulator))
+    }
+
+    /// Those for which the device has the features.
+    pub fn variants(&self) -> impl Iterator<Item = &Arc<Variant>> {
+        let arch = &self.device.info().arch;
+        (self.specs.variants().iter()).filter(|it| it.features.iter().all(|it| arch.has(it)))
     }
 
     pub fn gpu() -> Self {

@@ -50,11 +50,9 @@ impl Arena for CudaBackend {
     }
 
     fn time(&mut self) -> Result<f64> {
-        let graph = self.device.record(&self.launches(
-            Phase::Decode,
-            self.capacity.sequences,
-            Reach::Logits,
-        )?)?;
+        let graph = self
+            .device
+            .record(&self.decode_launches(self.capacity.sequences, Reach::Logits)?)?;
         let mut times = (0..REPLAYS)
             .map(|_| graph.time())
             .collect::<Result<Vec<_>>>()?;

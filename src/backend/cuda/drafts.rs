@@ -98,7 +98,7 @@ impl CudaBackend {
         let mut launches = Vec::new();
         for index in fills.chain(blocks[0].rest.clone()) {
             let kernel = &self.programs.decode[index];
-            launches.extend(self.step_launches(index, kernel, 0..count, Phase::Decode)?);
+            launches.extend(self.step_launches(index, kernel, 0..count)?);
         }
         launches.extend(self.sampler.launches(
             self.address(blocks[0].logits),

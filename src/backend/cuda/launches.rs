@@ -2,39 +2,48 @@
 
 use std::ops::Range;
 
+use super::memory::ring_rows;
 use super::program::StepKernel;
 use super::weights::Constants;
 use super::{CudaBackend, Reach};
-use crate::backend::Phase;
 use crate::backend::fuse::Step;
-use crate::device::Launch;
+use crate::device::{Address, Launch};
 use crate::error::Result;
 use crate::kernels::{
     AttentionOperands, DeltaNetOperands, DeviceRow, HandoverOperands, ProductOperands, Residual,
     Routes,
 };
-use crate::model::Gate;
+use crate::model::{Gate, Value};
 
 impl CudaBackend {
-    pub(super) fn launches(&self, phase: Phase, count: usize, reach: Reach) -> Result<Vec<Launch>> {
-        let (trunk, outputs) = match phase {
-            Phase::Decode => (self.decode_kernels(count), 0..count),
-            Phase::Prefill => (&self.programs.prefill[..], count - 1..count),
-        };
+    pub(super) fn decode_launches(&self, count: usize, reach: Reach) -> Result<Vec<Launch>> {
         let mut launches = Vec::new();
-        for (index, kernel) in trunk[..self.steps.head].iter().enumerate() {
-            launches.extend(self.step_launches(index, kernel, 0..count, phase)?);
+        for (index, kernel) in self.decode_kernels(count)[..self.steps.head].iter().enumerate() {
+            launches.extend(self.step_launches(index, kernel, 0..count)?);
         }
-        if reach != Reach::Trunk {
-            let head = &self.decode_kernels(outputs.len())[..self.steps.head_end()];
-            for (index, kernel) in head.iter().enumerate().skip(self.steps.head) {
-                let rows = if index == self.steps.head {
-                    outputs.clone()
-                } else {
-                    0..outputs.len()
-                };
-                launches.extend(self.step_launches(index, kernel, rows, phase)?);
+        launches.extend(self.output_launches(0..count, reach)?);
+        Ok(launches)
+    }
+
+    /// Queues a chunk of a prompt piece by piece, so that the card need not wait for the whole list.
+    pub(super) fn launch_prefill(&self, count: usize, reach: Reach) -> Result<()> {
+        const AT_ONCE: usize = 24;
+        let mut launches = Vec::new();
+        for (index, kernel) in self.programs.prefill_for(count).iter().enumerate() {
+            launches.extend(self.step_launches(index, kernel, 0..count)?);
+            if launches.len() >= AT_ONCE {
+                self.device.launch(&std::mem::take(&mut launches))?;
             }
+        }
+        launches.extend(self.output_launches(count - 1..count, reach)?);
+        self.device.launch(&launches)
+    }
+
+    /// What follows the trunk, for `outputs` of its rows.
+    fn output_launches(&self, outputs: Range<usize>, reach: Reach) -> Result<Vec<Launch>> {
+        let mut launches = Vec::new();
+        if reach != Reach::Trunk {
+            launches.extend(self.head_launches(outputs.clone())?);
         }
         if reach == Reach::Tokens {
             let rows = self.memory.rows.address + (outputs.start * size_of::<DeviceRow>()) as u64;
@@ -50,13 +59,29 @@ impl CudaBackend {
         Ok(launches)
     }
 
+    /// From `outputs` of the trunk's rows to their logits.
+    pub(super) fn head_launches(&self, outputs: Range<usize>) -> Result<Vec<Launch>> {
+        let mut launches = Vec::new();
+        let mut rows = outputs.clone();
+        let kernels = &self.decode_kernels(outputs.len())[..self.steps.head_end()];
+        for (index, kernel) in kernels.iter().enumerate().skip(self.steps.head) {
+            launches.extend(self.step_launches(index, kernel, rows)?);
+            rows = 0..outputs.len();
+        }
+        Ok(launches)
+    }
+
+    /// The address of a value's `row`.
+    fn row_address(&self, value: Value, row: usize) -> Address {
+        self.address(value) + (4 * row * self.steps.widths[value.0]) as u64
+    }
+
     /// A step on `rows` of its input.
     pub(super) fn step_launches(
         &self,
         index: usize,
         kernel: &StepKernel,
         rows: Range<usize>,
-        phase: Phase,
     ) -> Result<Vec<Launch>> {
         let memory = &self.memory;
         match (&self.steps.all[index], &self.constants[index], kernel) {
@@ -85,8 +110,7 @@ impl CudaBackend {
                 StepKernel::Product(kernel),
             ) => kernel.launches(&ProductOperands {
                 tokens: rows.len(),
-                input: self.address(fused.input)
-                    + (4 * rows.start * self.steps.widths[fused.input.0]) as u64,
+                input: self.row_address(fused.input, rows.start),
                 weights: weights.clone(),
                 routes: fused.routing.as_ref().map(|routing| Routes::Logits {
                     logits: self.address(routing.logits),
@@ -117,40 +141,47 @@ impl CudaBackend {
                 &Constants::Attention { turns, norms },
                 StepKernel::Attention(kernel),
             ) => {
-                let [query, key, value] = inputs.map(|input| self.address(input));
-                kernel.launches(&AttentionOperands {
-                    rows: memory.rows.address,
-                    count: rows.len(),
-                    query,
-                    key,
-                    value,
-                    gates: gate
-                        .and_then(Gate::value)
-                        .map_or(0, |gates| self.address(gates)),
-                    turns,
-                    magnitude: attention.rope.magnitude,
-                    scale: attention.scale,
-                    norms,
-                    cache: self.kept[index],
-                    ring: self.ring(attention),
-                    parts: memory.parts.address,
-                    out: self.address(*out),
-                })
+                let at_once = attention
+                    .window
+                    .map_or(rows.len(), |_| ring_rows(self.capacity));
+                let piece = |first: usize| {
+                    let at = |value| self.row_address(value, first);
+                    let [query, key, value] = inputs.map(at);
+                    kernel.launches(&AttentionOperands {
+                        rows: memory.rows.address + (first * size_of::<DeviceRow>()) as u64,
+                        count: at_once.min(rows.len() - first),
+                        query,
+                        key,
+                        value,
+                        gates: gate.and_then(Gate::value).map_or(0, at),
+                        turns,
+                        magnitude: attention.rope.magnitude,
+                        scale: attention.scale,
+                        norms,
+                        cache: self.kept[index],
+                        ring: self.ring(attention),
+                        parts: memory.parts.address,
+                        queries: memory.staged.address,
+                        out: at(*out),
+                    })
+                };
+                let pieces = (0..rows.len()).step_by(at_once).map(piece);
+                Ok(pieces.collect::<Result<Vec<_>>>()?.concat())
             }
             (
                 Step::DeltaNet { inputs, net, out },
                 &Constants::DeltaNet(weights),
                 StepKernel::DeltaNet(kernel),
-            ) => Ok(vec![kernel.launch(&DeltaNetOperands {
+            ) => kernel.launches(&DeltaNetOperands {
                 rows: memory.rows.address,
                 count: rows.len(),
-                one_sequence: phase == Phase::Prefill,
+                chunks: memory.staged.address,
                 inputs: inputs.map(|input| self.address(input)),
                 weights,
                 states: self.kept[index],
                 stash: self.stash(index, net),
                 out: self.address(*out),
-            })?]),
+            }),
             (
                 Step::Handover {
                     handover,

@@ -1,6 +1,7 @@
 //! What the back end allocates, and the context for which that fits.
 
-use super::program::{PREFILL_ROWS, delta_net_shape};
+use super::program::{BUCKETS, delta_net_shape, prefill_scratch_bytes};
+use super::split::Split;
 use super::values::Places;
 use super::weights::Placement;
 use crate::backend::fuse::{Step, Steps};
@@ -10,14 +11,30 @@ use crate::error::{Error, Result};
 use crate::kernels::DeviceRow;
 use crate::model::{DeltaNet, Plan};
 
-/// Left free for modules, graphs, scratch and the upload's staging.
-const RESERVED_BYTES: usize = 384 << 20;
+/// Left free for modules, graphs and the upload's staging.
+pub const RESERVED_BYTES: usize = 384 << 20;
 
-/// Bytes on the device, for all sequences and captures together. The kernels' scratch adds a few megabytes.
+/// A chunk of a prompt may take this much working memory, or this share of the weights' size.
+const FREE_WORKING_BYTES: usize = 256 << 20;
+const WORKING_SHARE: usize = 6;
+
+/// Where no context is asked for, chunks shrink before the context falls below this.
+const USEFUL_CONTEXT: usize = 16384;
+
+/// And experts leave the card before it falls below this.
+const LEAST_CONTEXT: usize = 4096;
+
+/// With experts in host memory, the KV cache and a chunk may each take this share of the card.
+const SPLIT_SHARE: usize = 8;
+
+/// Rows of a prompt that go through a windowed layer at once. Its ring holds them beside the window.
+pub const WINDOWED_ROWS: usize = 8 * PAGE;
+
+/// Bytes on the device, for all sequences and captures together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
     pub weights: usize,
-    /// A batch's rows and activations.
+    /// A batch's rows and activations, and the kernels' scratch memory.
     pub working: usize,
     pub kv: usize,
     /// Recurrent state, and the hidden rows that drafts start from.
@@ -39,14 +56,15 @@ impl Footprint {
     }
 }
 
-/// The most rows of a batch.
-pub fn batch_rows(capacity: Capacity) -> usize {
-    capacity.width().max(PREFILL_ROWS)
+/// The most rows that a windowed layer takes at once.
+pub fn ring_rows(capacity: Capacity) -> usize {
+    capacity.width().max(WINDOWED_ROWS)
 }
 
 /// The rows of a batch, then their page tables.
 pub fn row_bytes(capacity: Capacity, context: usize) -> usize {
-    batch_rows(capacity) * size_of::<DeviceRow>() + 4 * capacity.width() * context.div_ceil(PAGE)
+    capacity.width().max(BUCKETS[1]) * size_of::<DeviceRow>()
+        + 4 * capacity.width() * context.div_ceil(PAGE)
 }
 
 /// One slot's recurrent state.
@@ -59,7 +77,7 @@ pub fn kept_bytes(step: &Step, capacity: Capacity, context: usize) -> usize {
     match step {
         Step::Attention { attention, .. } => {
             let pages = match attention.window {
-                Some(_) => capacity.slots() * attention.pages(context, batch_rows(capacity)),
+                Some(_) => capacity.slots() * attention.pages(context, ring_rows(capacity)),
                 None => capacity.pages(context),
             };
             pages * PAGE * attention.position_bytes(capacity.kv)
@@ -77,18 +95,41 @@ pub fn kept_bytes(step: &Step, capacity: Capacity, context: usize) -> usize {
 pub struct Sizes<'a> {
     plan: &'a Plan,
     capacity: Capacity,
+    /// The most rows of a prompt in one run.
+    pub chunk: usize,
     pub places: Places,
-    pub weights: usize,
+    scratch: usize,
+    /// With every expert.
+    weights: usize,
     state: usize,
 }
 
 impl<'a> Sizes<'a> {
+    /// With the largest chunk that is worth its memory.
     pub fn new(plan: &'a Plan, steps: &Steps, capacity: Capacity) -> Self {
+        let context = capacity.context.unwrap_or(plan.context);
+        let chunk = context.min(BUCKETS[1]).next_multiple_of(PAGE);
+        let mut sizes = Self::with_chunk(plan, steps, capacity, chunk);
+        let allowed = FREE_WORKING_BYTES.max(sizes.weights / WORKING_SHARE);
+        sizes.shrink_while(steps, |it| it.places.bytes + it.scratch > allowed);
+        sizes
+    }
+
+    fn shrink_while(&mut self, steps: &Steps, too_large: impl Fn(&Self) -> bool) {
+        while self.chunk > PAGE && too_large(self) {
+            let chunk = self.chunk.next_power_of_two() / 2;
+            *self = Self::with_chunk(self.plan, steps, self.capacity, chunk);
+        }
+    }
+
+    fn with_chunk(plan: &'a Plan, steps: &Steps, capacity: Capacity, chunk: usize) -> Self {
         Self {
             plan,
             capacity,
-            places: Places::new(steps, batch_rows(capacity), capacity.width()),
-            weights: Placement::new(steps, 0, 0).bytes,
+            chunk,
+            places: Places::new(steps, chunk.max(capacity.width()), capacity.width()),
+            scratch: prefill_scratch_bytes(steps, chunk),
+            weights: Placement::new(steps, &Split::default(), [0; 2], 0).bytes,
             state: steps
                 .all
                 .iter()
@@ -100,40 +141,77 @@ impl<'a> Sizes<'a> {
     }
 
     fn footprint(&self, context: usize) -> Footprint {
-        let (capacity, rows) = (self.capacity, batch_rows(self.capacity));
+        let (capacity, rows) = (self.capacity, ring_rows(self.capacity));
         let own = self.plan.kv_bytes(capacity.kv, context, rows);
         let captured = self.plan.captured_kv_bytes(capacity.kv, context, rows);
         Footprint {
             weights: self.weights,
-            working: self.places.bytes + row_bytes(capacity, context),
+            working: self.places.bytes + self.scratch + row_bytes(capacity, context),
             kv: (own.saturating_mul(capacity.sequences))
                 .saturating_add(captured.saturating_mul(capacity.captures)),
             state: self.state,
         }
     }
 
-    /// The context that was asked for, or the longest that fits.
-    pub fn fit_context(&self, device: &dyn Device) -> Result<usize> {
+    /// The context that was asked for, or the longest that fits, and the experts that stay on the
+    /// card. Chunks shrink to make room.
+    pub fn fit(&mut self, steps: &Steps, device: &dyn Device) -> Result<(usize, Split)> {
         let free = device.free_bytes()?;
-        let fits = |context| self.footprint(context).total() <= free.saturating_sub(RESERVED_BYTES);
-        let most = self.plan.longest_context(fits);
-        let context = (self.capacity.context).unwrap_or(most.max(self.plan.context.min(PAGE)));
-        if fits(context) {
-            return Ok(context);
+        let room = free.saturating_sub(RESERVED_BYTES);
+        let (asked, trained) = (self.capacity.context, self.plan.context);
+        let least = asked.unwrap_or(trained.min(LEAST_CONTEXT));
+        let smallest = Self::with_chunk(self.plan, steps, self.capacity, PAGE);
+        let mut split = Split::new(steps);
+        if smallest.footprint(least).total() <= room || device.pinnable_bytes() == 0 {
+            split = Split::default();
         }
-        let gigabytes = |bytes: usize| format!("{:.2} GB", bytes as f64 / 1e9);
-        let remedy = match most {
-            0 => "use a smaller quantization, or --device cpu".to_owned(),
-            _ => format!("--ctx {most} would fit"),
+        let experts = split.host_bytes();
+
+        let mut wanted = asked.unwrap_or(trained.min(USEFUL_CONTEXT));
+        if experts > 0 {
+            let share = room / SPLIT_SHARE;
+            let modest = self.plan.longest_context(|it| self.footprint(it).kv <= share);
+            wanted = wanted.min(modest).max(least);
+            self.shrink_while(steps, |it| it.places.bytes + it.scratch > share);
+        }
+        self.shrink_while(steps, |it| it.footprint(wanted).total() - experts > room);
+        let on_card = |context| self.footprint(context).total() - experts;
+        let most = self.plan.longest_context(|it| on_card(it) <= room);
+        let longest = if experts > 0 { most.min(wanted) } else { most };
+        let context = asked.unwrap_or(longest.max(trained.min(PAGE)));
+
+        let name = &device.info().name;
+        let Some(spare) = room.checked_sub(on_card(context)) else {
+            let needed = self.footprint(context);
+            let remedy = match most {
+                0 => "use a smaller quantization, or --device cpu".to_owned(),
+                _ => format!("--ctx {most} would fit"),
+            };
+            let even = match experts {
+                0 => String::new(),
+                _ => format!(", even with its {} of experts in host memory", gigabytes(experts)),
+            };
+            return Err(Error::Device(format!(
+                "the model does not fit on {name}{even}: it needs {} for weights and working \
+                 memory and {} for a context of {context}, and {} are free; {remedy}",
+                gigabytes(needed.weights - experts + needed.working + needed.state + RESERVED_BYTES),
+                gigabytes(needed.kv),
+                gigabytes(free),
+            )));
         };
-        let needed = self.footprint(context);
-        Err(Error::Device(format!(
-            "the model does not fit on {}: it needs {} for weights and working memory and {} for a \
-             context of {context}, and {} are free; {remedy}",
-            device.info().name,
-            gigabytes(needed.weights + needed.working + needed.state + RESERVED_BYTES),
-            gigabytes(needed.kv),
-            gigabytes(free),
-        )))
+        split.fill(spare);
+        if split.host_bytes() > device.pinnable_bytes() {
+            return Err(Error::Device(format!(
+                "the model does not fit: {} of experts are too many for {name}, and the host has \
+                 {} free; use a smaller quantization, or --device cpu",
+                gigabytes(split.host_bytes()),
+                gigabytes(device.pinnable_bytes()),
+            )));
+        }
+        Ok((context, split))
     }
+}
+
+fn gigabytes(bytes: usize) -> String {
+    format!("{:.2} GB", bytes as f64 / 1e9)
 }

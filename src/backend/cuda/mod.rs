@@ -3,9 +3,11 @@
 
 mod arena;
 mod drafts;
+mod hosted;
 mod launches;
 mod memory;
 mod program;
+mod split;
 mod state;
 mod values;
 mod weights;
@@ -15,17 +17,21 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::fuse::Steps;
-use super::{Backend, Capacity, Output, PAGE, Phase, Row, Sampling, check_rows, not_drafts, runs};
+use super::{Backend, Capacity, ExpertReads, Output, PAGE, Phase, Row, Sampling, check_rows, not_drafts, runs};
 use crate::codegen::Product;
 use crate::device::{Address, Buffer, Device, Graph};
 use crate::error::Result;
 use crate::kernels::{DeviceRow, SampleKernel, from_device};
 use crate::library::StateDigest;
 use crate::model::{Plan, Value};
+use crate::spec::Arch;
 use crate::tune::{Tuner, distinct};
+use hosted::Hosted;
+#[cfg(test)]
+pub use memory::RESERVED_BYTES;
 pub use memory::footprint;
 use memory::{Sizes, kept_bytes, row_bytes};
-use program::{PREFILL_ROWS, Programs, StepKernel};
+use program::{Programs, StepKernel};
 use values::Places;
 use weights::Constants;
 
@@ -40,10 +46,13 @@ pub struct CudaBackend {
     sampler: SampleKernel,
     places: Places,
     memory: Memory,
+    /// `None` if every expert is on the card.
+    hosted: Option<Hosted>,
     /// Where each step keeps its KV cache or its recurrent state.
     kept: Vec<Address>,
     needs_slots: bool,
     context: usize,
+    chunk: usize,
     capacity: Capacity,
     /// For each slot, the drafts that were kept and are not yet part of its recurrent state.
     stashed: Vec<u32>,
@@ -76,9 +85,11 @@ enum Reach {
     Tokens,
 }
 
-/// The distinct products that an engine for `sequences` tunes.
-pub fn products_of(plan: &Plan, sequences: usize) -> Result<Vec<Product>> {
-    Ok(distinct(&program::products(&Steps::new(plan)?, sequences)))
+/// The distinct products that an engine of this `capacity` tunes.
+pub fn products_of(plan: &Plan, arch: &Arch, capacity: Capacity) -> Result<Vec<Product>> {
+    let steps = Steps::new(plan)?;
+    let chunk = Sizes::new(plan, &steps, capacity).chunk;
+    Ok(distinct(&program::products(&steps, arch, capacity.sequences, chunk)))
 }
 
 impl CudaBackend {
@@ -91,16 +102,16 @@ impl CudaBackend {
     ) -> Result<Self> {
         let (generator, report) = (tuner.field.generator, tuner.report);
         let steps = Steps::new(plan)?;
-        let sizes = Sizes::new(plan, &steps, capacity);
-        let context = sizes.fit_context(&*device)?;
-        let Sizes {
-            places, weights, ..
-        } = sizes;
+        let mut sizes = Sizes::new(plan, &steps, capacity);
+        let (context, split) = sizes.fit(&steps, &*device)?;
+        let Sizes { chunk, places, .. } = sizes;
+        if split.host_bytes() > 0 {
+            report.note(&split.describe());
+        }
 
         // Tuning comes first, while the card has room for its copies of the weights.
-        let programs = Programs::new(tuner, &steps, capacity)?;
-        let (weights, constants) =
-            weights::upload(&*device, generator, &steps, weights, context, report)?;
+        let programs = Programs::new(tuner, &steps, capacity, chunk)?;
+        let uploaded = weights::upload(&*device, generator, &steps, &split, context, report)?;
         let kept_sizes = || {
             steps
                 .all
@@ -109,7 +120,7 @@ impl CudaBackend {
         };
         let allocate = |bytes: usize| device.allocate(bytes.max(16));
         let memory = Memory {
-            _weights: weights,
+            _weights: uploaded.memory,
             values: device.allocate_parts(&places.sizes)?,
             kept: device.allocate_parts(&Vec::from_iter(kept_sizes()))?,
             remembered: allocate(capacity.slots() * plan.remembered_bytes())?,
@@ -126,12 +137,14 @@ impl CudaBackend {
                 next - bytes as u64
             })
             .collect();
+        let address = |value| memory.values.address + places.offset(value) as u64;
         let mut backend = Self {
+            hosted: uploaded.host.map(|host| Hosted::new(split, host, address)),
             sampler: SampleKernel::new(&*device, generator, capacity.width(), report)?,
             device,
             logits: plan.logits,
             steps,
-            constants,
+            constants: uploaded.constants,
             programs,
             verifying: Vec::new(),
             places,
@@ -139,6 +152,7 @@ impl CudaBackend {
             kept,
             needs_slots: plan.needs_slots(),
             context,
+            chunk,
             capacity,
             stashed: vec![0; capacity.slots()],
             graphs: HashMap::new(),
@@ -223,7 +237,7 @@ impl Backend for CudaBackend {
 
     fn max_rows(&self, phase: Phase) -> usize {
         match phase {
-            Phase::Prefill => PREFILL_ROWS,
+            Phase::Prefill => self.chunk,
             Phase::Decode => self.capacity.width(),
         }
     }
@@ -260,17 +274,19 @@ impl Backend for CudaBackend {
             (_, Phase::Decode) => 0..rows.len(),
         };
         if phase == Phase::Prefill {
-            self.device
-                .launch(&self.launches(phase, rows.len(), reach)?)?;
+            self.launch_prefill(rows.len(), reach)?;
         } else {
             let key = (rows.len(), reach);
             if !self.graphs.contains_key(&key) {
                 let graph = self
                     .device
-                    .record(&self.launches(phase, rows.len(), reach)?)?;
+                    .record(&self.decode_launches(rows.len(), reach)?)?;
                 self.graphs.insert(key, graph);
             }
             self.graphs[&key].replay()?;
+            if let Some(hosted) = &mut self.hosted {
+                hosted.follow(&*self.device, rows.len())?;
+            }
         }
         match reach {
             Reach::Tokens => {
@@ -295,6 +311,22 @@ impl Backend for CudaBackend {
             self.address(self.last_logits),
             self.outputs.len() * self.vocabulary(),
         )
+    }
+
+    fn prompt_logits(&mut self, rows: &[Row]) -> Result<Vec<f32>> {
+        self.run(Phase::Prefill, rows, Output::Nothing)?;
+        let mut logits = Vec::new();
+        for first in (0..rows.len()).step_by(self.capacity.width()) {
+            self.outputs = first..rows.len().min(first + self.capacity.width());
+            self.device
+                .launch(&self.head_launches(self.outputs.clone())?)?;
+            logits.extend(self.logits()?);
+        }
+        Ok(logits)
+    }
+
+    fn take_expert_reads(&mut self) -> Option<ExpertReads> {
+        self.hosted.as_mut().map(Hosted::take_reads)
     }
 
     fn copy_slot(&mut self, from: u32, to: u32) -> Result<()> {

@@ -6,13 +6,30 @@ use std::rc::Rc;
 
 use crate::backend::fuse::{Step, Steps};
 use crate::backend::{Capacity, KvType, PAGE, Phase};
-use crate::codegen::{AttentionShape, DeltaNetShape, GateShape, Product};
+use crate::codegen::{AttentionShape, DeltaNetShape, GateShape, Product, prefill_scratch};
 use crate::error::Result;
 use crate::kernels::{AttentionKernel, DeltaNetKernel, EmbedKernel, HandoverKernel, ProductKernel};
 use crate::model::{Attention, DeltaNet, Gate, RopeStyle};
+use crate::spec::Arch;
 use crate::tune::Tuner;
 
-pub const PREFILL_ROWS: usize = PAGE;
+/// The batches for which prefill's products are tuned. They all sum in one order, so a chunk may
+/// take whichever is nearer.
+pub const BUCKETS: [usize; 2] = [512, 4096];
+
+/// The index in [`BUCKETS`] for a chunk of `rows`.
+fn bucket_of(rows: usize) -> usize {
+    usize::from(rows > 2 * BUCKETS[0])
+}
+
+/// The buckets for chunks of up to `chunk` rows. WGSL has no tensor cores, so its prompts take
+/// kernels for a few tokens, over and over.
+fn buckets(arch: &Arch, chunk: usize) -> &'static [usize] {
+    match arch.is_wgsl() {
+        true => &[PAGE],
+        false => &BUCKETS[..=bucket_of(chunk)],
+    }
+}
 
 #[derive(Clone)]
 pub enum StepKernel {
@@ -24,7 +41,7 @@ pub enum StepKernel {
 }
 
 /// The scratch memory that steps share, in bytes.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct ScratchSizes {
     pub staged: usize,
     pub parts: usize,
@@ -34,30 +51,43 @@ pub struct ScratchSizes {
 /// row, which goes through decode's head.
 pub struct Programs {
     pub decode: Vec<StepKernel>,
-    pub prefill: Vec<StepKernel>,
+    /// For each bucket that is needed.
+    pub prefill: Vec<Vec<StepKernel>>,
     pub scratch: ScratchSizes,
 }
 
-/// Each step with the phase and the rows that it is compiled for: decode's, then prefill's.
-fn jobs(steps: &Steps, sequences: usize) -> impl Iterator<Item = (&Step, Phase, usize)> {
-    let decode = steps
-        .all
-        .iter()
-        .map(move |step| (step, Phase::Decode, sequences));
-    decode.chain(
-        steps.all[..steps.head]
-            .iter()
-            .map(|step| (step, Phase::Prefill, PREFILL_ROWS)),
-    )
+/// Each step with the phase and the rows that it is compiled for: decode's, then each bucket's.
+fn jobs<'a>(steps: &'a Steps, width: usize, buckets: &'a [usize]) -> impl Iterator<Item = (&'a Step, Phase, usize)> {
+    let decode = (steps.all.iter()).map(move |step| (step, Phase::Decode, width));
+    let trunk = |&rows| (steps.all[..steps.head].iter()).map(move |it| (it, Phase::Prefill, rows));
+    decode.chain(buckets.iter().flat_map(trunk))
 }
 
-/// The products that an engine for `sequences` needs, with repeats.
-pub fn products(steps: &Steps, sequences: usize) -> Vec<Product> {
-    let product = |(step, _, rows): (&Step, _, _)| match step {
-        Step::Product(fused) => Some(fused.product(rows)),
+/// The products that an engine needs for decode steps of `width` and prompts in chunks of `chunk`,
+/// with repeats.
+pub fn products(steps: &Steps, arch: &Arch, width: usize, chunk: usize) -> Vec<Product> {
+    let product = |(step, phase, rows): (&Step, _, _)| match step {
+        Step::Product(fused) => Some(Product {
+            prefill: phase == Phase::Prefill && !arch.is_wgsl(),
+            ..fused.product(rows)
+        }),
         _ => None,
     };
-    jobs(steps, sequences).filter_map(product).collect()
+    jobs(steps, width, buckets(arch, chunk)).filter_map(product).collect()
+}
+
+/// The scratch memory that a chunk of `rows` takes, whichever kernels are chosen.
+pub fn prefill_scratch_bytes(steps: &Steps, rows: usize) -> usize {
+    let bytes = |step: &Step| match step {
+        Step::Embed { .. } | Step::Handover { .. } => 0,
+        Step::Product(fused) => prefill_scratch(&fused.product(rows)).of(rows),
+        Step::DeltaNet { net, .. } => delta_net_shape(net).prefill_scratch().of(rows),
+        Step::Attention { attention, .. } => {
+            let shape = attention_shape(attention, None, KvType::default());
+            shape.prefill_scratch().of(rows)
+        }
+    };
+    steps.all[..steps.head].iter().map(bytes).max().unwrap_or(0)
 }
 
 pub fn delta_net_shape(net: &DeltaNet) -> DeltaNetShape {
@@ -90,15 +120,26 @@ fn attention_shape(attention: &Attention, gate: Option<Gate>, kv: KvType) -> Att
 }
 
 impl Programs {
-    pub fn new(tuner: &mut Tuner, steps: &Steps, capacity: Capacity) -> Result<Self> {
-        let sequences = capacity.sequences;
+    pub fn prefill_for(&self, rows: usize) -> &[StepKernel] {
+        &self.prefill[bucket_of(rows).min(self.prefill.len() - 1)]
+    }
+
+    pub fn new(tuner: &mut Tuner, steps: &Steps, capacity: Capacity, chunk: usize) -> Result<Self> {
+        let (width, arch) = (capacity.sequences, tuner.field.generator.arch());
         let (device, generator, report) = (tuner.device, tuner.field.generator, tuner.report);
-        let mut tuned = tuner.choose(&products(steps, sequences))?.into_iter();
-        let mut attentions: HashMap<AttentionShape, Rc<AttentionKernel>> = HashMap::new();
-        let mut delta_nets: HashMap<DeltaNetShape, DeltaNetKernel> = HashMap::new();
-        let mut scratch = ScratchSizes::default();
+        let mut tuned = tuner.choose(&products(steps, arch, width, chunk))?.into_iter();
+        let mut attentions: HashMap<_, Rc<AttentionKernel>> = HashMap::new();
+        let mut delta_nets: HashMap<_, DeltaNetKernel> = HashMap::new();
+        let mut scratch = ScratchSizes {
+            staged: prefill_scratch_bytes(steps, chunk),
+            parts: 0,
+        };
         let mut kernels = Vec::new();
-        for (step, phase, rows) in jobs(steps, sequences) {
+        for (step, phase, rows) in jobs(steps, width, buckets(arch, chunk)) {
+            let most_rows = match phase {
+                Phase::Decode => capacity.width(),
+                Phase::Prefill => chunk,
+            };
             kernels.push(match step {
                 Step::Embed { table, .. } => StepKernel::Embed(EmbedKernel::new(
                     device,
@@ -116,15 +157,19 @@ impl Programs {
                     let (_, kernel) = tuned
                         .next()
                         .expect("one kernel was chosen for each product");
-                    scratch.staged = scratch.staged.max(kernel.scratch_bytes(rows));
+                    scratch.staged = scratch.staged.max(kernel.scratch_bytes(most_rows));
                     StepKernel::Product(kernel)
                 }
                 Step::DeltaNet { net, .. } => {
                     let shape = delta_net_shape(net);
-                    let kernel = match delta_nets.entry(shape) {
+                    let new = match phase {
+                        Phase::Decode => DeltaNetKernel::new,
+                        Phase::Prefill => DeltaNetKernel::for_prefill,
+                    };
+                    let kernel = match delta_nets.entry((shape, phase)) {
                         Entry::Occupied(entry) => entry.into_mut(),
                         Entry::Vacant(entry) => {
-                            entry.insert(DeltaNetKernel::new(device, generator, shape, report)?)
+                            entry.insert(new(device, generator, shape, report)?)
                         }
                     };
                     StepKernel::DeltaNet(kernel.clone())
@@ -138,20 +183,26 @@ impl Programs {
                         shape.appends = rows == 1;
                         shape.splits = (device.info().sms / (rows * shape.jobs())).max(1);
                     }
-                    let kernel = match attentions.entry(shape) {
-                        Entry::Occupied(entry) => entry.into_mut(),
-                        Entry::Vacant(entry) => entry.insert(Rc::new(AttentionKernel::new(
-                            device, generator, shape, report,
-                        )?)),
+                    let new = match phase {
+                        Phase::Decode => AttentionKernel::new,
+                        Phase::Prefill => AttentionKernel::for_prefill,
                     };
-                    scratch.parts = scratch.parts.max(kernel.scratch_bytes(rows));
+                    let kernel = match attentions.entry((shape, phase)) {
+                        Entry::Occupied(entry) => entry.into_mut(),
+                        Entry::Vacant(entry) => {
+                            entry.insert(Rc::new(new(device, generator, shape, report)?))
+                        }
+                    };
+                    scratch.parts = scratch.parts.max(kernel.scratch_bytes(most_rows));
                     StepKernel::Attention(kernel.clone())
                 }
             });
         }
+        let mut kernels = kernels.into_iter();
+        let mut take = |count| kernels.by_ref().take(count).collect();
         Ok(Self {
-            prefill: kernels.split_off(steps.all.len()),
-            decode: kernels,
+            decode: take(steps.all.len()),
+            prefill: buckets(arch, chunk).iter().map(|_| take(steps.head)).collect(),
             scratch,
         })
     }

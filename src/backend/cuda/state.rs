@@ -1,7 +1,7 @@
 //! What sequences keep on the device: copying it, settling their drafts, and its digest.
 
 use super::CudaBackend;
-use super::memory::{batch_rows, state_bytes};
+use super::memory::{ring_rows, state_bytes};
 use super::program::{StepKernel, delta_net_shape};
 use super::weights::Constants;
 use crate::backend::fuse::Step;
@@ -35,7 +35,7 @@ impl CudaBackend {
 
     /// The pages of each slot, in a layer with a window.
     pub(super) fn ring(&self, attention: &Attention) -> usize {
-        attention.pages(self.context, batch_rows(self.capacity))
+        attention.pages(self.context, ring_rows(self.capacity))
     }
 
     /// The stashed updates of a DeltaNet step's drafts follow its states.
@@ -97,10 +97,10 @@ impl CudaBackend {
                 StepKernel::DeltaNet(kernel),
             ) = (step, &self.constants[index], &self.programs.decode[index])
             {
-                launches.push(kernel.launch(&DeltaNetOperands {
+                launches.extend(kernel.launches(&DeltaNetOperands {
                     rows: self.memory.rows.address,
                     count: 0,
-                    one_sequence: true,
+                    chunks: 0,
                     inputs: inputs.map(|input| self.address(input)),
                     weights,
                     states: self.kept[index],

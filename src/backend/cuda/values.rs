@@ -71,6 +71,7 @@ impl Places {
             self.bytes = self.bytes.max(start + bytes(trunk_rows));
             start += bytes(step_rows);
         }
+        self.sizes.extend((self.bytes > 0).then_some(self.bytes));
     }
 
     pub fn offset(&self, value: Value) -> usize {

@@ -25,11 +25,14 @@ impl Generator {
         let repack = self.repack(&matrix.format)?;
         let repack_blocks = repack_threads(matrix.n, k) / repack.threads as usize;
         let repack = describe("_repack", &repack, repack_blocks)?;
-        let stage = source.stage.iter();
-        let mut passes = stage
-            .map(|it| describe("_stage", it, source.stage_blocks_per_chunk))
-            .collect::<Result<Vec<_>>>()?;
-        passes.push(describe("", &source.main, source.main_blocks_per_chunk)?);
+        let mut passes = Vec::new();
+        for (index, pass) in source.passes.iter().enumerate() {
+            let suffix = match index == source.main {
+                true => String::new(),
+                false => format!("_{}", pass.source.name),
+            };
+            passes.push(describe(&suffix, &pass.source, pass.blocks.per_chunk)?);
+        }
         let manifest = json!({
             "version": 1,
             "product": product.to_string(),
@@ -40,8 +43,8 @@ impl Generator {
             "block_bytes": matrix.format.row_bytes(k).map(|row| matrix.n * row),
             "weight_bytes": Layout::new(&matrix.format).matrix_bytes(matrix.n, k),
             "most_tokens": (product.m == 1).then_some(1),
-            "chunk_tokens": source.columns,
-            "chunk_scratch_bytes": source.scratch_bytes_per_chunk,
+            "chunk_tokens": source.scratch.chunk,
+            "chunk_scratch_bytes": source.scratch.per_chunk,
             "repack": repack,
             "passes": passes,
         });

@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::PORTABLE_THREADS;
-use crate::codegen::{Candidate, Generator, Head, Product, ProductSource, context_of};
+use crate::codegen::{Candidate, Extent, Generator, Head, Pass, Product, ProductSource, context_of};
 use crate::error::{Error, Result};
-use crate::spec::Input;
+use crate::spec::{Input, Kind};
 
 const STAGE_THREADS: usize = 128;
 
@@ -72,9 +72,9 @@ impl Generator {
         product: &Product,
         candidate: &Candidate,
     ) -> Result<ProductSource> {
-        if candidate.variant.input != Input::Int8 {
+        if candidate.variant.precision() != (Kind::Matvec, Input::Int8) {
             return Err(Error::Compile(format!(
-                "the variant {candidate} takes f16, but WGSL cores take int8"
+                "the variant {candidate} is not a matvec of int8, as WGSL cores must be"
             )));
         }
         let (formats, geometry) = (product.formats(), Geometry::new(product, candidate));
@@ -122,29 +122,32 @@ impl Generator {
             "batched": product.m > 1,
         }))?);
 
-        let stage = (!geometry.inline)
-            .then(|| self.shader("product/stage", "stage", STAGE_THREADS, context.clone()));
+        let mut passes = Vec::new();
+        if !geometry.inline {
+            passes.push(Pass {
+                source: self.shader("product/stage", "stage", STAGE_THREADS, context.clone())?,
+                blocks: Extent::chunked(quarters.div_ceil(STAGE_THREADS), geometry.columns),
+            });
+        }
         context.insert("stages", &(geometry.inline && geometry.record > 0));
-        let blame =
-            |error| Error::Compile(format!("the variant {candidate} does not render: {error}"));
-        let core = self.render(&candidate.variant.core, &context);
-        context.insert("core", core.map_err(blame)?.trim_end());
-        let names: Vec<_> = formats.iter().map(|it| it.name.to_lowercase()).collect();
+        context.insert("core", &self.core(candidate, &context)?);
         let head = Head {
-            name: format!("{}_{}", product.operation, names.join("_")),
+            name: product.kernel_name(),
             threads,
             shared_bytes: geometry.shared_bytes(product),
         };
-        let blocks = product.outputs().into_iter();
+        let blocks = product.slots() * parts.iter().map(|it| it.blocks).sum::<usize>();
+        passes.push(Pass {
+            source: self.kernel("product/product.wgsl.tera", head, context)?,
+            blocks: Extent::chunked(blocks, geometry.columns),
+        });
+        let scratch = usize::from(!geometry.inline) * geometry.staged_bytes();
         Ok(ProductSource {
-            scratch_bytes_per_chunk: stage.as_ref().map_or(0, |_| geometry.staged_bytes()),
-            stage: stage.transpose()?,
-            main: self.kernel("product/product.wgsl.tera", head, context)?,
+            main: passes.len() - 1,
+            passes,
             pace: candidate.pace,
-            columns: geometry.columns,
-            stage_blocks_per_chunk: quarters.div_ceil(STAGE_THREADS),
-            main_blocks_per_chunk: product.slots()
-                * blocks.map(|n| n.div_ceil(geometry.rows)).sum::<usize>(),
+            order: candidate.order(),
+            scratch: Extent::chunked(scratch, geometry.columns),
         })
     }
 }

@@ -111,6 +111,13 @@ unsafe impl Send for Stream {}
 unsafe impl Sync for Stream {}
 
 impl Stream {
+    pub fn shared_bytes_per_sm(&self) -> Result<usize> {
+        let attribute = Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR;
+        // SAFETY: the driver gave out this device.
+        let value = unsafe { result::device::get_attribute(self.device, attribute) };
+        Ok(value.map_err(failed_to("describe the GPU"))? as usize)
+    }
+
     pub fn new(probe: &Probe, lent: Option<&Arc<CudaStream>>) -> Result<Arc<Self>> {
         let context = match lent {
             Some(stream) => Ok(stream.context().cu_ctx()),

@@ -15,6 +15,9 @@ use crate::jit::Cubin;
 /// The part of a multiprocessor's fast memory that is shared memory, unless a kernel needs more.
 const SHARED_PERCENT: i32 = 43;
 
+/// The driver keeps this much for each block.
+const RESERVED_SHARED_BYTES: usize = 1024;
+
 /// What a [`Function`]'s handle holds.
 struct Kernel {
     stream: Arc<Stream>,
@@ -64,8 +67,11 @@ pub fn load(stream: &Arc<Stream>, source: &Source, cubin: &Cubin) -> Result<Func
     // A multiprocessor must drain to move the line between L1 and shared memory, so kernels overlap
     // only if they agree on it. Less L1 than this leaves too few loads in flight.
     let share = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+    let needed = source.resident * (source.shared_bytes + RESERVED_SHARED_BYTES);
+    let percent = (100 * needed / stream.shared_bytes_per_sm()?) as i32;
+    let percent = percent.clamp(SHARED_PERCENT, 100);
     // SAFETY: as above.
-    unsafe { result::function::set_function_attribute(kernel.function, share, SHARED_PERCENT) }
+    unsafe { result::function::set_function_attribute(kernel.function, share, percent) }
         .map_err(failed_to(&action))?;
     Ok(Function {
         handle: Arc::new(kernel),

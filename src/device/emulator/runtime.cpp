@@ -1,7 +1,8 @@
 // Runs a grid on the calling thread: block after block, each block's threads as fibers.
 //
 // The lanes of a warp take turns, each running until it waits or exits. If all then wait at an
-// exchange, the warp runs again; otherwise the next warp does. After the last, the barrier opens.
+// exchange, the warp runs again; otherwise the next warp does. After the last, those that wait for a
+// signal look at it again, and if there are none the barrier opens.
 
 #ifdef __APPLE__
 #define _XOPEN_SOURCE 600
@@ -38,7 +39,7 @@ constexpr int LANES = 32, MAX_THREADS = 1024;
 // Not a power of two, or the tops of all stacks would compete for the same cache sets.
 constexpr size_t STACK_BYTES = (128 << 10) + 320;
 
-enum class State { ready, at_exchange, at_barrier, exited };
+enum class State { ready, at_exchange, at_signal, at_barrier, exited };
 
 struct Copy {
   uint4* to;
@@ -57,7 +58,8 @@ struct Thread {
 // What the lanes of the running warp offer each other.
 struct Offers {
   u64 words[LANES];
-  float a[16][16], b[8][16];
+  float a[16][64], b[128][64];
+  u16 rows[LANES][8];
 };
 
 // One for each host thread that launches, kept between launches for the sake of its stacks.
@@ -68,6 +70,8 @@ struct Worker {
   // Early lanes make their next offers while late ones still read the last, so two sets alternate.
   Offers offers[2];
   int round = 0;
+  // Turns of all warps since one last gave a signal or got past it.
+  int idle_turns;
   Thread threads[MAX_THREADS];
   Context host;
   sigjmp_buf escape;
@@ -146,7 +150,7 @@ bool meet(int first, int end) {
       fail("a deadlock: it waits at line %d, and thread %d at line %d", line, i, threads[i].line);
     }
   }
-  if (state == State::at_barrier) return false;
+  if (state != State::at_exchange) return false;
   if (present < LANES) {
     worker->running = leader;
     fail("the exchange at line %d lacks %d exited lanes", line, LANES - present);
@@ -168,11 +172,17 @@ int choose_next() {
     if (next == count) break;
     if (threads[next].state == State::ready) return next;
   }
-  int lowest = -1;
-  for (int i = count - 1; i >= 0; --i) {
-    if (threads[i].state == State::exited) continue;
-    threads[i].state = State::ready;
-    lowest = i;
+  auto wake = [&](State state) {
+    int lowest = -1;
+    for (int i = count - 1; i >= 0; --i)
+      if (threads[i].state == state) threads[i].state = State::ready, lowest = i;
+    return lowest;
+  };
+  int lowest = wake(State::at_signal);
+  if (lowest < 0) return wake(State::at_barrier);
+  if (++worker->idle_turns > 2) {
+    worker->running = lowest;
+    fail("a deadlock: nobody gives the signal that it awaits at line %d", threads[lowest].line);
   }
   return lowest;
 }
@@ -203,7 +213,7 @@ void run_block() {
     thread.copies.clear();
     prepare(thread.context, worker->stacks + i * STACK_BYTES, STACK_BYTES, run_thread);
   }
-  worker->running = 0;
+  worker->running = worker->idle_turns = 0;
   switch_to(worker->host, worker->threads[0].context);
 }
 
@@ -283,23 +293,23 @@ void emulated::await_copies(int pending) {
   copies.erase(copies.begin(), copy);
 }
 
-// PTX leaves the order and rounding of the sum open. Here it is rounded once.
-void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, int line) {
-  Offers& offers = worker->offers[worker->round];
-  const int g = own_lane() / 4, k = own_lane() % 4 * 2;
-  auto offer = [](float* to, u32 pair) { to[0] = from_f16(pair), to[1] = from_f16(pair >> 16); };
-  offer(&offers.a[g][k], a0);
-  offer(&offers.a[g + 8][k], a1);
-  offer(&offers.a[g][k + 8], a2);
-  offer(&offers.a[g + 8][k + 8], a3);
-  offer(&offers.b[g][k], b0);
-  offer(&offers.b[g][k + 8], b1);
-  suspend(State::at_exchange, line);
-
-  for (int i = 0; i < 4; ++i) {
-    const float *row = offers.a[g + i / 2 * 8], *column = offers.b[k + i % 2];
-    double sum = c[i];
-    for (int j = 0; j < 16; ++j) sum += row[j] * column[j];
-    c[i] = sum;
-  }
+void give_signal(Signal& signal) {
+  worker->idle_turns = 0;
+  if (--signal.missing == 0) signal.missing = signal.count, ++signal.round;
 }
+
+void await_signal(Signal& signal, u32 round, int line) {
+  // The first lane decides for all, since an early lane might change what a late one sees.
+  while (shuffle(signal.round % 2 == round % 2, 0, line)) suspend(State::at_signal, line);
+  worker->idle_turns = 0;
+}
+
+void copy_bulk(void* to, const void* from, u32 bytes, Signal& signal) {
+  check_access(to, 16, Space::shared);
+  check_access(static_cast<u8*>(to) + bytes - 16, 16, Space::shared);
+  check_access(from, 16, Space::global);
+  memcpy(to, from, bytes);
+  give_signal(signal);
+}
+
+#include "tensor_cores.h"

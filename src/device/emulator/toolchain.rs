@@ -13,9 +13,10 @@ use crate::codegen::Source;
 use crate::error::{Error, Result};
 use crate::jit::{digest, write_atomically};
 
-const FILES: [(&str, &str); 4] = [
+const FILES: [(&str, &str); 5] = [
     ("twin.h", include_str!("twin.h")),
     ("fiber.h", include_str!("fiber.h")),
+    ("tensor_cores.h", include_str!("tensor_cores.h")),
     ("arithmetic.h", include_str!("arithmetic.h")),
     ("runtime.cpp", include_str!("runtime.cpp")),
 ];

@@ -50,6 +50,8 @@ EXPORTED u64 shuffle(u64 value, int lane, int line);
 EXPORTED u64 shuffle_xor(u64 value, int mask, int line);
 EXPORTED void load(void* to, const void* from, int bytes);
 EXPORTED void await_copies(int pending);
+EXPORTED void load_matrices(u32 (&to)[4], const void* row, bool transposed, int line);
+EXPORTED void wgmma(float (*c)[4], const u32 (&a)[4], const u8* b, int octets, int line);
 
 template <class T> inline T exchange(u64 (*how)(u64, int, int), T value, int choice, int line) {
   static_assert(sizeof(T) <= 8, "a shuffle moves at most eight bytes");
@@ -66,6 +68,7 @@ template <class T> inline T exchange(u64 (*how)(u64, int, int), T value, int cho
 STATELESS int thread_index();
 STATELESS u32 block_index();
 EXPORTED void sync_block(int line = __builtin_LINE());
+inline void sync_warp(int line = __builtin_LINE()) { emulated::shuffle(0, 0, line); }
 
 template <class T> inline T& shared_memory() {
   return *static_cast<T*>(emulated::shared_memory(sizeof(T)));
@@ -76,6 +79,7 @@ inline void await_inputs() {}
 
 EXPORTED u32 arrive(u32* counter);
 EXPORTED void add_atomically(u64* to, u64 amount);
+inline u32 count_in(u32* counter) { return (*counter)++; }
 
 // Exchanges within a warp.
 
@@ -89,7 +93,7 @@ EXPORTED u32 warp_max(u32 value, int line = __builtin_LINE());
 
 // Memory.
 
-template <int BYTES> inline void load_streaming(u32* to, const void* from) {
+template <int BYTES, bool REUSED = false> inline void load_streaming(u32* to, const void* from) {
   static_assert(BYTES == 1 || BYTES == 2 || BYTES == 4 || BYTES == 8 || BYTES == 16);
   *to = 0;
   emulated::load(to, from, BYTES);
@@ -117,6 +121,10 @@ EXPORTED void copy_async(uint4* to, const void* from);
 EXPORTED void commit_copies();
 template <int N> inline void await_copies() { emulated::await_copies(N); }
 
+template <bool TRANSPOSED> inline void load_matrices(u32 (&to)[4], const void* row, int line = __builtin_LINE()) {
+  emulated::load_matrices(to, row, TRANSPOSED, line);
+}
+
 // Bits and bytes.
 
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
@@ -127,6 +135,7 @@ STATELESS int dp4a(u32 unsigned_bytes, u32 signed_bytes, int sum);
 
 // Approximate functions, which are exact here.
 
+inline float fast_exp2(float x) { return __builtin_exp2f(x); }
 inline float fast_exp(float x) { return __builtin_expf(x); }
 inline float fast_divide(float x, float y) { return fabsf(y) > 0x1p126f ? x * (0 / y) : x / y; }
 inline float fast_rsqrt(float x) { return 1 / sqrtf(x); }
@@ -140,6 +149,25 @@ STATELESS u32 to_f16x2(float low, float high);
 STATELESS u32 sub_f16x2(u32 a, u32 b);
 STATELESS u32 fma_f16x2(u32 a, u32 b, u32 c);
 EXPORTED void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, int line = __builtin_LINE());
+
+EXPORTED void mma_fp4(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales, int line = __builtin_LINE());
+
+// Signals, bulk copies and wgmma. Copies and products end at once.
+
+struct alignas(8) Signal { u16 count, missing; u32 round; };
+
+inline void set_up_signal(Signal& signal, u32 count) { signal = {u16(count), u16(count), 0}; }
+EXPORTED void give_signal(Signal& signal);
+EXPORTED void await_signal(Signal& signal, u32 round, int line = __builtin_LINE());
+EXPORTED void copy_bulk(void* to, const void* from, u32 bytes, Signal& signal);
+
+inline void begin_wgmma() {}
+inline void end_wgmma() {}
+template <class T> inline void settle(T (&)[4]) {}
+template <int N> inline void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset, int line = __builtin_LINE()) {
+  static_assert(N >= 8 && N <= 128 && (N & (N - 1)) == 0);
+  emulated::wgmma(c, a, static_cast<const u8*>(b) + offset, N / 8, line);
+}
 
 // The way in. `EXPORT_KERNEL(name)` follows each body.
 namespace emulated {

@@ -36,6 +36,7 @@ fn run(threads: u32, statements: &str, words: &[u32]) -> Result<Vec<u32>> {
         ),
         threads,
         shared_bytes: SHARED_BYTES,
+        resident: 1,
     };
     let device = emulator();
     let data = device.allocate(size_of_val(words))?;

@@ -1,0 +1,74 @@
+// The primitives of twin.h in which a warp's lanes share matrices. PTX leaves the order and rounding
+// of a product's sum open; here it is rounded once.
+
+namespace {
+
+// Puts a pair of f16 where `mma` has this lane's word `index` of a.
+void offer_pair(float (*matrix)[64], int index, u32 pair) {
+  float* to = &matrix[own_lane() / 4 + index % 2 * 8][own_lane() % 4 * 2 + index / 2 * 8];
+  to[0] = from_f16(pair), to[1] = from_f16(pair >> 16);
+}
+
+// Adds this lane's four results, given its two columns of b.
+template <int K> void accumulate(float (&c)[4], const Offers& offers, const float (*columns)[64]) {
+  for (int i = 0; i < 4; ++i) {
+    const float *row = offers.a[own_lane() / 4 + i / 2 * 8], *column = columns[i % 2];
+    double sum = c[i];
+    for (int j = 0; j < K; ++j) sum += row[j] * column[j];
+    c[i] = sum;
+  }
+}
+
+float from_ue4m3(u32 bits) { return (bits & 0xff) >= 0x7f ? __builtin_nanf("") : as_float((bits & 0x7f) << 20) * 0x1p120f; }
+
+}  // namespace
+
+void emulated::load_matrices(u32 (&to)[4], const void* row, bool transposed, int line) {
+  check_access(row, 16, Space::shared);
+  // Each lane reads its row now, before an early lane can go on to overwrite it.
+  Offers& offers = worker->offers[worker->round];
+  memcpy(offers.rows[own_lane()], row, 16);
+  suspend(State::at_exchange, line);
+  const int g = own_lane() / 4, k = own_lane() % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    auto value = [&](int k) -> u32 { return transposed ? offers.rows[8 * i + k][g] : offers.rows[8 * i + g][k]; };
+    to[i] = value(k) | value(k + 1) << 16;
+  }
+}
+
+void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, int line) {
+  Offers& offers = worker->offers[worker->round];
+  offer_pair(offers.a, 0, a0), offer_pair(offers.a, 1, a1), offer_pair(offers.a, 2, a2), offer_pair(offers.a, 3, a3);
+  offer_pair(offers.b, 0, b0), offer_pair(offers.b, 2, b1);
+  suspend(State::at_exchange, line);
+  accumulate<16>(c, offers, offers.b + own_lane() % 4 * 2);
+}
+
+void emulated::wgmma(float (*c)[4], const u32 (&a)[4], const u8* b, int octets, int line) {
+  u8* shared = worker->grid->shared;
+  check_access(b, 16, Space::shared);
+  check_access(b + 2048 * (octets - 1) + 7 * 128, 16, Space::shared);
+  Offers& offers = worker->offers[worker->round];
+  for (int i = 0; i < 4; ++i) offer_pair(offers.a, i, a[i]);
+  for (int column = own_lane(); column < 8 * octets; column += LANES)
+    for (int k = 0; k < 16; ++k) {
+      u64 at = b - shared + column / 8 * 2048 + column % 8 * 128 + 2 * k;
+      offers.b[column][k] = from_f16(*reinterpret_cast<u16*>(shared + (at ^ (at >> 3 & 0x70))));
+    }
+  suspend(State::at_exchange, line);
+  for (int octet = 0; octet < octets; ++octet) accumulate<16>(c[octet], offers, offers.b + 8 * octet + own_lane() % 4 * 2);
+}
+
+void mma_fp4(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales, int line) {
+  const int g = own_lane() / 4, t = own_lane() % 4;
+  const u32 scales[] = {shuffle(a_scales, 4 * g, line), shuffle(a_scales, 4 * g + 1, line), shuffle(b_scales, 4 * g, line)};
+  Offers& offers = worker->offers[worker->round];
+  auto offer = [&](float* row, int k, u32 codes, u32 scales) {
+    const float sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6}, scale = from_ue4m3(scales >> k / 16 * 8);
+    for (int i = 0; i < 8; ++i, codes >>= 4) row[k + i] = (codes & 8 ? -scale : scale) * sizes[codes & 7];
+  };
+  for (int i = 0; i < 4; ++i) offer(offers.a[g + i % 2 * 8], 8 * t + i / 2 * 32, a[i], scales[i % 2]);
+  offer(offers.b[g], 8 * t, b0, scales[2]), offer(offers.b[g], 8 * t + 32, b1, scales[2]);
+  suspend(State::at_exchange, line);
+  accumulate<64>(c, offers, offers.b + 2 * t);
+}
