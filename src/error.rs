@@ -34,6 +34,9 @@ pub enum Error {
     Device(String),
     #[error("{0}")]
     Tune(String),
+    /// No candidate for a product gave the right result, which points at the compiler.
+    #[error("{0}")]
+    Miscompiled(String),
     #[error("{0}")]
     Server(String),
 }

@@ -52,6 +52,7 @@ mod server;
 mod spec;
 #[cfg(feature = "engine")]
 mod text;
+mod text_file;
 mod tune;
 
 #[cfg(all(test, feature = "engine"))]

@@ -1,8 +1,8 @@
 //! Back ends execute a plan on batches of rows. They know no architecture by name.
 
 pub mod cpu;
-pub mod cuda;
 mod fuse;
+pub mod gpu;
 
 pub use crate::codegen::{KvType, MOST_DRAFTS, PAGE};
 use crate::error::{Error, Result};

@@ -1,7 +1,6 @@
 //! Reads a Hugging Face folder: `config.json` and safetensors, in one file or in shards.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::ops::Range;
 use std::path::{Component, Path};
 use std::sync::Arc;
@@ -14,9 +13,10 @@ use super::{
     Checkpoint, Metadata, Tensor, Unreadable, bad_file, check_not_placeholder, cut_short, map_file,
     quantized,
 };
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::report::Report;
 use crate::spec::Specs;
+use crate::text_file::read_text;
 
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const WEIGHTS: &str = "model.safetensors";
@@ -119,8 +119,8 @@ impl Stored {
 }
 
 pub(super) fn read_json(path: &Path) -> Result<serde_json::Value> {
-    let bytes = fs::read(path).map_err(Error::io("read", path))?;
-    serde_json::from_slice(&bytes).map_err(|error| bad_file(path, format!("bad JSON: {error}")))
+    serde_json::from_str(&read_text(path)?)
+        .map_err(|error| bad_file(path, format!("bad JSON: {error}")))
 }
 
 /// The files that an index names. They all lie beside it, so a download cannot be led elsewhere.

@@ -14,7 +14,7 @@ use super::gpu::Gpu;
 use super::load::DeviceArgs;
 use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
-use crate::backend::cuda::products_of;
+use crate::backend::gpu::products_of;
 use crate::backend::{Capacity, Draft, ExpertReads};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -83,15 +83,15 @@ impl HostTraffic {
 }
 
 pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
-    let mut loader = args.device.resolve(session)?;
+    let mut loader = args.device.resolve_for_measuring(session)?;
     loader.traced = args.profile || args.trace.is_some();
     let Some(model) = &args.model else {
         let products = args.shapes.products(session, "targets")?;
-        let options = loader.gpu_options()?;
+        let options = loader.gpu_options("--ops")?;
         return bench_ops(
             session,
             loader.required_gpu()?,
-            &products,
+            &options.rounded(&products),
             options,
             args.json,
         );

@@ -130,7 +130,7 @@ fn open_device(session: &Session, flag: GpuFlag) -> Result<Rc<dyn Device>> {
     (session.report).note(&format!(
         "no GPU found, so checking in the emulator: {cause}"
     ));
-    // Hopper has every feature that a variant can ask for.
+    // Hopper has every feature but for 4-bit activations.
     open_emulator(session.specs.arch_for((9, 0))?, &cache_folder()?)
 }
 

@@ -19,8 +19,26 @@ const BAR_DELAY: Duration = Duration::from_millis(200);
 /// The time between progress lines in a log.
 const LINE_INTERVAL: Duration = Duration::from_secs(3);
 
+/// Much of what kgen prints comes from a model's files, and must not drive the terminal.
+fn harmless(text: &str) -> String {
+    let is_command = |it: char| it.is_control() && !matches!(it, '\n' | '\t');
+    text.replace('\r', "").replace(is_command, "\u{fffd}")
+}
+
 /// Writes to stdout at once.
 pub fn print(text: impl Display) -> Result<()> {
+    print_exactly(&harmless(&text.to_string()))
+}
+
+/// A program that reads a model's answer gets every character of it.
+pub fn print_answer(text: &str) -> Result<()> {
+    match io::stdout().is_terminal() {
+        true => print(text),
+        false => print_exactly(text),
+    }
+}
+
+fn print_exactly(text: &str) -> Result<()> {
     let mut stdout = io::stdout().lock();
     write!(stdout, "{text}")
         .and_then(|()| stdout.flush())
@@ -38,7 +56,7 @@ pub fn is_closed_stdout(error: &Error) -> bool {
 
 /// Writes to stderr. A failure is dropped: there is nowhere left to report it.
 pub fn print_to_stderr(text: &str) {
-    io::stderr().write_all(text.as_bytes()).ok();
+    io::stderr().write_all(harmless(text).as_bytes()).ok();
 }
 
 /// Reports on stderr: with a bar on a terminal, and otherwise with a line now and then.
@@ -110,6 +128,6 @@ fn new_bar(name: &str) -> ProgressBar {
         .expect("the template is well formed");
     ProgressBar::no_length()
         .with_style(style.progress_chars("=> "))
-        .with_message(name.to_owned())
+        .with_message(harmless(name))
         .with_finish(ProgressFinish::AndClear)
 }

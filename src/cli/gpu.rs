@@ -57,6 +57,7 @@ impl EffortArgs {
             effort: self.tune,
             retune: false,
             pinned: None,
+            fp4: false,
             forced: self.variant.iter().map(force).collect::<Result<_>>()?,
         })
     }

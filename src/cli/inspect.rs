@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::load::{KvFlag, positive};
 use super::{MODEL_HELP, Session, console};
-use crate::backend::{Capacity, cuda};
+use crate::backend::{Capacity, gpu};
 use crate::checkpoint::{Checkpoint, Metadata};
 use crate::error::Result;
 use crate::model::{Plan, Survey};
@@ -109,7 +109,7 @@ fn memory(plan: &Plan, args: &InspectArgs) -> Result<Memory> {
         kv: args.kv.into(),
         ..Capacity::default()
     };
-    let footprint = cuda::footprint(plan, capacity)?;
+    let footprint = gpu::footprint(plan, capacity)?;
     Ok(Memory {
         context,
         weight_bytes: footprint.weights,

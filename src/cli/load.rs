@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use super::Session;
 use super::gpu::{Gpu, TuningArgs};
 use crate::backend::cpu::{self, Activations, CpuBackend};
-use crate::backend::cuda::CudaBackend;
+use crate::backend::gpu::GpuBackend;
 use crate::backend::{Backend, Capacity, KvType};
 use crate::device::{Card, find_adapter};
 use crate::engine::Engine;
@@ -22,7 +22,8 @@ pub struct DeviceArgs {
     /// Where the model runs; auto takes CUDA, else a GPU through wgpu, else the CPU
     #[arg(long, value_enum, default_value_t = DeviceFlag::Auto)]
     device: DeviceFlag,
-    /// What quantized weights are multiplied by; f32 is the exact reference, on the CPU
+    /// What quantized weights are multiplied by; f32 is the exact reference, on the CPU, and fp4 is
+    /// only for bench and perplexity
     #[arg(long, value_enum, default_value_t = ActivationsFlag::Int8)]
     activations: ActivationsFlag,
     /// Positions in the context [default: for run the model's own, lowered to fit free memory;
@@ -50,10 +51,11 @@ enum DeviceFlag {
     Cpu,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum ActivationsFlag {
     Int8,
     F32,
+    Fp4,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -124,7 +126,33 @@ pub struct Loader<'a> {
 
 impl DeviceArgs {
     pub fn resolve<'a>(&'a self, session: &'a Session) -> Result<Loader<'a>> {
+        if self.activations == ActivationsFlag::Fp4 {
+            return Err(Error::Usage(
+                "--activations fp4 costs accuracy, so only tune, bench and perplexity take it; drop it"
+                    .into(),
+            ));
+        }
+        self.resolve_for_measuring(session)
+    }
+
+    pub fn resolve_for_measuring<'a>(&'a self, session: &'a Session) -> Result<Loader<'a>> {
+        let card_has_fp4 = || {
+            let arch = Card::probe().and_then(|it| session.specs.arch_for(it.capability));
+            arch.is_ok_and(|it| it.has("fp4_mma"))
+        };
         let device = match (self.device, self.activations) {
+            (DeviceFlag::Auto | DeviceFlag::Cuda, ActivationsFlag::Fp4) if card_has_fp4() => {
+                Device::Cuda
+            }
+            (DeviceFlag::Auto | DeviceFlag::Cpu, ActivationsFlag::Fp4) => {
+                Device::Cpu(Activations::Fp4)
+            }
+            (_, ActivationsFlag::Fp4) => {
+                return Err(Error::Usage(
+                    "--activations fp4 needs a card such as sm_120a; drop it, or use --device cpu"
+                        .into(),
+                ));
+            }
             (DeviceFlag::Cuda | DeviceFlag::Wgpu, ActivationsFlag::F32) => {
                 return Err(Error::Usage(
                     "--activations f32 runs on the CPU only; drop it, or use --device cpu".into(),
@@ -144,7 +172,10 @@ impl DeviceArgs {
         Ok(Loader {
             session,
             device,
-            options: self.tuning.resolve(&session.specs)?,
+            options: TuneOptions {
+                fp4: self.activations == ActivationsFlag::Fp4,
+                ..self.tuning.resolve(&session.specs)?
+            },
             threads: self.threads.map(usize::from),
             gpu_memory: self.gpu_memory,
             gpu: OnceCell::new(),
@@ -182,11 +213,11 @@ impl<'a> Loader<'a> {
     }
 
     /// The tuning options, for work that only a GPU can do.
-    pub fn gpu_options(&self) -> Result<&TuneOptions> {
+    pub fn gpu_options(&self, work: &str) -> Result<&TuneOptions> {
         match self.device {
-            Device::Cpu(_) => Err(Error::Usage(
-                "--ops times GPU kernels; drop --device cpu and --activations f32".into(),
-            )),
+            Device::Cpu(_) => Err(Error::Usage(format!(
+                "{work} is for GPU kernels; drop --device cpu and --activations"
+            ))),
             Device::Auto | Device::Cuda | Device::Wgpu => Ok(&self.options),
         }
     }
@@ -236,7 +267,7 @@ impl<'a> Loader<'a> {
     fn open_backend(&self, plan: Plan, capacity: Capacity) -> Result<Box<dyn Backend>> {
         if let Some(gpu) = self.gpu()? {
             let tuner = &mut gpu.tuner(&self.options);
-            return Ok(Box::new(CudaBackend::new(
+            return Ok(Box::new(GpuBackend::new(
                 gpu.card.clone(),
                 tuner,
                 &plan,

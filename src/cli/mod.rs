@@ -4,8 +4,10 @@ mod bench;
 mod bench_ops;
 mod bench_profile;
 mod bench_test;
+mod cache;
 mod check;
 mod console;
+mod doctor;
 mod export;
 mod generate;
 mod gpu;
@@ -13,6 +15,7 @@ mod inspect;
 mod load;
 mod logits;
 mod perplexity;
+mod pinned;
 mod quantize;
 mod run;
 mod serve;
@@ -25,7 +28,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
@@ -36,7 +39,7 @@ use console::Console;
 const MODEL_HELP: &str =
     "A GGUF file, a safetensors folder, hf:owner/repo, or hf:owner/repo:Q4_K_M";
 
-/// Runs quantized language models on CUDA kernels that it generates and tunes.
+/// Runs quantized language models on GPU kernels that it generates and tunes.
 #[derive(Parser)]
 #[command(name = "kgen", version)]
 struct CommandLine {
@@ -63,9 +66,9 @@ enum Command {
     Serve(serve::ServeArgs),
     /// Time every candidate kernel for each shape, and store the winners
     Tune(tune::TuneArgs),
-    /// Print the CUDA source of a kernel
+    /// Print the CUDA or WGSL source of a kernel
     Gen(generate::GenArgs),
-    /// Write tuned kernels as CUDA files, with C headers and launchers
+    /// Write tuned kernels as CUDA files with C headers, or as WGSL
     Export(export::ExportArgs),
     /// Write the logits after each of some tokens
     Logits(logits::LogitsArgs),
@@ -81,6 +84,12 @@ enum Command {
     Quantize(quantize::QuantizeArgs),
     /// Measure how well a model predicts a text, and how far it is from another model
     Perplexity(perplexity::PerplexityArgs),
+    /// Check the driver, the compiler, the GPUs and the cache, or a model on the GPU
+    Doctor(doctor::DoctorArgs),
+    /// List or clear what kgen keeps between runs
+    Cache(cache::CacheArgs),
+    /// Print a shell's completions for kgen
+    Completions { shell: clap_complete::Shell },
 }
 
 /// What every command works with.
@@ -99,14 +108,24 @@ impl Session {
 
 /// Runs the command given in the process's arguments.
 pub fn run_command_line() -> ExitCode {
-    let Err(error) = execute(CommandLine::parse()) else {
+    let command_line = CommandLine::parse();
+    let offline = command_line.offline;
+    let Err(error) = execute(command_line) else {
         return ExitCode::SUCCESS;
     };
     // A reader such as `head` has seen all that it wants.
     if console::is_closed_stdout(&error) {
         return ExitCode::SUCCESS;
     }
-    Console::new().note(&format!("error: {error}"));
+    let console = Console::new();
+    console.note(&format!("error: {error}"));
+    if let Error::Miscompiled(_) = error {
+        match pinned::try_again(offline, &console) {
+            Ok(Some(status)) => return status,
+            Ok(None) => {}
+            Err(error) => console.note(&format!("the pinned NVRTC was not tried: {error}")),
+        }
+    }
     match error {
         Error::Usage(_) => ExitCode::from(2),
         _ => ExitCode::FAILURE,
@@ -133,5 +152,12 @@ fn execute(command_line: CommandLine) -> Result<()> {
         Command::Check(args) => check::check(&session, &args, command_line.specs.as_deref()),
         Command::Quantize(args) => quantize::quantize(&session, &args),
         Command::Perplexity(args) => perplexity::perplexity(&session, &args),
+        Command::Doctor(args) => doctor::doctor(&session, &args),
+        Command::Cache(args) => cache::cache(&args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut CommandLine::command(), "kgen", &mut script);
+            console::print(String::from_utf8_lossy(&script))
+        }
     }
 }

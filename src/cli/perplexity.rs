@@ -2,7 +2,6 @@
 //!
 //! Windows and scored tokens are those of llama.cpp's `llama-perplexity`, so the numbers compare.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -18,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::model::{self, Plan};
 use crate::report::{Report, Silent};
 use crate::text::{TextSettings, Tokenizer};
+use crate::text_file::read_text;
 
 const DEFAULT_WINDOW: usize = 512;
 /// The shortest window whose second half has a token to predict.
@@ -44,8 +44,8 @@ pub struct PerplexityArgs {
 }
 
 pub fn perplexity(session: &Session, args: &PerplexityArgs) -> Result<()> {
-    let loader = args.device.resolve(session)?;
-    let text = fs::read_to_string(&args.file).map_err(Error::io("read", &args.file))?;
+    let loader = args.device.resolve_for_measuring(session)?;
+    let text = read_text(&args.file)?;
     let model = Model::open(session, &args.model)?;
     let base = (args.against.as_ref().map(|base| Model::open(session, base))).transpose()?;
     if let Some(base) = &base {

@@ -1,6 +1,5 @@
 //! `kgen run`: one answer, or a chat.
 
-use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
@@ -8,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use clap::{Args, ValueEnum};
 
-use super::console::{print, print_line, print_to_stderr};
+use super::console::{print_answer, print_to_stderr};
 use super::load::{DeviceArgs, positive};
 use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Draft, Sampling};
@@ -17,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::model;
 use crate::report::Report;
 use crate::text::{ChatTemplate, Message, Role, SamplingChoices, TextSettings, TextStream};
+use crate::text_file::{plain, read_text};
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -160,7 +160,7 @@ struct Chat {
 impl Chat {
     fn new(session: &Session, args: &RunArgs, text: &TextSettings) -> Result<Self> {
         let source = match &args.chat_template {
-            Some(path) => fs::read_to_string(path).map_err(Error::io("read", path))?,
+            Some(path) => read_text(path)?,
             None => text.chat_template.clone().ok_or_else(|| {
                 Error::Model(format!(
                     "{} has no chat template; use --raw to continue a prompt as it is, \
@@ -206,7 +206,8 @@ fn read_turn() -> Result<Option<String>> {
             print_to_stderr("> ");
         }
         let line = io::stdin().lines().next().transpose();
-        match line.map_err(Error::io("read", Path::new("standard input")))? {
+        let line = line.map_err(Error::io("read", Path::new("standard input")))?;
+        match line.as_deref().map(plain) {
             Some(line) if line.trim().is_empty() => {}
             line => return Ok(line),
         }
@@ -238,12 +239,12 @@ impl Speaker<'_> {
         let emit = |token| {
             let piece = stream.push(token);
             answer += &piece;
-            print(piece)
+            print_answer(&piece)
         };
         let generation =
             self.engine
                 .generate(&mut self.conversation, &request, self.report, emit)?;
-        print_line(stream.finish())?;
+        print_answer(&(stream.finish() + "\n"))?;
         self.report_statistics(request.prompt.len(), &generation);
         if self.digest {
             let digest = self.engine.digest(&self.conversation.sequence)?;

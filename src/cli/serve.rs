@@ -1,21 +1,22 @@
 //! `kgen serve`: a model behind OpenAI's and Anthropic's APIs.
 
+use std::env;
 use std::path::PathBuf;
-use std::{env, fs};
 
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
 use super::load::{DeviceArgs, Loader};
 use super::{MODEL_HELP, Session};
-use crate::backend::{Capacity, Draft, cuda};
+use crate::backend::{Capacity, Draft, gpu};
 use crate::checkpoint::Checkpoint;
 use crate::engine::Scheduler;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::{self, Plan};
 use crate::report::{Report, Silent};
 use crate::server::{Access, Model, Server};
 use crate::text::{ChatFormat, SamplingChoices, TextSettings};
+use crate::text_file::read_text;
 
 /// A chat wants two captures to go on or be edited, and one server sees a few chats.
 const CAPTURES_PER_SEQUENCE: usize = 2;
@@ -66,7 +67,7 @@ pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
 
     let checkpoint = model::open_partly(&args.model, &session.specs, session.offline, report)?;
     let text = TextSettings::load(checkpoint.metadata());
-    let mut survey = model::Survey::of(&checkpoint);
+    let mut survey = model::Survey::new(&checkpoint, args.draft == Draft::Mtp);
     (survey.problems).extend(text.as_ref().err().map(ToString::to_string));
     let (plan, mut text) = (survey.into_plan(report)?, text?);
     // A default out of range would otherwise fail each request that leaves it open.
@@ -93,7 +94,7 @@ fn chat_format(
     report: &dyn Report,
 ) -> Result<Option<ChatFormat>> {
     let source = match &args.chat_template {
-        Some(path) => Some(fs::read_to_string(path).map_err(Error::io("read", path))?),
+        Some(path) => Some(read_text(path)?),
         None => text.chat_template.clone(),
     };
     let format = source.map(|it| ChatFormat::new(&it, text)).transpose()?;
@@ -127,8 +128,8 @@ fn capacity(args: &ServeArgs, loader: &Loader, plan: &Plan) -> Capacity {
 
 fn describe_memory(checkpoint: &Checkpoint, capacity: Capacity, context: usize) -> Result<String> {
     let context = Some(context);
-    let plan = model::plan(checkpoint, &Silent)?;
-    let memory = cuda::footprint(
+    let plan = model::Survey::new(checkpoint, capacity.draft == Draft::Mtp).into_plan(&Silent)?;
+    let memory = gpu::footprint(
         &plan,
         Capacity {
             context,

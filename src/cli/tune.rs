@@ -9,7 +9,7 @@ use super::gpu::{EffortArgs, Gpu, GpuFlag};
 use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
 use crate::backend::Capacity;
-use crate::backend::cuda::{CudaBackend, products_of};
+use crate::backend::gpu::{GpuBackend, products_of};
 use crate::codegen::{Generator, Product};
 use crate::device::{Card, find_adapter};
 use crate::error::{Error, Result};
@@ -29,6 +29,9 @@ pub struct TuneArgs {
     /// Whose kernels are tuned
     #[arg(long, value_enum, default_value_t = GpuFlag::Cuda)]
     device: GpuFlag,
+    /// With fp4, NVFP4 weights meet 4-bit activations on sm_120a; that is only for measuring
+    #[arg(long, value_parser = ["int8", "fp4"], default_value = "int8")]
+    activations: String,
     /// Also write the results to FILE, for --tuning
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -40,7 +43,10 @@ pub struct TuneArgs {
 
 pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
     let specs = &session.specs;
-    let options = args.effort.resolve(specs)?;
+    let options = TuneOptions {
+        fp4: args.activations == "fp4",
+        ..args.effort.resolve(specs)?
+    };
     let arch = args
         .arch
         .as_deref()
@@ -92,7 +98,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
                 true => Gpu::on_adapter(session, &find_adapter(true)?, None)?,
                 false => Gpu::open(session)?,
             };
-            let products = products_on(gpu.generator.arch())?;
+            let products = options.rounded(&products_on(gpu.generator.arch())?);
             let mut tuner = gpu.tuner(&options);
             tuner.survey(&products, &mut print_survey)?;
             // Loading the model runs the last round.
@@ -101,7 +107,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
                     context: Some(plan.context.min(1024)),
                     ..Capacity::default()
                 };
-                CudaBackend::new(gpu.card.clone(), &mut tuner, plan, capacity)?;
+                GpuBackend::new(gpu.card.clone(), &mut tuner, plan, capacity)?;
                 print_line("in the model")?;
                 for (product, (candidate, _)) in products.iter().zip(tuner.choose(&products)?) {
                     print_line(format_args!("  {candidate:<76} {product}"))?;
@@ -167,7 +173,11 @@ fn compile_only(
     };
     let compiler = Compiler::open(&compiler_options, report)?;
     let mut failure = Ok(());
-    for product in products {
+    // Unless they are all that is wanted, the candidates for 4-bit activations come as extras.
+    let extras = products.iter().filter_map(Product::in_fp4);
+    let extras =
+        extras.filter(|_| arch.has("fp4_mma") && !options.fp4 && options.forced.is_empty());
+    for product in &Vec::from_iter(options.rounded(products).into_iter().chain(extras)) {
         let shortlist = field.shortlist(product, report)?;
         let sources: Vec<_> = shortlist
             .iter()

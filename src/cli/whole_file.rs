@@ -1,10 +1,12 @@
 //! Output files, written under a temporary name and renamed when complete.
 
 use std::fs::{self, File};
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{io, process, thread};
 
+use futures_util::FutureExt;
 use tempfile::TempPath;
+use tokio::runtime::Builder;
 
 /// A file that appears whole or not at all.
 pub struct WholeFile {
@@ -24,6 +26,7 @@ impl WholeFile {
         let folder = path.parent().unwrap_or(&path);
         let temporary = tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?;
         let (file, name) = temporary.into_parts();
+        remove_at_interrupt(name.to_path_buf())?;
         Ok(Self {
             file,
             rename: Some((name, path)),
@@ -37,4 +40,21 @@ impl WholeFile {
             None => Ok(()),
         }
     }
+}
+
+/// Ctrl-C runs no destructors.
+fn remove_at_interrupt(path: PathBuf) -> io::Result<()> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let mut interrupt = Box::pin(tokio::signal::ctrl_c());
+    // The first poll installs the handler.
+    if let Some(outcome) = runtime.block_on(async { (&mut interrupt).now_or_never() }) {
+        return outcome.and(Err(io::ErrorKind::Interrupted.into()));
+    }
+    let watch = move || {
+        if runtime.block_on(interrupt).is_ok() {
+            fs::remove_file(path).ok();
+            process::exit(130);
+        }
+    };
+    thread::Builder::new().spawn(watch).map(drop)
 }

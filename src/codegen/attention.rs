@@ -171,7 +171,7 @@ impl Generator {
         context.insert("prefill", &prefill);
         Ok(Pass {
             source: self.kernel("attention/append.cu.tera", head, context)?,
-blocks,
+            blocks,
         })
     }
 }

@@ -24,7 +24,7 @@ use crate::spec::{Arch, Specs};
 
 pub use attention::{AttentionShape, GateShape, KvType, PAGE};
 pub use delta_net::{DeltaNetShape, MOST_DRAFTS};
-pub use fp4::round_to_fp4;
+pub use fp4::{block_scale_field, round_to_fp4};
 pub use gemm::prefill_scratch;
 pub use handover::REMEMBERED_ROWS;
 pub use layout::{Layout, TILE_ROWS};

@@ -22,6 +22,13 @@ use crate::spec::Arch;
 pub use cuda::{Card, failed_to};
 #[cfg(all(test, unix))]
 pub use emulator::Emulator;
+pub use host::{free_host_bytes, resident_bytes};
+pub use limited::Limited;
+pub use timeline::{Span, Tracer};
+#[cfg(all(test, feature = "wgpu"))]
+pub use webgpu::preference;
+#[cfg(feature = "wgpu")]
+pub use webgpu::{Adapter, adapters, find_adapter};
 
 /// An emulated card of a few multiprocessors, whose compiled kernels are kept under `cache`.
 #[cfg(unix)]
@@ -34,13 +41,6 @@ pub fn open_emulator(_: Arch, _: &Path) -> Result<Rc<dyn Device>> {
     let message = "the emulator runs only on Linux, macOS and other Unix systems; use a GPU or WSL";
     Err(crate::error::Error::Device(message.into()))
 }
-pub use host::free_host_bytes;
-pub use limited::Limited;
-pub use timeline::{Span, Tracer};
-#[cfg(all(test, feature = "wgpu"))]
-pub use webgpu::preference;
-#[cfg(feature = "wgpu")]
-pub use webgpu::{Adapter, find_adapter};
 
 /// A place in device memory; 0 is null.
 pub type Address = u64;

@@ -14,10 +14,6 @@ use crate::library::StateDigest;
 pub struct Capture(Sequence);
 
 impl Capture {
-    pub fn tokens(&self) -> &[u32] {
-        &self.0.tokens
-    }
-
     /// Whether a prefill of `prompt` would go on from here. That takes a capture of whole
     /// prefilled pages, and a prompt that starts with them and is longer.
     pub fn serves(&self, prompt: &[u32]) -> bool {

@@ -22,7 +22,7 @@ pub use drafts::DraftStatistics;
 pub use generate::{Conversation, Finish, Generation, Request};
 pub use scheduler::{Event, Job, JobId, Scheduler, Statistics};
 pub use sequence::Sequence;
-pub use speculate::{Drawn, Turn};
+pub use speculate::Turn;
 
 pub struct Engine {
     backend: Box<dyn Backend>,

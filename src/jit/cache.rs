@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cubin, digest, write_atomically};
+use super::{Cubin, digest, mark_used, write_atomically};
 use crate::codegen::Source;
 use crate::error::Result;
 
@@ -46,6 +46,8 @@ impl Entry {
             registers: stored.registers,
             spilled_bytes: stored.spilled_bytes,
         };
+        mark_used(&self.path);
+        mark_used(&self.sidecar_path());
         (self.sidecar(&cubin) == stored).then_some(cubin)
     }
 

@@ -7,6 +7,7 @@
 use std::error::Error as _;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 use std::{env, fs, mem};
 
 use libloading::Library;
@@ -17,6 +18,23 @@ use crate::error::{Error, Result};
 use crate::report::Report;
 
 const PYTHON: &str = if cfg!(windows) { "python" } else { "python3" };
+
+/// Where the system's loader looks, and the name that cudarc asks it for first.
+pub const LOADER_VARIABLE: &str = if cfg!(windows) {
+    "PATH"
+} else {
+    "LD_LIBRARY_PATH"
+};
+const FIRST_NAME: &str = if cfg!(windows) {
+    "nvrtc.dll"
+} else {
+    "libnvrtc.so"
+};
+
+const PARTIAL_FOLDER: &str = "nvrtc.partial";
+
+/// The library that this process opened.
+static CHOSEN: OnceLock<PathBuf> = OnceLock::new();
 
 /// cudarc does not know the name that NVRTC 12 has on Windows.
 const OLDEST_MAJOR: u32 = if cfg!(windows) { 13 } else { 12 };
@@ -50,6 +68,7 @@ pub fn find_or_install(options: &CompilerOptions, report: &dyn Report) -> Result
     // A driver loads the cubins of its own major version and of older ones.
     let newest = options.driver_major.unwrap_or(u32::MAX);
     let chosen = choose(newest, options, report)?;
+    CHOSEN.get_or_init(|| chosen.clone());
     let got = match Nvrtc::bind() {
         Ok(Nvrtc {
             version: (major, minor),
@@ -64,16 +83,43 @@ pub fn find_or_install(options: &CompilerOptions, report: &dyn Report) -> Result
         Ok(nvrtc) => return Ok(nvrtc),
         Err(got) => got,
     };
-    let (first_name, variable) = if cfg!(windows) {
-        ("nvrtc.dll", "PATH")
-    } else {
-        ("libnvrtc.so", "LD_LIBRARY_PATH")
-    };
     Err(Error::Compile(format!(
         "kgen chose {}, but the system's loader gave {got}\n\
-         Link to the chosen library as {first_name}, in a folder at the front of {variable}.",
+         Link to the chosen library as {FIRST_NAME}, in a folder at the front of {LOADER_VARIABLE}.",
         chosen.display()
     )))
+}
+
+/// Gives the folder of the pinned NVRTC, in which the loader would find it before any other. `None` if
+/// this process uses it already.
+pub fn install_pinned(options: &CompilerOptions, report: &dyn Report) -> Result<Option<PathBuf>> {
+    let newest = options.driver_major.unwrap_or(u32::MAX);
+    let Some(release) = RELEASES.iter().find(|it| it.major <= newest) else {
+        return Ok(None);
+    };
+    let root = release.root_in(&options.cache);
+    if CHOSEN.get().is_some_and(|it| it.starts_with(&root)) {
+        return Ok(None);
+    }
+    let library = match release.load_from(&root) {
+        Ok(library) => library,
+        Err(_) if options.offline => {
+            let message = format!("--offline forbids downloading {}", release.requirement());
+            return Err(Error::Download(message));
+        }
+        Err(_) => release.install(&options.cache, report)?,
+    };
+    let link = library.with_file_name(FIRST_NAME);
+    if !link.exists() {
+        fs::hard_link(&library, &link).map_err(Error::io("create", &link))?;
+    }
+    Ok(library.parent().map(Path::to_owned))
+}
+
+/// Whether an installation makes a folder of this name in the cache.
+pub fn is_installed_as(folder: &str) -> bool {
+    let is_target = |it: &Release| it.target_in(Path::new("")) == Path::new(folder);
+    folder == PARTIAL_FOLDER || RELEASES.iter().any(is_target)
 }
 
 /// Opens the NVRTC that cudarc should take, and gives its path or name.
@@ -206,7 +252,7 @@ impl Release {
         let lock = fs::File::create(&lock_path).map_err(Error::io("create", &lock_path))?;
         let target = self.target_in(cache);
         report.note(&format!(
-            "NVRTC was not found; installing {} (90 MB) into {}",
+            "installing NVRTC, the CUDA compiler library: {} (90 MB) into {}",
             self.requirement(),
             target.display()
         ));
@@ -217,7 +263,7 @@ impl Release {
         }
 
         // Either folder can only be the remains of an interrupted or damaged installation.
-        let partial = cache.join("nvrtc.partial");
+        let partial = cache.join(PARTIAL_FOLDER);
         for folder in [&partial, &target] {
             if folder.exists() {
                 fs::remove_dir_all(folder).map_err(Error::io("remove", folder))?;

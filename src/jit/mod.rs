@@ -4,6 +4,7 @@ mod cache;
 mod files;
 mod locate;
 mod nvrtc;
+mod usage;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -21,7 +22,8 @@ use cache::Entry;
 use nvrtc::Nvrtc;
 
 pub use files::{cache_folder, digest, write_atomically};
-pub use locate::find_or_install;
+pub use locate::{LOADER_VARIABLE, find_or_install, install_pinned};
+pub use usage::{CachePart, cache_limit, mark_used, trim_cache};
 
 /// NVRTC recurses over unrolled code and expects the stack of a main thread, not rayon's 2 MiB.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
@@ -54,17 +56,35 @@ type Outcome = Result<Cubin, String>;
 pub struct Compiler {
     nvrtc: Nvrtc,
     cache: PathBuf,
+    limit: u64,
+    has_written: AtomicBool,
     announced_unwritable: AtomicBool,
+}
+
+impl Drop for Compiler {
+    fn drop(&mut self) {
+        if *self.has_written.get_mut() {
+            trim_cache(&self.cache, self.limit);
+        }
+    }
 }
 
 impl Compiler {
     pub fn open(options: &CompilerOptions, report: &dyn Report) -> Result<Self> {
-        Ok(Self::new(find_or_install(options, report)?, &options.cache))
+        let limit = cache_limit()?;
+        Ok(Self::new(
+            find_or_install(options, report)?,
+            &options.cache,
+            limit,
+        ))
     }
 
-    pub fn new(nvrtc: Nvrtc, cache: &Path) -> Self {
+    /// `limit` is the most bytes of kernels that `cache` keeps.
+    pub fn new(nvrtc: Nvrtc, cache: &Path, limit: u64) -> Self {
         Self {
             nvrtc,
+            limit,
+            has_written: AtomicBool::new(false),
             cache: cache.to_owned(),
             announced_unwritable: AtomicBool::new(false),
         }
@@ -101,6 +121,7 @@ impl Compiler {
             .filter(|(entry, _)| !outcomes.contains_key(entry))
             .collect();
         if !missing.is_empty() {
+            self.has_written.store(true, Ordering::Relaxed);
             let built = self.build_all(&missing, arch, report);
             outcomes.extend(missing.iter().map(|&(entry, _)| entry).zip(built));
         }

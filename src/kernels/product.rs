@@ -99,8 +99,8 @@ impl ProductKernel {
             Ok(Self {
                 passes: passes?,
                 pace: source.pace,
-order: source.order.clone(),
-scratch: source.scratch,
+                order: source.order.clone(),
+                scratch: source.scratch,
             })
         };
         let compiled = Passes::compile_all(device, &all, report);

@@ -1,8 +1,8 @@
 //! `/metrics`, in Prometheus's text format.
 
 use std::collections::BTreeMap;
-use std::fs;
 
+use crate::device::resident_bytes;
 use crate::engine::Statistics;
 
 /// `responses` counts the requests for an answer, by their HTTP status.
@@ -75,13 +75,4 @@ pub fn render(engine: &Statistics, responses: &BTreeMap<u16, u64>) -> String {
         );
     }
     text
-}
-
-/// Known on Linux only.
-fn resident_bytes() -> Option<usize> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmRSS:"))?;
-    Some(1024 * line.split_whitespace().next()?.parse::<usize>().ok()?)
 }

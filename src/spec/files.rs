@@ -8,6 +8,7 @@ use include_dir::{Dir, DirEntry, include_dir};
 
 use super::source::Location;
 use crate::error::{Error, Result};
+use crate::text_file::plain;
 
 static SPECS: Dir = include_dir!("$CARGO_MANIFEST_DIR/specs");
 static TEMPLATES: Dir = include_dir!("$CARGO_MANIFEST_DIR/templates/cuda");
@@ -135,7 +136,7 @@ impl File {
     fn new(label: String, bytes: &[u8]) -> Result<Self> {
         match str::from_utf8(bytes) {
             Ok(text) => {
-                let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+                let text = plain(text);
                 Ok(Self { label, text })
             }
             Err(error) => {

@@ -1,7 +1,6 @@
 //! Text settings from the JSON files beside a model's safetensors.
 
 use std::fmt::Display;
-use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
@@ -10,6 +9,7 @@ use serde_json::Value;
 use super::tokenizer::{Pipeline, Spelling};
 use super::{SamplingChoices, SpecialTokens, TextSettings, Tokenizer};
 use crate::error::{Error, Result};
+use crate::text_file::read_text;
 
 pub(super) fn load(folder: &Path, model_config: &Value) -> Result<TextSettings> {
     let config = optional_json(&folder.join("tokenizer_config.json"))?;
@@ -46,8 +46,7 @@ pub(super) fn load(folder: &Path, model_config: &Value) -> Result<TextSettings> 
 }
 
 fn tokenizer(path: &Path, bos_name: Option<&str>, add_bos: Option<bool>) -> Result<Tokenizer> {
-    let bytes = fs::read(path).map_err(Error::io("read", path))?;
-    let mut inner = Pipeline::from_bytes(bytes).map_err(damaged(path))?;
+    let mut inner = Pipeline::from_bytes(read_text(path)?).map_err(damaged(path))?;
     // Limits left over from training would cut or pad a prompt without a word.
     inner.with_padding(None);
     inner.with_truncation(None).map_err(damaged(path))?;
@@ -111,9 +110,9 @@ fn default_template(templates: &Value) -> Option<String> {
 }
 
 fn optional_text(path: &Path) -> Result<Option<String>> {
-    match fs::read_to_string(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some).map_err(Error::io("read", path)),
+    match read_text(path) {
+        Err(Error::Io { source, .. }) if source.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
     }
 }
 

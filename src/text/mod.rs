@@ -14,6 +14,7 @@ mod stops;
 mod stream;
 mod template;
 mod tokenizer;
+mod watchdog;
 mod words;
 
 use crate::checkpoint::Metadata;

@@ -1,6 +1,7 @@
 //! Chat templates, rendered as transformers renders them.
 
 use std::fmt::Write;
+use std::io;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
@@ -9,9 +10,15 @@ use serde::Serialize;
 use serde_json::{Map, Value as Json, json};
 
 use super::json;
+use super::watchdog::watched;
 use crate::error::{Error, Result};
 
 const NAME: &str = "chat template";
+
+/// Real templates have under 20 kB, and take about a hundred steps for a message.
+const MOST_SOURCE_BYTES: usize = 1 << 20;
+const MOST_STEPS: u64 = 20_000_000;
+const MOST_PROMPT_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -47,7 +54,11 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     pub fn new(source: &str, special_tokens: SpecialTokens) -> Result<Self> {
+        if source.len() > MOST_SOURCE_BYTES {
+            return Err(failed(refusal("it is over the limit of 1 MiB")));
+        }
         let mut environment = Environment::new();
+        environment.set_fuel(Some(MOST_STEPS));
         let syntax = SyntaxConfig::builder()
             .trim_blocks(true)
             .lstrip_blocks(true)
@@ -93,10 +104,41 @@ impl ChatTemplate {
         variables["messages"] = messages;
         variables["tools"] = tools;
         variables["add_generation_prompt"] = true.into();
-        self.environment
-            .get_template(NAME)?
-            .render(Serde(variables))
+        let (template, mut prompt) = (self.environment.get_template(NAME)?, Prompt::default());
+        match watched(|| {
+            template
+                .render_captured_to(Serde(variables), &mut prompt)
+                .map(drop)
+        }) {
+            Ok(()) => Ok(String::from_utf8_lossy(&prompt.0).into_owned()),
+            Err(error) => Err(match error.kind() {
+                ErrorKind::WriteFailure => refusal("its prompt is over the limit of 64 MiB"),
+                ErrorKind::OutOfFuel => refusal("it is over the limit of 20 million steps"),
+                _ => error,
+            }),
+        }
     }
+}
+
+#[derive(Default)]
+struct Prompt(Vec<u8>);
+
+impl io::Write for Prompt {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MOST_PROMPT_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.extend(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn refusal(message: &str) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, message.to_owned())
 }
 
 /// Jinja reads every line ending as `\n`. transformers adds a `generation` block, which marks the
@@ -120,7 +162,7 @@ fn is_iterable(value: &Value) -> bool {
 }
 
 fn raise_exception(message: String) -> Result<String, minijinja::Error> {
-    Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+    Err(refusal(&message))
 }
 
 fn strftime_now(format: &str) -> Result<String, minijinja::Error> {

@@ -24,7 +24,7 @@ use crate::error::Result;
 use crate::jit::digest;
 use crate::kernels::ProductKernel;
 use crate::report::Report;
-use crate::spec::{Operation, Specs, Variant};
+use crate::spec::{Kind, Operation, Specs, Variant};
 
 pub use finals::Arena;
 use finals::{Final, Finalist};
@@ -66,6 +66,16 @@ pub struct TuneOptions {
     /// Choices that stand whatever the effort.
     pub pinned: Option<Profile>,
     pub forced: BTreeMap<Operation, Arc<Variant>>,
+    /// Activations are rounded to four bits wherever the weights allow it.
+    pub fp4: bool,
+}
+
+impl TuneOptions {
+    /// The products as they will be computed.
+    pub fn rounded(&self, products: &[Product]) -> Vec<Product> {
+        let round = |it: &Product| it.in_fp4().filter(|_| self.fp4).unwrap_or(it.clone());
+        products.iter().map(round).collect()
+    }
 }
 
 /// A candidate with its source.
@@ -105,15 +115,19 @@ impl Field<'_> {
     pub fn shortlist(&self, product: &Product, report: &dyn Report) -> Result<Vec<Entrant>> {
         let (overall, of_each) = self.options.effort.breadth(product);
         let mut taken: HashMap<String, usize> = HashMap::new();
-        let wanted =
-            self.candidates(product)?
-                .into_iter()
-                .enumerate()
-                .filter(|(rank, candidate)| {
-                    let count = taken.entry(candidate.variant.name.clone()).or_default();
-                    *count += 1;
-                    *rank < overall || *count <= of_each
-                });
+        let mut candidates = self.candidates(product)?;
+        // With so many tokens, kernels for a few are several times slower, and not worth a compile.
+        if product.m > 64 && candidates[0].variant.kind == Kind::Gemm {
+            candidates.retain(|it| it.variant.kind == Kind::Gemm);
+        }
+        let wanted = candidates
+            .into_iter()
+            .enumerate()
+            .filter(|(rank, candidate)| {
+                let count = taken.entry(candidate.variant.name.clone()).or_default();
+                *count += 1;
+                *rank < overall || *count <= of_each
+            });
         let (mut entrants, mut faults) = (Vec::new(), Vec::new());
         for (_, candidate) in wanted {
             match self.enter(product, candidate) {
@@ -199,6 +213,11 @@ pub struct Tuner<'a> {
 impl Tuner<'_> {
     /// A kernel for each product: pinned, stored, newly tuned or, with no effort, the default.
     pub fn choose(&mut self, products: &[Product]) -> Result<Vec<(Candidate, ProductKernel)>> {
+        let products = &self.field.options.rounded(products);
+        if self.field.options.fp4 {
+            let (count, all) = (products.iter().filter(|it| it.fp4).count(), products.len());
+            (self.report).note(&format!("{count} of {all} products take 4-bit activations"));
+        }
         let (mut known, mut unknown) = (Vec::new(), Vec::new());
         for product in distinct(products) {
             match self.recall(&product)? {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
+use std::{fmt, io};
 
 use include_dir::{Dir, include_dir};
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,7 @@ use crate::device::DeviceInfo;
 use crate::error::{Error, Result};
 use crate::jit::write_atomically;
 use crate::report::Report;
+use crate::text_file::read_text;
 
 const VERSION: u32 = 1;
 
@@ -105,8 +106,7 @@ impl Profile {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        let text = fs::read_to_string(path).map_err(Error::io("read the profile", path))?;
-        Self::parse(path, &text)
+        Self::parse(path, &read_text(path)?)
     }
 
     /// The profile that comes with kgen for the card of this name, if any does.
@@ -125,7 +125,6 @@ impl Profile {
         struct Header {
             version: u32,
         }
-        let text = text.trim_start_matches('\u{feff}');
         let fault = |at: usize, message: &str| Error::Spec {
             file: path.display().to_string(),
             line: 1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count(),

@@ -174,11 +174,21 @@ impl Survey {
             trials[runner.trial].candidate.pace = runner.kernel.pace;
         }
         let winner = pick(&runners).map(|index| &runners[index]).ok_or_else(|| {
-            Error::Tune(format!(
-                "no candidate for {product} gives the right result on {}; \
-                 try another version of NVRTC or of the driver",
-                device.info().name
-            ))
+            let (info, mut faults) = (device.info(), String::new());
+            for Trial { candidate, outcome } in &trials {
+                if let Outcome::Dropped(reason) = outcome {
+                    faults += &format!("\n  {candidate}: {reason}");
+                }
+            }
+            let message = format!(
+                "no candidate for {product} gives the right result on {} ({}) with {}:{faults}\n\
+                 Update the driver, or use --device cpu; `kgen check` finds a small failing case",
+                info.name, info.arch.name, info.compiler
+            );
+            match info.arch.is_wgsl() {
+                true => Error::Tune(message),
+                false => Error::Miscompiled(message),
+            }
         })?;
         let close =
             |it: &&Runner| it.trial != winner.trial && it.median() < CLOSE * winner.median();

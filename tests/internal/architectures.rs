@@ -3,13 +3,13 @@
 use serde_json::json;
 
 use super::checkpoint::assert_error;
-use super::model::{
+use super::plans::{
     assert_matches_transformers, assert_same_logits, backend, exact_logits, largest_gap, logits,
     plan_of, plan_of_folder, tokens,
 };
 use super::support::{self, CONTEXT, Folder, Gguf, HIDDEN, Kind, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend, route};
-use crate::backend::cuda::footprint;
+use crate::backend::gpu::footprint;
 use crate::backend::{Capacity, KvType, Output, PAGE};
 use crate::engine::{Engine, Sequence};
 use crate::model::{Op, Plan, Routing, Scoring, Value};

@@ -1,6 +1,6 @@
 //! The CPU back end: batches, pages, activations, routing and sampling.
 
-use super::model::{GREEDY, backend, largest_gap, logits, plan_of, rows, tokens};
+use super::plans::{GREEDY, backend, largest_gap, logits, plan_of, rows, tokens};
 use super::support::{self, CONTEXT, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend, route, sample};
 use crate::backend::{Backend, Capacity, Output, Phase, Row, Sampling};

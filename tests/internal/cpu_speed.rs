@@ -9,7 +9,7 @@ use half::f16;
 
 use super::checkpoint::Notes;
 use super::cpu::product_plan;
-use super::model::{backend, logits, plan_of, rows, tokens};
+use super::plans::{backend, logits, plan_of, rows, tokens};
 use super::support;
 use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::recipe::Recipe;

@@ -6,13 +6,13 @@ use std::process::Command;
 use serde_json::json;
 
 use super::checkpoint::{assert_error, open};
-use super::cuda::{self, on_both};
-use super::model::{GREEDY, largest_gap, rows};
+use super::models::{self, on_both};
+use super::plans::{GREEDY, largest_gap, rows};
 use super::rig::{Rig, options};
 use super::state::{CAPACITY, on_the_cpu, on_the_device, prefilled, tokens, turn};
 use super::support::{self, Folder, Gguf, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend};
-use crate::backend::cuda::CudaBackend;
+use crate::backend::gpu::GpuBackend;
 use crate::backend::{Backend, Capacity, Draft, Output, Phase, Row, Sampling};
 use crate::engine::{DraftStatistics, Engine, Finish, Request, Turn};
 use crate::error::Result;
@@ -124,7 +124,7 @@ fn tuned_twins_of_every_variant_change_no_bit_on_the_gpu() {
         let [cold, warm, plain] = [Draft::Mtp, Draft::Mtp, Draft::None].map(|draft| {
             let (plan, capacity) = (plan_of(&gguf, draft).unwrap(), alone(draft));
             let tuner = &mut rig.tuner(&options, cache.path());
-            let backend = CudaBackend::new(rig.device.clone(), tuner, &plan, capacity).unwrap();
+            let backend = GpuBackend::new(rig.device.clone(), tuner, &plan, capacity).unwrap();
             let mut engine = Engine::new(Box::new(backend), VOCABULARY, capacity);
             answer(&mut engine, &request(&prompt, HOT, None))
         });
@@ -367,7 +367,7 @@ fn mtp_logits_match_the_numpy_reference_in_full() {
 fn mtp_agrees_with_the_cpu(rig: &Rig) {
     for (gguf, _) in &mtp_models()[1..] {
         let plan = || plan_of(gguf, Draft::Mtp).unwrap();
-        let got = draft_logits(&mut cuda::open(rig, &plan(), alone(Draft::Mtp)).unwrap());
+        let got = draft_logits(&mut models::open(rig, &plan(), alone(Draft::Mtp)).unwrap());
         let [exact, rounded] =
             [Activations::F32, Activations::Int8].map(|it| on_the_cpu_with(plan(), it));
         let [exact, rounded, got] = [exact, rounded, got].map(|it| {
@@ -375,8 +375,8 @@ fn mtp_agrees_with_the_cpu(rig: &Rig) {
                 .map(<[f32]>::to_vec)
                 .collect::<Vec<_>>()
         });
-        let allowed = 2.0 * cuda::median_divergence(&exact, &rounded) + 1e-4;
-        assert!(cuda::median_divergence(&exact, &got) <= allowed);
+        let allowed = 2.0 * models::median_divergence(&exact, &rounded) + 1e-4;
+        assert!(models::median_divergence(&exact, &got) <= allowed);
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::checkpoint::{Notes, assert_error, open};
-use super::model::{backend, largest_gap, logits, plan_of, tokens};
+use super::plans::{backend, largest_gap, logits, plan_of, tokens};
 use super::support::{self, Folder, Kind};
 use crate::backend::cpu::Activations;
 use crate::model::{self, Plan};

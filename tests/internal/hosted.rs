@@ -3,11 +3,11 @@
 use std::rc::Rc;
 
 use super::checkpoint::Notes;
-use super::cuda::{capacity_for, logits_of, open, plan_of};
-use super::model::rows;
+use super::models::{capacity_for, logits_of, open, plan_of};
+use super::plans::rows;
 use super::rig::{Rig, options};
 use super::support;
-use crate::backend::cuda::{CudaBackend, RESERVED_BYTES, footprint};
+use crate::backend::gpu::{GpuBackend, RESERVED_BYTES, footprint};
 use crate::backend::{Backend, Capacity, ExpertReads, Output, Phase};
 use crate::codegen::Layout;
 use crate::device::{Device, Limited};
@@ -35,7 +35,7 @@ fn open_short(
     plan: &Plan,
     capacity: Capacity,
     short: usize,
-) -> (Result<CudaBackend>, String) {
+) -> (Result<GpuBackend>, String) {
     let needed = footprint(plan, capacity).unwrap().total() + RESERVED_BYTES;
     let limit = Limited::driver_bytes(rig.device.info()) + needed - short;
     let device = Rc::new(Limited::new(rig.device.clone(), limit));
@@ -43,7 +43,7 @@ fn open_short(
     let (mut tuner, notes) = (rig.tuner(&options, cache.path()), Notes::default());
     tuner.report = &notes;
     (
-        CudaBackend::new(device, &mut tuner, plan, capacity),
+        GpuBackend::new(device, &mut tuner, plan, capacity),
         notes.text(),
     )
 }
@@ -76,7 +76,7 @@ fn logits_do_not_depend_on_where_experts_are(rig: &Rig) {
 /// One token over and over always takes the same three of a layer's six experts.
 fn the_most_used_experts_move_to_the_card(rig: &Rig) {
     let (plan, capacity) = (plan_of(rig, &support::granite_moe()), capacity_for(&[3], 6));
-    let run = |backend: &mut CudaBackend| -> (Vec<Vec<f32>>, Option<ExpertReads>) {
+    let run = |backend: &mut GpuBackend| -> (Vec<Vec<f32>>, Option<ExpertReads>) {
         let step = |_| {
             (backend.run(Phase::Decode, &rows(&[7], &[0]), Output::Logits)).unwrap();
             backend.logits().unwrap()

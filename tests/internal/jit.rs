@@ -46,7 +46,11 @@ pub fn compiler(cache: &Path) -> Compiler {
         offline: false,
         driver_major: None,
     };
-    Compiler::new(jit::find_or_install(&options, &Silent).unwrap(), cache)
+    Compiler::new(
+        jit::find_or_install(&options, &Silent).unwrap(),
+        cache,
+        u64::MAX,
+    )
 }
 
 fn source(statements: &str) -> Source {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::cuda::{capacity_for, logits_of, on_both, open};
-use super::model::largest_gap;
+use super::models::{capacity_for, logits_of, on_both, open};
+use super::plans::largest_gap;
 use super::rig::{Rig, shapes_to_draw};
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::{Backend, Capacity, KvType, Output, Phase, Row};

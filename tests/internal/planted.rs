@@ -71,6 +71,25 @@ fn a_missing_scale_is_caught() {
     assert_caught("product/arithmetic.cuh.tera", right, wrong, "Q4_0");
 }
 
+#[test]
+fn the_audit_names_the_first_operation_that_differs() {
+    let template = "delta_net/step.cu.tera";
+    let text = Specs::load(None).unwrap().templates()[template].replace("sigmoid(", "sigmoid(-");
+    let rig = rig_with(&[(&format!("templates/cuda/{template}"), &text)]);
+    let comparisons = super::models::audit(&rig, &super::support::qwen35_moe());
+    let wrong = Vec::from_iter(comparisons.iter().filter(|it| it.differs()));
+    assert!(
+        wrong[0].step.starts_with("DeltaNet after blk.0."),
+        "{}",
+        wrong[0].step
+    );
+    assert!(
+        wrong
+            .iter()
+            .all(|it| it.step.starts_with("DeltaNet") && it.phase == crate::backend::Phase::Decode)
+    );
+}
+
 const PLAIN_VARIANT: &str = r#"
 version = 1
 name = "plain"

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::parrot::{TEMPLATE, chat_model};
-use super::state::GREEDY;
+use super::plans::GREEDY;
 use super::support::{CHAT_TEMPLATE, END_OF_TURN, VOCABULARY};
 use crate::backend::Sampling;
 use crate::text::{
@@ -382,4 +382,60 @@ fn penalties_change_the_draw_but_not_the_odds() {
     assert_eq!(drawn(|it| it.frequency = 1.4), [0, 1, 0, 1, 2]);
     assert_eq!(drawn(|it| it.repetition = Some(4.0)), [1, 2, 0, 0, 0]);
     assert_eq!(drawn(|it| it.bias = vec![(3, 6.0)]), [3; 5]);
+}
+
+#[test]
+fn random_markup_parses_alike_in_any_parts() {
+    let words = [
+        "<tool_call>",
+        "</tool_call>",
+        "<function=",
+        "</function>",
+        "<parameter=",
+        "</parameter>",
+        "<think>",
+        "</think>",
+        "<|tool_call|>",
+        r#"{"name": "now", "arguments": "#,
+        "write",
+        "now",
+        "text",
+        "{",
+        "}",
+        "{}",
+        "[",
+        "]",
+        "\"",
+        "\\",
+        ">",
+        "<",
+        ",",
+        "\n",
+        " ",
+        "é",
+    ];
+    let (rng, mut calls) = (&mut fastrand::Rng::with_seed(0), 0);
+    let whole = [
+        "<tool_call>\n<function=now>\n</function>\n</tool_call>",
+        r#"<tool_call>{"name": "now", "arguments": {}}</tool_call>"#,
+    ];
+    for _ in 0..super::rig::shapes_to_draw(3000) {
+        let mut parts =
+            Vec::from_iter((0..rng.usize(..12)).map(|_| words[rng.usize(..words.len())]));
+        parts.insert(rng.usize(..=parts.len()), whole[rng.usize(..2)]);
+        let (text, syntax) = (
+            parts.concat(),
+            rng.choice([CallSyntax::Json, CallSyntax::Xml, LIST])
+                .unwrap(),
+        );
+        let at_once = parse(Thinking::Maybe, syntax, &[&text]);
+        let characters = Vec::from_iter(text.split_inclusive(|_| true));
+        assert_eq!(
+            at_once,
+            parse(Thinking::Maybe, syntax, &characters),
+            "{text:?}"
+        );
+        calls += at_once[2].as_array().unwrap().len();
+    }
+    assert!(calls > 0);
 }

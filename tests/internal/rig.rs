@@ -94,6 +94,7 @@ pub fn options(effort: Effort) -> TuneOptions {
         retune: false,
         pinned: None,
         forced: BTreeMap::new(),
+        fp4: false,
     }
 }
 

@@ -3,10 +3,11 @@
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
 
-use super::model::plan_of;
 use super::parrot::{self, CHUNK, Script};
+use super::plans::GREEDY;
+use super::plans::plan_of;
 use super::rig::Rig;
-use super::state::{GREEDY, on_the_cpu, on_the_device, tokens};
+use super::state::{on_the_cpu, on_the_device, tokens};
 use super::support::{self, END_OF_TURN, Gguf};
 use crate::backend::cpu::sample;
 use crate::backend::{Capacity, Draft, PAGE, Phase, Sampling};

@@ -1,7 +1,7 @@
 //! Captures, rollback and the state digest, on the CPU and the CUDA back ends.
 
-use super::cuda::{self, on_both, plan_of};
-use super::model::GREEDY;
+use super::models::{self, on_both, plan_of};
+use super::plans::GREEDY;
 use super::rig::Rig;
 use super::support::{self, Gguf, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend};
@@ -34,7 +34,7 @@ pub fn on_the_cpu(plan: Plan, capacity: Capacity) -> Engine {
 }
 
 pub fn on_the_device(rig: &Rig, plan: &Plan, capacity: Capacity) -> Engine {
-    let backend = cuda::open(rig, plan, capacity).unwrap();
+    let backend = models::open(rig, plan, capacity).unwrap();
     Engine::new(Box::new(backend), VOCABULARY, capacity)
 }
 
@@ -185,7 +185,7 @@ fn one_flipped_bit_changes_the_digest_on_the_cpu() {
 
 fn one_flipped_bit_changes_the_digest(rig: &Rig) {
     for gguf in &models()[..2] {
-        let backend = cuda::open(rig, &plan_of(rig, gguf), ONE_PAGE).unwrap();
+        let backend = models::open(rig, &plan_of(rig, gguf), ONE_PAGE).unwrap();
         every_part_counts(backend, |backend, part, share| {
             let Some(&(address, bytes)) = backend.stored().get(part) else {
                 return false;
@@ -218,10 +218,10 @@ fn captures_are_limited_and_counted_in_the_memory_plan() {
                 captures,
                 ..CAPACITY
             };
-            let footprint = crate::backend::cuda::footprint(&plan, capacity).unwrap();
+            let footprint = crate::backend::gpu::footprint(&plan, capacity).unwrap();
             footprint.kv + footprint.state
         };
-        let backend = cuda::open(&rig, &plan, CAPACITY).unwrap();
+        let backend = models::open(&rig, &plan, CAPACITY).unwrap();
         let allocated: usize = backend.stored().iter().map(|&(_, bytes)| bytes).sum();
         assert!(allocated == planned(1) && planned(1) > planned(0));
 

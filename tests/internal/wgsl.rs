@@ -118,16 +118,23 @@ fn every_shader_is_valid_and_within_its_targets_limits() {
                 appends: case % 4 < 2,
                 splits: [1, 64, 5][case % 3],
             };
-            sources.extend([generator.attend(&shape), generator.append(&shape)]);
+            sources.extend(
+                generator
+                    .attention(&shape)
+                    .unwrap()
+                    .into_iter()
+                    .map(|it| Ok(it.source)),
+            );
         }
         for (head_size, taps, grouped) in [(128, 4, false), (16, 2, true)] {
-            sources.push(generator.delta_net(&DeltaNetShape {
+            let passes = generator.delta_net(&DeltaNetShape {
                 key_heads: 2,
                 value_heads: 4,
                 head_size,
                 grouped,
                 taps,
-            }));
+            });
+            sources.extend(passes.unwrap().into_iter().map(|it| Ok(it.source)));
         }
         (sources.into_iter()).for_each(|source| validate(&rig, &source.unwrap()));
     }
@@ -143,7 +150,7 @@ fn auto_never_takes_a_software_adapter_and_wgpu_takes_one_last() {
 
 mod on_an_adapter {
     use super::*;
-    use crate::tests::cuda::{capacity_for, logits_of, open, plan_of};
+    use crate::tests::models::{capacity_for, logits_of, open, plan_of};
     use crate::tests::support;
 
     #[test]

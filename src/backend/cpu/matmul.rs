@@ -1,13 +1,15 @@
 //! Matrix products. A slot is one row of activations meeting one matrix of a stack; slots are
 //! grouped by matrix, so that each piece of the weights is read once for the whole batch.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
-use super::Cores;
 use super::recipe::Recipe;
 use super::simd::{FloatTiles, GROUP, Group, LANES};
 use super::vector::dot;
 use super::weights::{Tiled, Weights};
+use super::{Activations, Cores};
+use crate::codegen::{block_scale_field, round_to_fp4};
 use crate::model::Matrix;
 
 /// Tasks for each thread, so that a slow thread holds up little.
@@ -19,6 +21,7 @@ const MOST_TASK_TILES: usize = 32;
 pub struct Multiplier<'a> {
     pub cores: &'a Cores,
     pub weights: &'a Weights,
+    pub activations: Activations,
 }
 
 /// Some rows of one matrix, for all of its slots.
@@ -41,6 +44,13 @@ impl Multiplier<'_> {
     pub fn multiply_slots(self, matrices: &[Matrix], choices: &[usize], input: &[f32]) -> Vec<f32> {
         let (n, k) = (matrices[0].n(), matrices[0].k());
         let slots_per_row = choices.len() / (input.len() / k);
+        let mut input = Cow::Borrowed(input);
+        if self.activations == Activations::Fp4
+            && block_scale_field(&matrices[0].tensor.format).is_some()
+        {
+            input.to_mut().chunks_mut(k).for_each(round_to_fp4);
+        }
+        let input = &*input;
         let tiled = self.weights.find(matrices);
         let groups = match tiled.map(|it| it.recipe) {
             Some(Recipe::Quantized { .. }) => self.quantize(input),

@@ -46,6 +46,7 @@ pub struct CpuBackend {
     plan: Plan,
     cores: Cores,
     weights: Weights,
+    activations: Activations,
     context: usize,
     capacity: Capacity,
     /// For each value, the output of the last operation that reads it.
@@ -86,7 +87,7 @@ impl CpuBackend {
             Activations::Int8 => {
                 Weights::new(plan.ops(), options.weight_bytes, &cores.pool, report)?
             }
-            Activations::F32 => Weights::default(),
+            Activations::F32 | Activations::Fp4 => Weights::default(),
         };
         let (threads, set) = (cores.pool.threads(), cores.simd.name());
         let plural = if threads == 1 { "" } else { "s" };
@@ -107,6 +108,7 @@ impl CpuBackend {
             plan,
             cores,
             weights,
+            activations: options.activations,
             context,
             capacity,
             last_reader,
@@ -132,6 +134,7 @@ impl CpuBackend {
             multiplier: Multiplier {
                 cores: &self.cores,
                 weights: &self.weights,
+                activations: self.activations,
             },
             last_reader: &self.last_reader,
             caches: &mut self.caches,
@@ -156,6 +159,17 @@ impl CpuBackend {
         let logits = pass.values.remove(&plan.logits).unwrap_or_default();
         self.hidden = hidden;
         logits
+    }
+
+    /// Runs the rows, and gives what every operation computed. Prefill stops before the head.
+    pub fn all_values(&mut self, phase: Phase, rows: &[Row]) -> HashMap<Value, Vec<f32>> {
+        let (plan, mut pass) = self.pass(phase, rows);
+        let head = plan.head.iter().filter(|_| phase == Phase::Decode);
+        for op in plan.trunk.iter().chain(head) {
+            let result = pass.compute(op);
+            pass.values.insert(op.output(), result);
+        }
+        pass.values
     }
 
     fn forward_draft(&mut self, block: usize, rows: &[Row]) -> Vec<f32> {

@@ -10,6 +10,8 @@ pub enum Activations {
     Int8,
     /// Not rounded, and multiplied by the plain decoder's weights: the exact reference.
     F32,
+    /// As `F32`, but rounded to 4 bits for the weights that sm_120a can multiply so.
+    Fp4,
 }
 
 #[derive(Clone, Copy)]

@@ -3,7 +3,9 @@
 use serde_json::json;
 
 use super::PORTABLE_THREADS;
-use crate::codegen::{Candidate, Extent, Generator, Head, Pass, Product, ProductSource, context_of};
+use crate::codegen::{
+    Candidate, Extent, Generator, Head, Pass, Product, ProductSource, context_of,
+};
 use crate::error::{Error, Result};
 use crate::spec::{Input, Kind};
 

@@ -50,6 +50,13 @@ impl Probe {
         Ok(probe)
     }
 
+    /// Of every visible card.
+    pub fn all_names(&self) -> Result<Vec<String>> {
+        let name = |index| result::device::get(index).and_then(result::device::get_name);
+        (result::device::get_count().and_then(|count| (0..count).map(name).collect()))
+            .map_err(failed_to("list the GPUs"))
+    }
+
     pub(super) fn attribute(&self, attribute: Attribute) -> Result<usize> {
         // SAFETY: the driver gave out this device.
         let value = unsafe { result::device::get_attribute(self.device, attribute) };
@@ -57,12 +64,18 @@ impl Probe {
     }
 }
 
+pub fn is_present() -> bool {
+    // SAFETY: the driver's library asks nothing of whoever loads it.
+    #[cfg(feature = "dynamic-loading")]
+    return unsafe { sys::is_culib_present() };
+    #[cfg(not(feature = "dynamic-loading"))]
+    true
+}
+
 /// Gives the driver's CUDA major version.
 fn start_driver() -> Result<u32> {
     let refuse = |message: &str| Err(Error::Device(message.into()));
-    // SAFETY: the driver's library asks nothing of whoever loads it.
-    #[cfg(feature = "dynamic-loading")]
-    if !unsafe { sys::is_culib_present() } {
+    if !is_present() {
         let library = if cfg!(windows) {
             "nvcuda.dll"
         } else {

@@ -36,6 +36,10 @@ impl Card {
         Probe::new(None)
     }
 
+    pub fn has_driver() -> bool {
+        driver::is_present()
+    }
+
     /// `cache` is kgen's cache folder, and `offline` forbids installing NVRTC into it.
     pub fn open(specs: &Specs, cache: &Path, offline: bool, report: &dyn Report) -> Result<Self> {
         Self::new(None, specs, cache, offline, report)

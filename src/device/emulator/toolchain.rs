@@ -11,7 +11,7 @@ use libloading::Library;
 
 use crate::codegen::Source;
 use crate::error::{Error, Result};
-use crate::jit::{digest, write_atomically};
+use crate::jit::{cache_limit, digest, mark_used, trim_cache, write_atomically};
 
 const FILES: [(&str, &str); 5] = [
     ("twin.h", include_str!("twin.h")),
@@ -50,6 +50,7 @@ impl Toolchain {
     }
 
     fn new(cache: &Path) -> Result<Self> {
+        trim_cache(cache, cache_limit()?);
         let compiler = env::var("CXX").unwrap_or_else(|_| "c++".into());
         let version = run(command(&compiler).arg("--version"))?;
         let shared_command = format!("{compiler} {COMMON_FLAGS} {}", processor_flags());
@@ -103,6 +104,7 @@ impl Toolchain {
             compile.args(cfg!(target_os = "linux").then_some("-nostdlib"));
             build(&mut compile, &object)?;
         }
+        mark_used(&object);
         open(&object)
     }
 }

@@ -22,9 +22,9 @@ use crate::spec::Arch;
 use memory::{Memory, Window, lock};
 use shader::Shader;
 
-pub use open::find_adapter;
 #[cfg(test)]
 pub use open::preference;
+pub use open::{adapters, find_adapter};
 
 /// A long list is submitted in parts, since a system resets a GPU that one keeps for seconds.
 const LAUNCHES_AT_ONCE: usize = 32;

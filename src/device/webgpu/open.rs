@@ -12,14 +12,17 @@ pub const WANTED: Features = Features::SUBGROUP
     .union(Features::TIMESTAMP_QUERY)
     .union(Features::TIMESTAMP_QUERY_INSIDE_PASSES);
 
-/// The best adapter. One that runs on the CPU is the last resort, and only if `software` allows it.
-pub fn find_adapter(software: bool) -> Result<wgpu::Adapter> {
+pub fn adapters() -> Vec<wgpu::Adapter> {
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
         flags: wgpu::InstanceFlags::empty(),
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     });
-    let adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
-    let ranked = adapters.into_iter().filter_map(|adapter| {
+    pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY))
+}
+
+/// The best adapter. One that runs on the CPU is the last resort, and only if `software` allows it.
+pub fn find_adapter(software: bool) -> Result<wgpu::Adapter> {
+    let ranked = adapters().into_iter().filter_map(|adapter| {
         let info = adapter.get_info();
         let rank = preference(info.device_type, software)?;
         Some(((rank, info.backend == wgpu::Backend::Dx12), adapter))

@@ -2,6 +2,7 @@
 //! graph; positions, routing and sampling are all read there.
 
 mod arena;
+mod audit;
 mod drafts;
 mod hosted;
 mod launches;
@@ -17,7 +18,10 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::fuse::Steps;
-use super::{Backend, Capacity, ExpertReads, Output, PAGE, Phase, Row, Sampling, check_rows, not_drafts, runs};
+use super::{
+    Backend, Capacity, ExpertReads, Output, PAGE, Phase, Row, Sampling, check_rows, not_drafts,
+    runs,
+};
 use crate::codegen::Product;
 use crate::device::{Address, Buffer, Device, Graph};
 use crate::error::Result;
@@ -26,6 +30,7 @@ use crate::library::StateDigest;
 use crate::model::{Plan, Value};
 use crate::spec::Arch;
 use crate::tune::{Tuner, distinct};
+pub use audit::{Comparison, compare_with_cpu};
 use hosted::Hosted;
 #[cfg(test)]
 pub use memory::RESERVED_BYTES;
@@ -35,7 +40,7 @@ use program::{Programs, StepKernel};
 use values::Places;
 use weights::Constants;
 
-pub struct CudaBackend {
+pub struct GpuBackend {
     device: Rc<dyn Device>,
     logits: Value,
     steps: Steps,
@@ -89,10 +94,15 @@ enum Reach {
 pub fn products_of(plan: &Plan, arch: &Arch, capacity: Capacity) -> Result<Vec<Product>> {
     let steps = Steps::new(plan)?;
     let chunk = Sizes::new(plan, &steps, capacity).chunk;
-    Ok(distinct(&program::products(&steps, arch, capacity.sequences, chunk)))
+    Ok(distinct(&program::products(
+        &steps,
+        arch,
+        capacity.sequences,
+        chunk,
+    )))
 }
 
-impl CudaBackend {
+impl GpuBackend {
     /// `tuner` works on `device`. Nothing is compiled or uploaded unless the model fits.
     pub fn new(
         device: Rc<dyn Device>,
@@ -222,7 +232,7 @@ impl CudaBackend {
     }
 }
 
-impl Backend for CudaBackend {
+impl Backend for GpuBackend {
     fn device_name(&self) -> &str {
         &self.device.info().name
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::memory::ring_rows;
 use super::program::StepKernel;
 use super::weights::Constants;
-use super::{CudaBackend, Reach};
+use super::{GpuBackend, Reach};
 use crate::backend::fuse::Step;
 use crate::device::{Address, Launch};
 use crate::error::Result;
@@ -15,10 +15,13 @@ use crate::kernels::{
 };
 use crate::model::{Gate, Value};
 
-impl CudaBackend {
+impl GpuBackend {
     pub(super) fn decode_launches(&self, count: usize, reach: Reach) -> Result<Vec<Launch>> {
         let mut launches = Vec::new();
-        for (index, kernel) in self.decode_kernels(count)[..self.steps.head].iter().enumerate() {
+        for (index, kernel) in self.decode_kernels(count)[..self.steps.head]
+            .iter()
+            .enumerate()
+        {
             launches.extend(self.step_launches(index, kernel, 0..count)?);
         }
         launches.extend(self.output_launches(0..count, reach)?);

@@ -170,7 +170,9 @@ impl<'a> Sizes<'a> {
         let mut wanted = asked.unwrap_or(trained.min(USEFUL_CONTEXT));
         if experts > 0 {
             let share = room / SPLIT_SHARE;
-            let modest = self.plan.longest_context(|it| self.footprint(it).kv <= share);
+            let modest = self
+                .plan
+                .longest_context(|it| self.footprint(it).kv <= share);
             wanted = wanted.min(modest).max(least);
             self.shrink_while(steps, |it| it.places.bytes + it.scratch > share);
         }
@@ -189,12 +191,17 @@ impl<'a> Sizes<'a> {
             };
             let even = match experts {
                 0 => String::new(),
-                _ => format!(", even with its {} of experts in host memory", gigabytes(experts)),
+                _ => format!(
+                    ", even with its {} of experts in host memory",
+                    gigabytes(experts)
+                ),
             };
             return Err(Error::Device(format!(
                 "the model does not fit on {name}{even}: it needs {} for weights and working \
                  memory and {} for a context of {context}, and {} are free; {remedy}",
-                gigabytes(needed.weights - experts + needed.working + needed.state + RESERVED_BYTES),
+                gigabytes(
+                    needed.weights - experts + needed.working + needed.state + RESERVED_BYTES
+                ),
                 gigabytes(needed.kv),
                 gigabytes(free),
             )));

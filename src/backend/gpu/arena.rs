@@ -1,7 +1,7 @@
 //! The back end as the tuner's last round sees it.
 
 use super::program::StepKernel;
-use super::{CudaBackend, Reach};
+use super::{GpuBackend, Reach};
 use crate::backend::fuse::Step;
 use crate::backend::{PAGE, Phase, Row};
 use crate::error::Result;
@@ -13,7 +13,7 @@ const POSITION: usize = 512;
 
 const REPLAYS: usize = 5;
 
-impl CudaBackend {
+impl GpuBackend {
     /// Sets up a step for [`Arena::time`]. It must come before any sequence runs: it writes over the
     /// caches, which a sequence never reads before it has written them itself.
     pub(super) fn prepare_arena(&mut self) -> Result<()> {
@@ -32,7 +32,7 @@ impl CudaBackend {
     }
 }
 
-impl Arena for CudaBackend {
+impl Arena for GpuBackend {
     fn install(&mut self, product: &str, kernel: &ProductKernel) -> Result<bool> {
         let mut used = false;
         for (step, own) in self.steps.all.iter().zip(&mut self.programs.decode) {

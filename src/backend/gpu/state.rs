@@ -1,6 +1,6 @@
 //! What sequences keep on the device: copying it, settling their drafts, and its digest.
 
-use super::CudaBackend;
+use super::GpuBackend;
 use super::memory::{ring_rows, state_bytes};
 use super::program::{StepKernel, delta_net_shape};
 use super::weights::Constants;
@@ -18,7 +18,7 @@ enum Shares {
     Pages(usize),
 }
 
-impl CudaBackend {
+impl GpuBackend {
     fn shares(&self, step: &Step) -> Option<Shares> {
         match step {
             Step::Attention { attention, .. } => {

@@ -1,11 +1,11 @@
-//! The CUDA back end against the CPU's: embedding, sampling and whole models.
+//! The GPU back end against the CPU's: embedding, sampling and whole models.
 
 use fastrand::Rng;
 
 use super::rig::{Rig, options};
 use super::support;
 use crate::backend::cpu::{self, Activations, CpuBackend};
-use crate::backend::cuda::CudaBackend;
+use crate::backend::gpu::{Comparison, GpuBackend, compare_with_cpu};
 use crate::backend::{Backend, Capacity, KvType, Output, PAGE, Phase, Row, Sampling};
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::codegen::Layout;
@@ -15,9 +15,9 @@ use crate::model::{self, Matrix, Norm, Op, Plan, Value};
 use crate::report::Silent;
 use crate::tune::{Effort, random_blocks};
 
-pub fn open(rig: &Rig, plan: &Plan, capacity: Capacity) -> Result<CudaBackend> {
+pub fn open(rig: &Rig, plan: &Plan, capacity: Capacity) -> Result<GpuBackend> {
     let (cache, options) = (tempfile::tempdir().unwrap(), options(Effort::Off));
-    CudaBackend::new(
+    GpuBackend::new(
         rig.device.clone(),
         &mut rig.tuner(&options, cache.path()),
         plan,
@@ -352,6 +352,68 @@ fn ten_thousand_steps_are_the_same_with_and_without_overlap_on_the_gpu() {
     }
 }
 
+fn the_audit_passes_sound_kernels(rig: &Rig) {
+    for gguf in [support::qwen35_moe(), support::step35()] {
+        let comparisons = audit(rig, &gguf);
+        assert!(comparisons.len() > 20);
+        for Comparison { step, error, .. } in comparisons {
+            assert!(error < 0.03, "{step} is off by {error}");
+        }
+    }
+}
+
+pub fn audit(rig: &Rig, gguf: &support::Gguf) -> Vec<Comparison> {
+    let (cache, options) = (tempfile::tempdir().unwrap(), options(Effort::Off));
+    let tuner = &mut rig.tuner(&options, cache.path());
+    compare_with_cpu(rig.device.clone(), tuner, plan_of(rig, gguf), KvType::F16).unwrap()
+}
+
+/// The longer chunks take the kernels of the second bucket, and pass a window's ring.
+fn a_prompts_logits_do_not_depend_on_its_chunks(rig: &Rig, length: usize) {
+    for gguf in [support::qwen35_moe(), support::step35()] {
+        let plan = plan_of(rig, &gguf);
+        let mut backend = open(rig, &plan, capacity_for(&[length], 0)).unwrap();
+        let pages = Vec::from_iter(0..length.div_ceil(PAGE) as u32);
+        let tokens = Vec::from_iter((0..length as u32).map(|it| it * 7 % 101));
+        let rows = super::plans::rows(&tokens, &pages);
+        let [whole, others @ ..] = [length, PAGE, 2 * PAGE].map(|chunk| {
+            let logits = rows
+                .chunks(chunk)
+                .map(|it| backend.prompt_logits(it).unwrap());
+            logits.collect::<Vec<_>>().concat()
+        });
+        assert!(others.iter().all(|other| *other == whole));
+    }
+}
+
+/// Ten sequences take kernels for batches, whether one of them runs or all.
+fn a_sequences_logits_do_not_depend_on_its_batch(rig: &Rig) {
+    for gguf in [support::qwen35_moe(), support::llama()] {
+        let plan = plan_of(rig, &gguf);
+        let mut backend = open(rig, &plan, capacity_for(&[1; 10], 2)).unwrap();
+        let pages = Vec::from_iter(0..10);
+        let mut run = |slots: &[u32]| {
+            let step = |position| {
+                let row = |&slot: &u32| Row {
+                    token: 3 * slot + position as u32,
+                    position,
+                    pages: &pages[slot as usize..],
+                    slot,
+                };
+                let rows = Vec::from_iter(slots.iter().map(row));
+                backend.run(Phase::Decode, &rows, Output::Logits).unwrap();
+                backend
+                    .logits()
+                    .unwrap()
+                    .split_off((slots.len() - 1) * plan.vocabulary())
+            };
+            [0, 1].map(step)
+        };
+        let alone = run(&[9]);
+        assert!(run(&pages) == alone && run(&pages[7..]) == alone);
+    }
+}
+
 macro_rules! on_both {
     ($($test:ident: $check:ident($($emulated:expr, $gpu:expr)?);)*) => {$(
         mod $test {
@@ -381,6 +443,9 @@ on_both! {
     embedding: embeds_every_format();
     sampling: samples_as_the_cpu_does();
     whole_models: models_agree_with_the_cpu();
+    audits: the_audit_passes_sound_kernels();
+    chunks: a_prompts_logits_do_not_depend_on_its_chunks(150, 1300);
+    batches: a_sequences_logits_do_not_depend_on_its_batch();
 }
 
 #[test]

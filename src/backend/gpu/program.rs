@@ -57,7 +57,11 @@ pub struct Programs {
 }
 
 /// Each step with the phase and the rows that it is compiled for: decode's, then each bucket's.
-fn jobs<'a>(steps: &'a Steps, width: usize, buckets: &'a [usize]) -> impl Iterator<Item = (&'a Step, Phase, usize)> {
+fn jobs<'a>(
+    steps: &'a Steps,
+    width: usize,
+    buckets: &'a [usize],
+) -> impl Iterator<Item = (&'a Step, Phase, usize)> {
     let decode = (steps.all.iter()).map(move |step| (step, Phase::Decode, width));
     let trunk = |&rows| (steps.all[..steps.head].iter()).map(move |it| (it, Phase::Prefill, rows));
     decode.chain(buckets.iter().flat_map(trunk))
@@ -73,7 +77,9 @@ pub fn products(steps: &Steps, arch: &Arch, width: usize, chunk: usize) -> Vec<P
         }),
         _ => None,
     };
-    jobs(steps, width, buckets(arch, chunk)).filter_map(product).collect()
+    jobs(steps, width, buckets(arch, chunk))
+        .filter_map(product)
+        .collect()
 }
 
 /// The scratch memory that a chunk of `rows` takes, whichever kernels are chosen.
@@ -127,7 +133,9 @@ impl Programs {
     pub fn new(tuner: &mut Tuner, steps: &Steps, capacity: Capacity, chunk: usize) -> Result<Self> {
         let (width, arch) = (capacity.sequences, tuner.field.generator.arch());
         let (device, generator, report) = (tuner.device, tuner.field.generator, tuner.report);
-        let mut tuned = tuner.choose(&products(steps, arch, width, chunk))?.into_iter();
+        let mut tuned = tuner
+            .choose(&products(steps, arch, width, chunk))?
+            .into_iter();
         let mut attentions: HashMap<_, Rc<AttentionKernel>> = HashMap::new();
         let mut delta_nets: HashMap<_, DeltaNetKernel> = HashMap::new();
         let mut scratch = ScratchSizes {
@@ -202,7 +210,10 @@ impl Programs {
         let mut take = |count| kernels.by_ref().take(count).collect();
         Ok(Self {
             decode: take(steps.all.len()),
-            prefill: buckets(arch, chunk).iter().map(|_| take(steps.head)).collect(),
+            prefill: buckets(arch, chunk)
+                .iter()
+                .map(|_| take(steps.head))
+                .collect(),
             scratch,
         })
     }

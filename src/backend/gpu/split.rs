@@ -30,7 +30,10 @@ impl Split {
                     continue;
                 };
                 let expert_bytes = device_bytes(&experts.0[0]);
-                match layers.last_mut().filter(|it| it.routing.logits == routing.logits) {
+                match layers
+                    .last_mut()
+                    .filter(|it| it.routing.logits == routing.logits)
+                {
                     Some(layer) => layer.expert_bytes += expert_bytes,
                     None => layers.push(Share {
                         routing: routing.clone(),

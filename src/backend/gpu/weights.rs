@@ -217,7 +217,10 @@ impl<'a> Placement<'a> {
             self.host.stacks.push((self.host.next, far));
             self.host.next += (far.len() * matrix_bytes) as u64;
         }
-        Weights::Experts { table: address, tiles }
+        Weights::Experts {
+            table: address,
+            tiles,
+        }
     }
 }
 

@@ -101,7 +101,12 @@ impl Layer {
     }
 
     /// The copies are queued, so they run between two steps.
-    fn rebalance(&mut self, device: &dyn Device, tables: &mut [Table], spare: Address) -> Result<()> {
+    fn rebalance(
+        &mut self,
+        device: &dyn Device,
+        tables: &mut [Table],
+        spare: Address,
+    ) -> Result<()> {
         let mut swaps = 0;
         while let Some((hot, cold)) = self.misplaced().filter(|_| swaps < MOST_SWAPS) {
             for table in tables.iter_mut() {
@@ -125,10 +130,13 @@ impl Layer {
 impl Hosted {
     /// `address` must put the layers' logits in order, and close together.
     pub fn new(split: Split, memory: HostMemory, address: impl Fn(Value) -> Address) -> Self {
- let layer = |share: Share| { let logits = address(share.routing.logits); Layer::new(share, logits) };
+        let layer = |share: Share| {
+            let logits = address(share.routing.logits);
+            Layer::new(share, logits)
+        };
         Self {
-layers: split.layers.into_iter().map(layer).collect(),
-memory,
+            layers: split.layers.into_iter().map(layer).collect(),
+            memory,
             pending: (Vec::new(), 0),
             steps: 0,
             reads: ExpertReads::default(),
@@ -146,7 +154,7 @@ memory,
         if self.steps.is_multiple_of(ROUND_STEPS) {
             self.count_pending();
             for (layer, tables) in self.layers.iter_mut().zip(&mut self.memory.tables) {
- layer.rebalance(device, tables, self.memory.spare.address)?;
+                layer.rebalance(device, tables, self.memory.spare.address)?;
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
-use super::CudaBackend;
+use super::GpuBackend;
 use super::program::StepKernel;
 use crate::backend::fuse::Step;
 use crate::backend::{Phase, Row, Sampling, serving_block};
@@ -17,7 +17,7 @@ use crate::tune::Tuner;
 /// Kernels for this many sequences fill the tensor cores' columns, and serve drafts as they are.
 const FULL_COLUMNS: usize = 8;
 
-impl CudaBackend {
+impl GpuBackend {
     /// Makes the kernels for steps with more rows than sequences, once decode's own are final. They
     /// round as those do, so neither the answer nor a plain step's speed depends on `--draft`.
     pub(super) fn prepare_verifying(&mut self, tuner: &mut Tuner) -> Result<()> {

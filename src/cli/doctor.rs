@@ -1,0 +1,164 @@
+//! `kgen doctor`: what this machine offers, and whether it gives right answers.
+
+use std::fmt::Display;
+
+use clap::Args;
+use fastrand::Rng;
+
+use super::console::print_line;
+use super::gpu::Gpu;
+use super::load::{DeviceArgs, Loader};
+use super::{MODEL_HELP, Session};
+use crate::backend::cpu::simd::Simd;
+use crate::backend::gpu::{Comparison, compare_with_cpu};
+use crate::check::{Checker, Subject};
+use crate::device::{Card, adapters, find_adapter};
+use crate::error::{Error, Result};
+use crate::jit::{cache_folder, cache_limit, write_atomically};
+use crate::model;
+use crate::report::Silent;
+
+/// Tables, packed scales and minimums, and the one format that every core takes.
+const TRIED_FORMATS: [&str; 3] = ["IQ3_S", "Q4_K", "NVFP4"];
+
+#[derive(Args)]
+pub struct DoctorArgs {
+    #[arg(long, help = format!("{MODEL_HELP}, whose every operation is compared with the CPU's"))]
+    model: Option<String>,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+/// Prints a line for each finding. What is absent is no failure: kgen runs without it.
+#[derive(Default)]
+struct Findings {
+    failures: usize,
+}
+
+impl Findings {
+    fn line(&self, subject: &str, verdict: &str, detail: impl Display) -> Result<()> {
+        let detail = detail.to_string().replace('\n', &format!("\n{:16}", ""));
+        print_line(format_args!("{subject:<9}{verdict:<7}{detail}"))
+    }
+
+    fn verdict(&mut self, subject: &str, outcome: Result<String>) -> Result<()> {
+        self.failures += usize::from(outcome.is_err());
+        match outcome {
+            Ok(detail) => self.line(subject, "ok", detail),
+            Err(error) => self.line(subject, "FAILED", error),
+        }
+    }
+}
+
+pub fn doctor(session: &Session, args: &DoctorArgs) -> Result<()> {
+    let loader = args.device.resolve(session)?;
+    if let Some(model) = &args.model {
+        return compare(session, &loader, model);
+    }
+    let mut findings = Findings::default();
+    findings.line("CPU", "found", Simd::best().name())?;
+    findings.verdict("cache", try_cache())?;
+    match Card::probe() {
+        Err(error) if Card::has_driver() => findings.verdict("driver", Err(error))?,
+        Err(error) => findings.line("driver", "none", error)?,
+        Ok(probe) => {
+            findings.line("driver", "found", format!("CUDA {}", probe.driver_major))?;
+            for (index, name) in probe.all_names()?.iter().enumerate() {
+                let remark = match index {
+                    0 => "",
+                    _ => " (not used; CUDA_VISIBLE_DEVICES chooses)",
+                };
+                findings.line("card", "found", format!("{name}{remark}"))?;
+            }
+            match Gpu::open(session) {
+                Ok(gpu) => {
+                    findings.line("NVRTC", "found", &gpu.card.info().compiler)?;
+                    findings.verdict("CUDA", try_kernels(session, &gpu))?;
+                }
+                Err(error) => findings.verdict("NVRTC", Err(error))?,
+            }
+        }
+    }
+    for info in adapters().iter().map(wgpu::Adapter::get_info) {
+        let (name, api, kind) = (info.name, info.backend, info.device_type);
+        findings.line("adapter", "found", format!("{name} ({api:?}, {kind:?})"))?;
+    }
+    match find_adapter(true) {
+        Ok(adapter) => {
+            let gpu = Gpu::on_adapter(session, &adapter, None);
+            findings.verdict("wgpu", gpu.and_then(|gpu| try_kernels(session, &gpu)))?;
+        }
+        Err(error) => findings.line("adapter", "none", error)?,
+    }
+    match findings.failures {
+        0 => Ok(()),
+        count => Err(Error::Device(format!("{count} of the checks failed"))),
+    }
+}
+
+fn try_cache() -> Result<String> {
+    let (folder, limit) = (cache_folder()?, cache_limit()?);
+    let path = folder.join(format!("doctor-{}", std::process::id()));
+    write_atomically(&path, b"written")
+        .and_then(|()| std::fs::remove_file(&path).map_err(Error::io("remove", &path)))
+        .map_err(|error| Error::Usage(format!("{error}; set KGEN_CACHE to a writable folder")))?;
+    let megabytes = limit / 1_000_000;
+    Ok(format!(
+        "{}, with up to {megabytes} MB of kernels",
+        folder.display()
+    ))
+}
+
+fn try_kernels(session: &Session, gpu: &Gpu) -> Result<String> {
+    let (specs, info) = (&session.specs, gpu.card.info());
+    let mut subjects = Vec::new();
+    for variant in specs.variants_for(&info.arch) {
+        for (name, &operation) in TRIED_FORMATS.iter().zip(variant.operations.iter().cycle()) {
+            subjects.push(Subject {
+                format: specs.format(name)?,
+                variant: variant.clone(),
+                operation,
+            });
+        }
+    }
+    let checker = Checker {
+        specs,
+        device: &*gpu.card,
+        generator: &gpu.generator,
+        report: &Silent,
+    };
+    let refusals = (checker.fuzz(&subjects, &mut Rng::with_seed(0))).map_err(|error| {
+        Error::Device(format!("{error}\nUpdate the driver, or use --device cpu"))
+    })?;
+    match refusals.iter().filter(|it| it.is_none()).count() {
+        0 => Err(Error::Device(format!("no variant runs on {}", info.name))),
+        count => Ok(format!(
+            "{count} kernels compiled for {} and gave right results on {}",
+            info.arch.name, info.name
+        )),
+    }
+}
+
+fn compare(session: &Session, loader: &Loader, model: &str) -> Result<()> {
+    let options = loader.gpu_options("doctor --model")?;
+    let plan = model::plan(&session.open_checkpoint(model)?, &session.report)?;
+    let gpu = loader.required_gpu()?;
+    let comparisons = compare_with_cpu(gpu.card.clone(), &mut gpu.tuner(options), plan, loader.kv)?;
+    for phase in comparisons.chunk_by(|a, b| a.phase == b.phase) {
+        let name = format!("{:?}", phase[0].phase).to_lowercase();
+        if let Some(Comparison { step, error, .. }) = phase.iter().find(|it| it.differs()) {
+            return Err(Error::Device(format!(
+                "in {name} on {}, the first operation that differs from the CPU's is {step}, by \
+                 {:.1}%; try --retune, another --variant or a newer driver",
+                gpu.card.info().name,
+                100.0 * error
+            )));
+        }
+        let worst = phase.iter().max_by(|a, b| a.error.total_cmp(&b.error));
+        let Comparison { step, error, .. } = worst.unwrap_or(&phase[0]);
+        let (count, percent) = (phase.len(), 100.0 * error);
+        let detail = format!("{count} operations agree; the furthest is {step}, by {percent:.2}%");
+        Findings::default().line(&name, "ok", detail)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,241 @@
+//! The real binary and the machine around it: the cache, `doctor`, signals, full disks and terminals.
+#![cfg(unix)]
+
+mod support;
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::time::Duration;
+
+use tempfile::tempdir;
+
+const COMPILE: &str = "tune --arch sm_80 --format Q4_0 --shape 1,64,512 --tune off";
+
+/// Runs in `folder`, which also holds the cache, after the shell's `setup`. No card is in sight.
+fn kgen(folder: &Path, setup: &str, line: &str) -> Command {
+    let mut command = Command::new("sh");
+    let script = format!("{setup}\nexec \"$0\" {line}");
+    command.args(["-c", &script, env!("CARGO_BIN_EXE_kgen")]);
+    command
+        .current_dir(folder)
+        .env("KGEN_CACHE", folder.join("my cache"));
+    command
+        .env("CUDA_VISIBLE_DEVICES", "")
+        .env("VK_ICD_FILENAMES", "/dev/null");
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+#[track_caller]
+fn expect(output: std::io::Result<Output>, status: i32) -> String {
+    let output = output.unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert_eq!(output.status.code(), Some(status), "{text}");
+    text
+}
+
+/// Points an empty cache's user to the NVRTC of the usual cache, if that is where it is.
+fn with_nvrtc() -> String {
+    let usual = |line: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_kgen"));
+        expect(
+            command
+                .args(line.split(' '))
+                .env("CUDA_VISIBLE_DEVICES", "")
+                .output(),
+            0,
+        )
+    };
+    usual(COMPILE);
+    let root = Path::new(usual("cache").lines().next().unwrap()).join("nvrtc-13.0.88/nvidia/cu13");
+    match root.exists() {
+        true => format!("export CUDA_HOME='{}'", root.display()),
+        false => String::new(),
+    }
+}
+
+fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten();
+    entries.map(|entry| entry.unwrap().path()).collect()
+}
+
+fn workspace(model: &support::Gguf) -> tempfile::TempDir {
+    let folder = tempdir().unwrap();
+    model.write(folder.path().join("tiny.gguf"));
+    folder
+}
+
+#[test]
+fn sixteen_processes_and_one_killed_in_a_write_leave_a_working_cache() {
+    let (folder, nvrtc) = (tempdir().unwrap(), with_nvrtc());
+    let start = |limit: &str, line: &str| {
+        kgen(folder.path(), &format!("{nvrtc}\n{limit}"), line)
+            .spawn()
+            .unwrap()
+    };
+    let other = COMPILE.replace("Q4_0", "Q8_0");
+    // The system kills a process whose file grows past its limit.
+    let doomed = start("ulimit -c 0; ulimit -f 2", &other);
+    for child in Vec::from_iter((1..16).map(|_| start("", COMPILE))) {
+        expect(child.wait_with_output(), 0);
+    }
+    assert_eq!(
+        doomed.wait_with_output().unwrap().status.signal(),
+        Some(libc::SIGXFSZ)
+    );
+    let compiles =
+        |line| expect(start("", line).wait_with_output(), 0).contains("compiled 1 kernel");
+    assert_eq!(
+        [COMPILE, &other, &other].map(compiles),
+        [false, true, false]
+    );
+}
+
+#[test]
+fn the_cache_is_listed_capped_and_cleared_and_other_files_stay() {
+    let (folder, nvrtc) = (tempdir().unwrap(), with_nvrtc());
+    let run = |setup: &str, line: &str, status| {
+        expect(
+            kgen(folder.path(), &format!("{nvrtc}\n{setup}"), line).output(),
+            status,
+        )
+    };
+    let cache = folder.path().join("my cache");
+    let cubins = cache.join("cubins/sm_80");
+    fs::create_dir_all(&cubins).unwrap();
+    fs::write(cache.join("notes.txt"), "mine").unwrap();
+    fs::write(cubins.join("old-0.cubin"), vec![0; 999_999]).unwrap();
+    run("export KGEN_CACHE_MB=1", COMPILE, 0);
+    assert!(files_in(&cubins).len() == 2 && !cubins.join("old-0.cubin").exists());
+    assert!(run("", "cache --clear profiles", 0).contains("kernels        2 files"));
+    assert!(run("", "cache --clear", 0).contains("kernels        0 files"));
+    assert_eq!(files_in(&cache), [cache.join("notes.txt")]);
+    assert!(run("export KGEN_CACHE_MB=2GB", "cache", 2).contains("a number of megabytes"));
+}
+
+#[test]
+fn doctor_names_what_is_missing_and_fails_on_what_is_broken() {
+    let folder = workspace(&support::llama());
+    fs::write(folder.path().join("my cache"), "a file").unwrap();
+    let report = expect(kgen(folder.path(), "", "doctor").output(), 1);
+    for line in [
+        "cache    FAILED",
+        "set KGEN_CACHE",
+        "adapter  none",
+        "driver ",
+    ] {
+        assert!(report.contains(line), "{report}");
+    }
+    assert!(!report.contains(" ok "), "{report}");
+    let refusal = expect(
+        kgen(folder.path(), "", "doctor --model tiny.gguf").output(),
+        1,
+    );
+    assert!(refusal.contains("NVIDIA driver"), "{refusal}");
+}
+
+#[test]
+fn completions_know_the_flags() {
+    for shell in ["bash", "zsh", "fish", "powershell"] {
+        let script = expect(
+            kgen(Path::new("."), "", &format!("completions {shell}")).output(),
+            0,
+        );
+        assert!(script.contains("gpu-memory"));
+    }
+}
+
+#[test]
+fn a_full_disk_is_reported_and_leaves_no_part_of_a_file() {
+    let folder = workspace(&support::llama());
+    for line in [
+        "quantize tiny.gguf --format Q8_0 -o out",
+        "logits tiny.gguf --tokens 1,2,3 --out out",
+        "gen --out out",
+    ] {
+        let output = kgen(folder.path(), "trap '' XFSZ; ulimit -f 1", line).output();
+        assert!(
+            expect(output, 1).contains("error: cannot write out"),
+            "{line}"
+        );
+        assert_eq!(files_in(folder.path()).len(), 1, "{line}");
+    }
+}
+
+#[test]
+fn ctrl_c_leaves_no_part_of_a_file() {
+    let folder = workspace(&support::llama());
+    let line = format!(
+        "logits tiny.gguf --device cpu --out out --tokens 1{}",
+        ",1".repeat(50_000)
+    );
+    let child = kgen(folder.path(), "", &line).spawn().unwrap();
+    let has_begun = |path: &PathBuf| {
+        !path.ends_with("tiny.gguf") && path.metadata().is_ok_and(|it| it.len() > 0)
+    };
+    for _ in (0..6000).take_while(|_| !files_in(folder.path()).iter().any(has_begun)) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    expect(
+        Command::new("sh")
+            .args(["-c", &format!("kill -INT {}", child.id())])
+            .output(),
+        0,
+    );
+    expect(child.wait_with_output(), 130);
+    assert_eq!(files_in(folder.path()).len(), 1);
+}
+
+#[test]
+fn a_models_strings_cannot_drive_the_terminal() {
+    let mut model = support::llama();
+    model.add("a\x1b[2J\u{9b}\x07", support::Kind::F32, &[1], vec![0.0]);
+    let folder = workspace(&model);
+    for line in ["inspect tiny.gguf", "logits tiny.gguf --tokens 1 --out out"] {
+        let text = expect(kgen(folder.path(), "", line).output(), 0);
+        assert!(text.contains("a\u{fffd}[2J\u{fffd}\u{fffd}"), "{text:?}");
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_template_that_doubles_a_string_is_stopped() {
+    let mut model = support::llama();
+    let doubling = "{% set it = namespace(text='a') %}\
+        {% for _ in range(33) %}{% set it.text = it.text ~ it.text %}{% endfor %}";
+    model.set("tokenizer.chat_template", doubling);
+    let output = kgen(workspace(&model).path(), "", "run tiny.gguf -p a -n 1").output();
+    assert!(expect(output, 1).contains("the chat template needs more than"));
+}
+
+#[test]
+fn only_measurements_take_four_bit_activations() {
+    let folder = workspace(&support::llama());
+    let run = |line: &str, status| expect(kgen(folder.path(), "", line).output(), status);
+    for line in ["run tiny.gguf -p a", "serve tiny.gguf --port 0"] {
+        assert!(run(&format!("{line} --activations fp4"), 2).contains("costs accuracy"));
+    }
+    fs::write(
+        folder.path().join("text"),
+        "some words to be read ".repeat(4),
+    )
+    .unwrap();
+    run("quantize tiny.gguf --format NVFP4 -o four.gguf", 0);
+    let perplexity = |model, activations| {
+        let text = run(
+            &format!("perplexity {model} text --activations {activations}"),
+            0,
+        );
+        text.lines().next().unwrap().to_owned()
+    };
+    assert_eq!(
+        perplexity("tiny.gguf", "fp4"),
+        perplexity("tiny.gguf", "f32")
+    );
+    assert_ne!(
+        perplexity("four.gguf", "fp4"),
+        perplexity("four.gguf", "f32")
+    );
+}
