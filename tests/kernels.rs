@@ -5,7 +5,11 @@ use std::path::Path;
 use std::process::{Command, Output};
 
 /// The files of `generated/`, and the flags that make each.
-const SAMPLES: [(&str, &str); 3] = [
+const SAMPLES: [(&str, &str); 4] = [
+    (
+        "matmul_q4_k_wgmma.cu",
+        "--op matmul --format Q4_K --variant wgmma --shape 512,4096,4096 --arch sm_90a",
+    ),
     (
         "matmul_q4_k.cu",
         "--op matmul --format Q4_K --variant dp4a --shape 1,4096,4096 --arch sm_90a",
@@ -78,9 +82,13 @@ fn tune_compiles_every_candidate_for_an_absent_card_and_times_none() {
 }
 
 #[test]
-fn every_architecture_compiles_both_cores() {
+fn every_architecture_compiles_each_kind_of_core() {
     for arch in ["75", "80", "86", "89", "90a", "100a", "120a", "121a"] {
-        for (variant, shape) in [("dp4a", "1,64,512"), ("mma", "8,64,512")] {
+        for (variant, shape) in [
+            ("dp4a", "1,64,512"),
+            ("mma", "8,64,512"),
+            ("gemm", "32,64,512"),
+        ] {
             let flags =
                 format!("--format Q6_K --shape {shape} --variant matmul={variant} --tune off");
             assert!(stdout_of(&format!("tune --arch sm_{arch} {flags}")).contains(" 0 spilled"));

@@ -251,3 +251,83 @@ fn atomic_writes_replace_files_and_give_ordinary_permissions() {
     let permissions = |path: &Path| fs::metadata(path).unwrap().permissions();
     assert_eq!(permissions(&atomic), permissions(&ordinary));
 }
+
+/// The emulator's compiler takes some C++ that NVRTC refuses, and knows no limits.
+#[test]
+fn attention_and_delta_net_compile_and_fit_from_the_smallest_card_to_the_newest() {
+    use crate::codegen::{AttentionShape, DeltaNetShape, GateShape, Generator, KvType};
+    let specs = crate::spec::Specs::load(None).unwrap();
+    for arch in ["sm_75", "sm_120a"].map(|name| specs.arch(name).unwrap()) {
+        let (generator, mut passes) = (Generator::new(&specs, &arch).unwrap(), Vec::new());
+        for (head_size, kv, window, gate) in [
+            (256, KvType::F16, None, GateShape::InQuery),
+            (128, KvType::Q8, Some(512), GateShape::PerHead),
+        ] {
+            let shape = AttentionShape {
+                heads: 16,
+                kv_heads: 2,
+                head_size,
+                rotated_pairs: 32,
+                halves: true,
+                norms: true,
+                window,
+                gate: Some(gate),
+                kv,
+                appends: false,
+                splits: 4,
+            };
+            passes.extend([
+                generator.attention(&shape),
+                generator.attention_prefill(&shape),
+            ]);
+        }
+        let shape = DeltaNetShape {
+            key_heads: 16,
+            value_heads: 32,
+            head_size: 128,
+            grouped: false,
+            taps: 4,
+        };
+        passes.extend([
+            generator.delta_net(&shape),
+            generator.delta_net_prefill(&shape),
+        ]);
+        let passes = passes.into_iter().flat_map(Result::unwrap);
+        let mut sources = Vec::from_iter(passes.map(|pass| pass.source));
+        sources.extend([false, true].map(|joins| generator.handover(joins).unwrap()));
+        let compiler = compiler(&jit::cache_folder().unwrap());
+        for (source, cubin) in
+            sources
+                .iter()
+                .zip(compiler.compile(&Vec::from_iter(&sources), &arch, &Silent))
+        {
+            cubin.unwrap_or_else(|error| panic!("{error}"));
+            assert!(
+                source.shared_bytes <= arch.shared_bytes_per_block,
+                "{}",
+                source.name
+            );
+        }
+    }
+}
+
+#[test]
+fn the_file_of_a_product_with_several_passes_compiles_as_a_whole() {
+    let rig = super::rig::Rig::emulated();
+    let (format, variant) = (
+        rig.specs.format("Q4_0").unwrap(),
+        rig.specs.variant("gemm").unwrap(),
+    );
+    let operations = [crate::spec::Operation::MoeDown];
+    let (product, candidate) =
+        super::products::draw_kernels(&rig, &format, &variant, &operations, 1).remove(0);
+    let source = rig.generator.product(&product, &candidate).unwrap();
+    let whole = Source {
+        prelude: String::new(),
+        body: source.to_file(),
+        ..source.main().clone()
+    };
+    let cache = tempdir().unwrap();
+    let mut cubins = compiler(cache.path()).compile(&[&whole], rig.generator.arch(), &Silent);
+    cubins.remove(0).unwrap_or_else(|error| panic!("{error}"));
+}

@@ -72,19 +72,19 @@ fn plan_around(
 }
 
 /// How far the back ends differ. The second run shows that nothing of the first one lingers.
-fn gap_from_the_cpu(rig: &Rig, plan: Plan, prompts: &[usize], kv: KvType) -> f32 {
+fn gap_from_the_cpu(rig: &Rig, plan: Plan, prompts: &[usize], steps: usize, kv: KvType) -> f32 {
     let (width, capacity) = (
         plan.vocabulary(),
         Capacity {
             kv,
-            ..capacity_for(prompts, STEPS)
+            ..capacity_for(prompts, steps)
         },
     );
     let mut backend = open(rig, &plan, capacity).unwrap();
     logits_of(&mut backend, width, &vec![2; prompts.len()], 0);
-    let got = logits_of(&mut backend, width, prompts, STEPS);
+    let got = logits_of(&mut backend, width, prompts, steps);
     let mut reference = CpuBackend::new(plan, capacity, Activations::F32).unwrap();
-    let expected = logits_of(&mut reference, width, prompts, STEPS).concat();
+    let expected = logits_of(&mut reference, width, prompts, steps).concat();
     assert!(expected.iter().any(|x| x.abs() > 0.1));
     largest_gap(&got.concat(), &expected)
 }
@@ -182,7 +182,7 @@ fn attends_as_the_cpu_does(rig: &Rig, long: usize) {
             // Values are near 1. Queries and weights are rounded to f16, which moves a score of 10
             // by about 1e-3. In 8 bits, a value at a tie may round to the other side.
             let allowed = if kv == Q8 { 3e-2 } else { 4e-3 };
-            let gap = gap_from_the_cpu(rig, plan, prompts, kv);
+            let gap = gap_from_the_cpu(rig, plan, prompts, STEPS, kv);
             assert!(gap < allowed, "{sizes:?} in {kv:?} is off by {gap}");
         }
     }
@@ -222,13 +222,27 @@ fn delta_net_runs_as_on_the_cpu(rig: &Rig) {
         ([2, 6, 48, 2], true, &[5]),
     ];
     for (sizes, grouped, prompts) in cases {
-        let gap = gap_from_the_cpu(
-            rig,
-            delta_net_plan(rig, sizes, grouped),
-            prompts,
-            KvType::F16,
+        let gap = |prompts: &[usize], steps| {
+            gap_from_the_cpu(
+                rig,
+                delta_net_plan(rig, sizes, grouped),
+                prompts,
+                steps,
+                KvType::F16,
+            )
+        };
+        // Decode's kernel works in f32.
+        let stepwise = gap(
+            &vec![0; prompts.len()],
+            prompts.iter().max().unwrap() + STEPS,
         );
-        assert!(gap < 1e-3, "{sizes:?} is off by {gap}");
+        assert!(stepwise < 1e-3, "{sizes:?} is off by {stepwise}");
+        // A prompt's results reach 4, and go through four products whose operands are f16.
+        let chunked = gap(prompts, STEPS);
+        assert!(
+            chunked < 4.0 * 4.0 * 0.5f32.powi(11),
+            "{sizes:?} is off by {chunked} in chunks"
+        );
     }
 }
 

@@ -162,7 +162,8 @@ EXPORTED void await_signal(Signal& signal, u32 round, int line = __builtin_LINE(
 EXPORTED void copy_bulk(void* to, const void* from, u32 bytes, Signal& signal);
 
 inline void begin_wgmma() {}
-inline void end_wgmma() {}
+inline void commit_wgmma() {}
+template <int PENDING> inline void await_wgmma() {}
 template <class T> inline void settle(T (&)[4]) {}
 template <int N> inline void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset, int line = __builtin_LINE()) {
   static_assert(N >= 8 && N <= 128 && (N & (N - 1)) == 0);
