@@ -489,7 +489,7 @@ fn export_writes_a_header_and_kernels_that_follow_the_tuning_file() {
     outcome.noted("made on a card");
     let source = read("kernels/kgen_matmul_q4_0_m4_n100_k256.cu");
     assert!(source.contains("as row slices=1 rows=2 inline=0"));
-    assert!(source.contains("launch(staging::stage"));
+    assert!(source.contains("launch(stage_pass::stage"));
 }
 
 #[test]

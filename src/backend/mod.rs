@@ -203,9 +203,7 @@ pub trait Backend {
 }
 
 fn unsupported(device: &str, what: &str) -> Error {
-    Error::Usage(format!(
-        "{device} does not support {what}; use --device cuda or --device cpu"
-    ))
+    Error::Usage(format!("{device} does not support {what}"))
 }
 
 /// A single draft block serves every step. Of several, each serves one.

@@ -18,9 +18,6 @@ use crate::jit::{cache_folder, cache_limit, write_atomically};
 use crate::model;
 use crate::report::Silent;
 
-/// Tables, packed scales and minimums, and the one format that every core takes.
-const TRIED_FORMATS: [&str; 3] = ["IQ3_S", "Q4_K", "NVFP4"];
-
 #[derive(Args)]
 pub struct DoctorArgs {
     #[arg(long, help = format!("{MODEL_HELP}, whose every operation is compared with the CPU's"))]
@@ -109,13 +106,14 @@ fn try_cache() -> Result<String> {
     ))
 }
 
+/// Each variant in each of its operations, with the formats taking turns.
 fn try_kernels(session: &Session, gpu: &Gpu) -> Result<String> {
     let (specs, info) = (&session.specs, gpu.card.info());
-    let mut subjects = Vec::new();
+    let (mut subjects, mut formats) = (Vec::new(), specs.formats().iter().cycle());
     for variant in specs.variants_for(&info.arch) {
-        for (name, &operation) in TRIED_FORMATS.iter().zip(variant.operations.iter().cycle()) {
+        for (&operation, format) in variant.operations.iter().zip(&mut formats) {
             subjects.push(Subject {
-                format: specs.format(name)?,
+                format: format.clone(),
                 variant: variant.clone(),
                 operation,
             });

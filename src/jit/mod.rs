@@ -19,10 +19,10 @@ use crate::error::{Error, Result};
 use crate::report::Report;
 use crate::spec::Arch;
 use cache::Entry;
-use nvrtc::Nvrtc;
 
 pub use files::{cache_folder, digest, write_atomically};
 pub use locate::{LOADER_VARIABLE, find_or_install, install_pinned};
+pub use nvrtc::Nvrtc;
 pub use usage::{CachePart, cache_limit, mark_used, trim_cache};
 
 /// NVRTC recurses over unrolled code and expects the stack of a main thread, not rayon's 2 MiB.

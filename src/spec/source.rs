@@ -130,7 +130,8 @@ impl<'a> Source<'a> {
             let message = "expected one line of text, with no control character, backslash or `*/`";
             return self.fail(prose, message);
         }
-        Ok(text.to_owned())
+        // WGSL ends a comment at Unicode's separators too.
+        Ok(text.replace(['\u{2028}', '\u{2029}'], " "))
     }
 
     /// An expression that uses no names but the `known` ones.

@@ -131,7 +131,7 @@ fn check_transfers(device: &dyn Device) {
 
 fn run_primitives(device: &dyn Device) -> Vec<u32> {
     let source = primitives(&device.info().arch);
-    let [input, output, counter] = [64 * 16, 64 * 128, 4].map(|n| device.allocate(n).unwrap());
+    let [input, output, counter] = [64 * 16, 64 * 192, 4].map(|n| device.allocate(n).unwrap());
     device
         .write(input.address, bytemuck::cast_slice(&random_words(64 * 4)))
         .unwrap();
@@ -144,7 +144,7 @@ fn run_primitives(device: &dyn Device) -> Vec<u32> {
     };
     device.launch(&[launch]).unwrap();
     assert_eq!(read_words(device, counter.address, 1), [8]);
-    read_words(device, output.address, 64 * 32)
+    read_words(device, output.address, 64 * 48)
 }
 
 #[test]
@@ -169,7 +169,7 @@ fn every_primitive_compiles_for_every_arch_and_runs_in_the_twin() {
         assert!(source.body.contains(name), "primitives.cu lacks {name}");
     }
     // The second thread's three identities.
-    assert_eq!(run_primitives(&emulator())[32 + 20..][..3], [1; 3]);
+    assert_eq!(run_primitives(&emulator())[48 + 20..][..3], [1; 3]);
 }
 
 #[test]
@@ -209,7 +209,7 @@ fn the_gpu_launches_replays_and_times() {
 #[ignore = "needs a GPU"]
 fn the_gpu_and_the_twin_agree_on_every_primitive() {
     let (real, emulated) = (run_primitives(&card()), run_primitives(&emulator()));
-    for (thread, (real, emulated)) in real.chunks(32).zip(emulated.chunks(32)).enumerate() {
+    for (thread, (real, emulated)) in real.chunks(48).zip(emulated.chunks(48)).enumerate() {
         assert_eq!(real, emulated, "thread {thread}");
     }
 }

@@ -18,6 +18,10 @@ use crate::report::Silent;
 use crate::tune::Effort;
 
 fn expert_bytes(plan: &Plan) -> usize {
+    layer_bytes(plan).iter().sum()
+}
+
+fn layer_bytes(plan: &Plan) -> [usize; 2] {
     let bytes = |Experts(all): &Experts| {
         all.len() * Layout::new(&all[0].tensor.format).matrix_bytes(all[0].n(), all[0].k())
     };
@@ -26,7 +30,8 @@ fn expert_bytes(plan: &Plan) -> usize {
         Op::ExpertDown { down, .. } => bytes(down),
         _ => 0,
     };
-    plan.trunk.iter().map(of_op).sum()
+    let sizes = Vec::from_iter(plan.trunk.iter().map(of_op).filter(|&bytes| bytes > 0));
+    [sizes[0] + sizes[1], sizes[2] + sizes[3]]
 }
 
 /// On a card that is `short` by so many bytes. Also gives all that was said.
@@ -69,7 +74,9 @@ fn logits_do_not_depend_on_where_experts_are(rig: &Rig) {
             "{reads:?}"
         );
         assert_eq!(reads.from_host == reads.all, short == all);
-        assert_eq!(reads.host_bytes, reads.from_host * all / 12);
+        let [first, second] = layer_bytes(&plan).map(|bytes| bytes / 6);
+        let bytes = |firsts| firsts * first + (reads.from_host - firsts) * second;
+        assert!((0..=reads.from_host).any(|firsts| bytes(firsts) == reads.host_bytes));
     }
 }
 

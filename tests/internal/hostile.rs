@@ -15,7 +15,7 @@ use crate::codegen::{Generator, Product};
 use crate::error::Result;
 use crate::model;
 use crate::report::Silent;
-use crate::spec::{Operation, ShapeCase, Specs};
+use crate::spec::{Format, Operation, ShapeCase, Specs};
 use crate::text::{ChatFormat, ChatTemplate, TextSettings};
 use crate::text_file::read_text;
 
@@ -202,4 +202,22 @@ fn text_reads_alike_however_it_was_saved() {
     assert_eq!(read(b"\xEF\xBB\xBFa\r\nb\r\n").unwrap(), "a\nb\n");
     let error = read(b"\xFF\xFEa\0").unwrap_err();
     assert!(error.contains("my text.txt: it is not UTF-8"), "{error}");
+}
+
+#[test]
+fn a_summary_cannot_end_its_comment_in_either_language() {
+    let specs = Specs::load(None).unwrap();
+    let text = &specs.format("Q4_0").unwrap().text;
+    let with = |ending: char| {
+        let escape = format!("a\\u{:04x}injected", u32::from(ending));
+        Format::parse("a.toml", &text.replace("4-bit codes", &escape))
+    };
+    for ending in ['\n', '\r', '\x0b', '\x0c', '\u{85}', '\\'] {
+        assert!(with(ending).is_err(), "{ending:?}");
+    }
+    let generator = Generator::new(&specs, &specs.arch("wgsl").unwrap()).unwrap();
+    for ending in ['\u{2028}', '\u{2029}'] {
+        let source = generator.embed(&with(ending).unwrap().into()).unwrap();
+        assert!(source.body.contains("// Q4_0: a injected"));
+    }
 }

@@ -41,6 +41,10 @@ impl Report for Transcript {
 
 /// NVRTC comes from where the binary would get it, and cubins go to `cache`.
 pub fn compiler(cache: &Path) -> Compiler {
+    Compiler::new(nvrtc(), cache, u64::MAX)
+}
+
+fn nvrtc() -> jit::Nvrtc {
     let options = CompilerOptions {
         cache: jit::cache_folder().unwrap(),
         offline: false,
@@ -125,6 +129,9 @@ fn the_key_is_the_source_and_the_arch_but_not_the_folder() {
     assert!(fetch(&moved, &other_prelude, &hopper).1);
     assert!(fetch(&moved, &source("data[1] = N;"), &hopper).1);
     assert!(fetch(&moved, &original, &arch((8, 0))).1);
+    let mut other = nvrtc();
+    other.version.1 += 1;
+    assert!(fetch(&Compiler::new(other, &after, u64::MAX), &original, &hopper).1);
 }
 
 #[test]

@@ -200,3 +200,27 @@ fn weights_may_pass_4_gib_on_the_gpu() {
     });
     check(rig, &[dense(rig, "Q8_0", [1, 1_000_000, 4096])], one_case);
 }
+
+#[test]
+fn every_format_has_candidates_within_the_shared_memory_of_small_cards() {
+    for rig in ["sm_75", "sm_120a"].map(Rig::emulating) {
+        for format in rig.specs.formats() {
+            for (m, prefill) in [(1, false), (512, true)] {
+                let (gate_up, down) = ([m, 1280, 4096], [m, 4096, 1280]);
+                for (operation, shape) in [
+                    (Matmul, [m, 4096, 14336]),
+                    (MoeGateUp, gate_up),
+                    (MoeDown, down),
+                ] {
+                    let product = Product {
+                        prefill,
+                        ..product(&rig, operation, &format.name, shape, [8, 288])
+                    };
+                    rig.generator
+                        .candidates(&product, rig.specs.variants(), 170)
+                        .unwrap();
+                }
+            }
+        }
+    }
+}

@@ -90,41 +90,19 @@ fn the_audit_names_the_first_operation_that_differs() {
     );
 }
 
-const PLAIN_VARIANT: &str = r#"
-version = 1
-name = "plain"
-summary = "a thread for each row"
-operations = ["matmul"]
-core = "cores/plain.cu.tera"
-input = "int8"
-axes = { threads = [32, 64] }
-derived = { rows = "threads", slices = 1 }
-"#;
-
-const PLAIN_CORE: &str = "
-struct Core {
-  int first, rows;
-  DEVICE Core(int first, int rows) : first(first), rows(rows) {}
-  template <class Matrices> DEVICE void request(Matrices, u32) {}
-  template <class Matrices> DEVICE void multiply(Matrices matrix, const Operands& x, Partials& partials) {
-    int row = thread_index();
-    float sum = 0;
-    for (int group = 0; row < rows && group < K / 32; ++group)
-      with_format(matrix(0).format, [&](auto format) {
-        Group g;
-        format.load_group(g, matrix(0).weights, STEPS, first + row, group);
-        sum = dot<decltype(format)>(g, x, 0, 0, group, sum);
-      });
-    partials[0][0][0][row] = sum;
-  }
-};
-";
+/// The first block in `language` of the manual's page on extending kgen.
+fn from_the_manual(language: &str) -> &'static str {
+    let (_, rest) = include_str!("../../docs/extending.md")
+        .split_once(&format!("```{language}"))
+        .unwrap();
+    rest.split_once("```").unwrap().0
+}
 
 #[test]
 fn a_new_variant_with_its_own_template_joins_the_candidates() {
     let rig = rig_with(&[
-        ("variants/plain.toml", PLAIN_VARIANT),
-        ("templates/cuda/cores/plain.cu.tera", PLAIN_CORE),
+        ("variants/plain.toml", from_the_manual("toml")),
+        ("templates/cuda/cores/plain.cu.tera", from_the_manual("cpp")),
     ]);
     let (format, variant) = (
         rig.specs.format("Q5_K").unwrap(),

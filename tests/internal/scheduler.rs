@@ -136,7 +136,7 @@ fn assert_company_changes_nothing(open: impl Fn(Capacity) -> Engine, draft: Draf
 fn models() -> [(Gguf, Draft); 3] {
     [
         (support::llama(), Draft::None),
-        (support::qwen35_moe(), Draft::Ngram),
+        (support::repetitive(support::qwen35_moe()), Draft::Ngram),
         (support::step35(), Draft::None),
     ]
 }

@@ -67,7 +67,10 @@ fn architectures_are_found_by_name_and_by_capability() {
         (&*future.name, future.shared_bytes_per_block),
         ("sm_103", 65_536)
     );
-    assert_eq!(future.features, hopper.features);
+    assert_eq!(
+        [future.features, vec!["wgmma".into()]].concat(),
+        hopper.features
+    );
     assert!(!specs.arch_for((8, 7)).unwrap().has("dependent_launch"));
     assert!(
         specs

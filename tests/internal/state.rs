@@ -285,3 +285,25 @@ on_both! {
     forced_drafts: rolls_back_and_restores_on();
     flipped_bits: one_flipped_bit_changes_the_digest();
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn tuning_leaves_no_trace_in_the_state_on_the_gpu() {
+    let (rig, cache) = (Rig::gpu(), tempfile::tempdir().unwrap());
+    let (plan, options) = (
+        plan_of(&rig, &support::qwen35_moe()),
+        super::rig::options(crate::tune::Effort::Quick),
+    );
+    let [cold, warm] = [(); 2].map(|()| {
+        let tuner = &mut rig.tuner(&options, cache.path());
+        let backend =
+            crate::backend::gpu::GpuBackend::new(rig.device.clone(), tuner, &plan, CAPACITY);
+        let mut engine = Engine::new(Box::new(backend.unwrap()), VOCABULARY, CAPACITY);
+        let mut sequence = prefilled(&mut engine, &tokens(70, 1));
+        engine
+            .decode(&mut [(&mut sequence, &[5])], Output::Logits)
+            .unwrap();
+        engine.digest(&sequence).unwrap().to_string()
+    });
+    assert_eq!(cold, warm);
+}

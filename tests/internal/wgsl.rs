@@ -23,10 +23,7 @@ impl Rig {
     }
 
     fn adapter_within(arch: Option<&str>, lower: impl Fn(&mut wgpu::Limits)) -> Self {
-        let (specs, adapter) = (
-            Specs::load(Some(".".as_ref())).unwrap(),
-            find_adapter(true).unwrap(),
-        );
+        let (specs, adapter) = (Specs::load(None).unwrap(), find_adapter(true).unwrap());
         let (arch, mut limits) = (arch.map(|it| specs.arch(it).unwrap()), adapter.limits());
         lower(&mut limits);
         let adapter = Adapter::open_within(&adapter, limits, arch.as_ref()).unwrap();
@@ -35,7 +32,7 @@ impl Rig {
 
     /// It renders WGSL, and cannot run it.
     fn rendering(arch: &str) -> Self {
-        let rig = Self::emulated_with(Specs::load(Some(".".as_ref())).unwrap());
+        let rig = Self::emulated_with(Specs::load(None).unwrap());
         Self {
             generator: Generator::new(&rig.specs, &rig.specs.arch(arch).unwrap()).unwrap(),
             ..rig
@@ -96,6 +93,7 @@ fn every_shader_is_valid_and_within_its_targets_limits() {
     for rig in [PORTABLE, EVERYTHING].map(Rig::rendering) {
         let generator = &rig.generator;
         let mut sources = vec![generator.sample(), generator.read()];
+        sources.extend([false, true].map(|joins| generator.handover(joins)));
         for format in rig.specs.formats() {
             sources.extend([generator.repack(format), generator.embed(format)]);
         }

@@ -56,7 +56,13 @@ impl Generator {
         self.arch.is_wgsl()
     }
 
-    fn shader(&self, stem: &str, name: &str, threads: usize, context: Context) -> Result<Source> {
+    pub(super) fn shader(
+        &self,
+        stem: &str,
+        name: &str,
+        threads: usize,
+        context: Context,
+    ) -> Result<Source> {
         let head = Head {
             name: name.to_lowercase(),
             threads,

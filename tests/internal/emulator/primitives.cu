@@ -1,11 +1,12 @@
 // Calls every primitive of the prelude, so that a card can be compared with the twin bit for bit.
-// Each of 64 threads reads four random words and writes 32.
+// Each of 64 threads reads four random words and writes 48.
 
 TABLE u32 SELECTORS[] = {0x3210, 0x7531, 0xB98F, 0x04C6};
 
 struct Shared {
   uint4 copies[64];
   u64 total;
+  u32 count;
 };
 
 KERNEL(64, 1) primitives(const uint4* input, u32* output, u32* counter) {
@@ -14,8 +15,8 @@ KERNEL(64, 1) primitives(const uint4* input, u32* output, u32* counter) {
   release_successor();
   prefetch_l2(input, in_register(16));
   await_inputs();
-  output += 32 * t;
-  float4* last = reinterpret_cast<float4*>(output + 28);
+  output += 48 * t;
+  float4* last = reinterpret_cast<float4*>(output + 44);
   auto put = [&](u32 word) { *output++ = word; };
 
   u32 w[4], part[2];
@@ -29,9 +30,10 @@ KERNEL(64, 1) primitives(const uint4* input, u32* output, u32* counter) {
   copy_async(shared.copies + t, input + t);
   commit_copies();
   await_copies<0>();
-  if (t == 0) shared.total = 0;
+  if (t == 0) shared.total = shared.count = 0;
   sync_block();
   add_atomically(&shared.total, w[0]);
+  count_in(&shared.count);
   sync_block();
   put(shared.copies[63 - t].y);
   put(shared.total >> 8);
@@ -67,6 +69,15 @@ KERNEL(64, 1) primitives(const uint4* input, u32* output, u32* counter) {
   float sums[4] = {1, 2, 3, 4};
   mma(sums, integers(0), integers(1), integers(2), integers(3), integers(4), integers(5));
   for (float sum : sums) put(__float2int_rn(sum));
+
+  put(shared.count);
+  put(shared_address(shared.copies + t) - shared_address(&shared));
+  put_near(fast_exp2(small + 1), 2 * fast_exp2(small));
+  sync_warp();
+  load_matrices<false>(w, shared.copies + t);
+  for (u32 word : w) put(word);
+  load_matrices<true>(w, shared.copies + t);
+  for (u32 word : w) put(word);
 
   if (t > 0) publish(last, {1, 2, 3, float(t)}), last->x = load_published(last).w;
 }
