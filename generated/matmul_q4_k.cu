@@ -15,9 +15,10 @@ using i64 = long long;
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
 
 template <class T> DEVICE T& shared_memory() {
-  extern __shared__ __align__(16) u8 bytes[];
+  extern __shared__ __align__(1024) u8 bytes[];
   return *reinterpret_cast<T*>(bytes);
 }
 
@@ -35,6 +36,9 @@ DEVICE u32 arrive(u32* counter) {
 
 DEVICE void add_atomically(u64* to, u64 amount) { atomicAdd(to, amount); }
 
+// Counts this thread in, in shared memory. Returns how many came earlier.
+DEVICE u32 count_in(u32* counter) { return atomicAdd(counter, 1); }
+
 // Exchanges within a warp. All 32 lanes must take part.
 
 template <class T> DEVICE T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
@@ -47,10 +51,12 @@ DEVICE u32 warp_max(u32 value) {
 // Memory. Addresses are aligned to the size of the access.
 
 // Reads 1, 2, 4, 8 or 16 bytes that no kernel in flight writes, without keeping them in L1.
-template <int BYTES> DEVICE void load_streaming(u32* to, const void* from) {
-  // They are also the first to leave L2, which so keeps activations and what has been prefetched.
+template <int BYTES, bool REUSED = false> DEVICE void load_streaming(u32* to, const void* from) {
+  // Unless other blocks want them too, they are also the first to leave L2, which so keeps
+  // activations and what has been prefetched.
   u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if constexpr (REUSED) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   if constexpr (BYTES == 16)
     asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(policy));
@@ -65,7 +71,7 @@ template <int BYTES> DEVICE void load_streaming(u32* to, const void* from) {
     asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.u8 %0, [%1], %2;" : "=r"(to[0]) : "l"(from), "l"(policy));
 }
 
-// Reads a float, float4, u32 or uint4 that another block or kernel has just written.
+// Reads a word or a vector that another block or kernel has just written.
 template <class T> DEVICE T load_fresh(const T* from) { return __ldcg(from); }
 
 // A store that another block of the same kernel may watch for, and the load that watches.
@@ -84,14 +90,26 @@ DEVICE void prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+DEVICE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
 // Copies 16 bytes to shared memory. They have arrived, for the thread that asked, once
 // `await_copies<N>` has left at most N later batches pending.
 DEVICE void copy_async(uint4* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-               ::"r"(u32(__cvta_generic_to_shared(to))), "l"(from) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int N> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
+
+// Reads four 8 x 8 matrices of f16 from shared memory. Lanes 8i to 8i + 7 name the rows of matrix i.
+// Lane 4g + t gets values 2t and 2t + 1 of each one's row g, or of its column g.
+template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* row) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+}
 
 // Bits and bytes.
 
@@ -120,10 +138,12 @@ DEVICE int dp4a(u32 unsigned_bytes, u32 signed_bytes, int sum) {
 
 // Approximate functions, good to about 2^-21. Angles lie within [-pi, pi].
 
-DEVICE float fast_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
 
 DEVICE float fast_divide(float x, float y) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
@@ -167,6 +187,89 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// A signal in shared memory. A round of it ends once it has been given `count` times.
+
+struct Signal { u64 state; };
+
+DEVICE void set_up_signal(Signal& signal, u32 count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async;" ::"r"(shared_address(&signal)), "r"(count) : "memory");
+}
+
+DEVICE void give_signal(Signal& signal) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signal)) : "memory");
+}
+
+// A whole warp waits for the end of `round`, which is the current one or the last.
+DEVICE void await_signal(Signal& signal, u32 round) {
+  asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+               ::"r"(shared_address(&signal)), "r"(round % 2) : "memory");
+}
+
+// Copies whole 16-byte vectors to shared memory, and then gives the signal.
+DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Signal& signal) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%2], [%3], %1, [%0];"
+               ::"r"(shared_address(&signal)), "r"(bytes), "r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// Products of four warps, which run in the background in batches, each from `begin_wgmma` to `commit_wgmma`.
+
+// nvcc also makes a pass for plain sm_90, which has none of these instructions.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define WGMMA(...) asm volatile(__VA_ARGS__)
+#else
+#define WGMMA(...) __trap()
+#endif
+
+DEVICE void begin_wgmma() { WGMMA("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_wgmma() { WGMMA("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all batches but the last PENDING.
+template <int PENDING> DEVICE void await_wgmma() { WGMMA("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving work on these registers in among the products.
+DEVICE void settle(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
+DEVICE void settle(float (&c)[4]) { asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])); }
+
+// An `mma` for each octet of N columns. Those lie 2,048 bytes apart from `offset` into `b`, in shared
+// memory, each as eight swizzled rows of 128 bytes.
+template <int N> DEVICE void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset) {
+  u64 descriptor = ((shared_address(b) & 0x3FFFF) >> 4 | 1 << 16) + (offset >> 4) | u64(2048 >> 4) << 32 | 1ull << 62;
+#define OCTET(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+  if constexpr (N == 8)
+    WGMMA("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 "
+          "{%0,%1,%2,%3}, "
+          "{%4, %5, %6, %7}, %8, 1, 1, 1, 0;"
+          : OCTET(0)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+  if constexpr (N == 16)
+    WGMMA("wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 "
+          "{%0,%1,%2,%3,%4,%5,%6,%7}, "
+          "{%8, %9, %10, %11}, %12, 1, 1, 1, 0;"
+          : OCTET(0), OCTET(1)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+  if constexpr (N == 32)
+    WGMMA("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 "
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, "
+          "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;"
+          : OCTET(0), OCTET(1), OCTET(2), OCTET(3)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+  if constexpr (N == 64)
+    WGMMA("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
+          "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+  if constexpr (N == 128)
+    WGMMA("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
+          "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "
+          "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
+          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7), OCTET(8), OCTET(9), OCTET(10), OCTET(11), OCTET(12), OCTET(13), OCTET(14), OCTET(15)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+#undef OCTET
 }
 
 // matmul Q4_K m=1 n=4096 k=4096
@@ -227,11 +330,11 @@ template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout 
                [&](auto e) { load_streaming<decltype(e)::BYTES>(g.w + e.word, tile + e.offset); });
   }
 
-  static DEVICE void load_pair(u32* pair, const u8* tile, int steps, u32 step, u32 lane) {
+  template <bool REUSED = false> static DEVICE void load_pair(u32* pair, const u8* tile, int steps, u32 step, u32 lane) {
     each_entry(steps, lane / 4, step, lane % 4, [&](auto e) {
       constexpr int BYTES = decltype(e)::BYTES;
-      load_streaming<BYTES == 16 ? 16 : 2 * BYTES>(pair + e.pair_word, tile + e.offset);
-      if constexpr (BYTES == 16) load_streaming<16>(pair + e.pair_word + 4, tile + e.offset + 512);
+      load_streaming<BYTES == 16 ? 16 : 2 * BYTES, REUSED>(pair + e.pair_word, tile + e.offset);
+      if constexpr (BYTES == 16) load_streaming<16, REUSED>(pair + e.pair_word + 4, tile + e.offset + 512);
     });
   }
 
@@ -271,6 +374,14 @@ struct Format_Q4_K : Layout<18, 4, 8> {
 
   // The bytes of weights 4j to 4j + 3.
   static DEVICE u32 bytes(const Group& g, int j, const u32*) { return cells<4, 8>(g, 0, j); }
+
+  // The same four codes as two f16 pairs.
+  static DEVICE uint2 halves(const Group& g, int j, const u32* grids) {
+    // A byte under 0x64 is the f16 1024 + byte. Below 1024, f16 counts in halves.
+    constexpr u32 ZERO = (0x6400 - BIAS * (BIAS > 0 ? 2 : 1)) * 0x00010001u;
+    u32 four = bytes(g, j, grids);
+    return {sub_f16x2(prmt(four, 0x64, 0x4140), ZERO), sub_f16x2(prmt(four, 0x64, 0x4342), ZERO)};
+  }
 
   // The sum of SPAN codes from `first` on, each times its signed byte of `x`. Those add up to `x_sum`.
   static DEVICE int product(const Group& g, int first, const u32 (&x)[8], int x_sum, const u32*) {
@@ -409,6 +520,19 @@ template <int LANES> DEVICE float butterfly(float value) {
 
 DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp(-x)); }
 
+// The sum over this lane and those before it.
+template <class T> DEVICE T running_sum(T value) {
+  int lane = thread_index() % 32;
+#pragma unroll
+  for (int reach = 1; reach < 32; reach *= 2)
+    if (T earlier = shuffle(value, lane - reach); lane >= reach) value += earlier;
+  return value;
+}
+
+DEVICE float largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+
+DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
+
 constexpr int THREADS = 512, WARPS = THREADS / 32;
 constexpr int ROWS = 32;  // output rows of a block
 constexpr int SOURCES = 1;  // matrices that meet in one output
@@ -504,13 +628,17 @@ struct Core {
         [&](int row) {
           // Even lanes collect the low row and odd lanes the high one, which halves the shuffles.
           bool odd = lane % 2;
+          float totals[COLUMNS];
 #pragma unroll
           for (int c = 0; c < COLUMNS; ++c) {
-            float sum = (odd ? sums[c][1] : sums[c][0]) + shuffle_xor(odd ? sums[c][0] : sums[c][1], 1);
-            sum += shuffle_xor(sum, 2);
-            if (lane % 4 < 2) partials[source][slice][c][row + 8 * odd + lane / 4] = sum;
+            totals[c] = (odd ? sums[c][1] : sums[c][0]) + shuffle_xor(odd ? sums[c][0] : sums[c][1], 1);
+            totals[c] += shuffle_xor(totals[c], 2);
             sums[c][0] = sums[c][1] = 0;
           }
+          // With a branch between two shuffles, the compiler would split the warp across them.
+          if (lane % 4 >= 2) return;
+#pragma unroll
+          for (int c = 0; c < COLUMNS; ++c) partials[source][slice][c][row + 8 * odd + lane / 4] = totals[c];
         });
   }
 

@@ -15,9 +15,10 @@ using i64 = long long;
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
 
 template <class T> DEVICE T& shared_memory() {
-  extern __shared__ __align__(16) u8 bytes[];
+  extern __shared__ __align__(1024) u8 bytes[];
   return *reinterpret_cast<T*>(bytes);
 }
 
@@ -35,6 +36,9 @@ DEVICE u32 arrive(u32* counter) {
 
 DEVICE void add_atomically(u64* to, u64 amount) { atomicAdd(to, amount); }
 
+// Counts this thread in, in shared memory. Returns how many came earlier.
+DEVICE u32 count_in(u32* counter) { return atomicAdd(counter, 1); }
+
 // Exchanges within a warp. All 32 lanes must take part.
 
 template <class T> DEVICE T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
@@ -48,7 +52,7 @@ DEVICE u32 warp_max(u32 value) {
 // Memory. Addresses are aligned to the size of the access.
 
 // Reads 1, 2, 4, 8 or 16 bytes that no kernel in flight writes, without keeping them in L1.
-template <int BYTES> DEVICE void load_streaming(u32* to, const void* from) {
+template <int BYTES, bool REUSED = false> DEVICE void load_streaming(u32* to, const void* from) {
   if constexpr (BYTES == 16)
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
@@ -63,7 +67,7 @@ template <int BYTES> DEVICE void load_streaming(u32* to, const void* from) {
     asm volatile("ld.global.nc.L1::no_allocate.u8 %0, [%1];" : "=r"(to[0]) : "l"(from));
 }
 
-// Reads a float, float4, u32 or uint4 that another block or kernel has just written.
+// Reads a word or a vector that another block or kernel has just written.
 template <class T> DEVICE T load_fresh(const T* from) { return __ldcg(from); }
 
 // A store that another block of the same kernel may watch for, and the load that watches.
@@ -80,11 +84,24 @@ DEVICE float4 load_published(const float4* from) {
 // Asks for whole 16-byte vectors to be brought into L2, and does not wait.
 DEVICE void prefetch_l2(const void*, u32) {}
 
+DEVICE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
 // Copies 16 bytes to shared memory. They have arrived, for the thread that asked, once
 // `await_copies<N>` has left at most N later batches pending.
 DEVICE void copy_async(uint4* to, const void* from) { *to = *static_cast<const uint4*>(from); }
 DEVICE void commit_copies() {}
 template <int N> DEVICE void await_copies() {}
+
+// Reads four 8 x 8 matrices of f16 from shared memory. Lanes 8i to 8i + 7 name the rows of matrix i.
+// Lane 4g + t gets values 2t and 2t + 1 of each one's row g, or of its column g.
+template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* row) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+}
 
 // Bits and bytes.
 
@@ -113,10 +130,12 @@ DEVICE int dp4a(u32 unsigned_bytes, u32 signed_bytes, int sum) {
 
 // Approximate functions, good to about 2^-21. Angles lie within [-pi, pi].
 
-DEVICE float fast_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
 
 DEVICE float fast_divide(float x, float y) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
@@ -220,11 +239,11 @@ template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout 
                [&](auto e) { load_streaming<decltype(e)::BYTES>(g.w + e.word, tile + e.offset); });
   }
 
-  static DEVICE void load_pair(u32* pair, const u8* tile, int steps, u32 step, u32 lane) {
+  template <bool REUSED = false> static DEVICE void load_pair(u32* pair, const u8* tile, int steps, u32 step, u32 lane) {
     each_entry(steps, lane / 4, step, lane % 4, [&](auto e) {
       constexpr int BYTES = decltype(e)::BYTES;
-      load_streaming<BYTES == 16 ? 16 : 2 * BYTES>(pair + e.pair_word, tile + e.offset);
-      if constexpr (BYTES == 16) load_streaming<16>(pair + e.pair_word + 4, tile + e.offset + 512);
+      load_streaming<BYTES == 16 ? 16 : 2 * BYTES, REUSED>(pair + e.pair_word, tile + e.offset);
+      if constexpr (BYTES == 16) load_streaming<16, REUSED>(pair + e.pair_word + 4, tile + e.offset + 512);
     });
   }
 
@@ -272,6 +291,18 @@ struct Format_NVFP4 : Layout<18, 0, 2> {
 
   // The bytes of weights 4j to 4j + 3.
   static DEVICE u32 bytes(const Group& g, int j, const u32*) { return 0x80808080 + sizes(g, j, false) - sizes(g, j, true); }
+
+  // The same four codes as two f16 pairs.
+  // Each is the top byte of its f16. That of a negative one is even, and is looked up halved.
+  static DEVICE uint2 halves(const Group& g, int j, const u32*) {
+    u32 nibbles = cells<4, 4>(g, 0, j / 2) >> j % 2 * 16;
+    u32 tops = prmt(in_register(0x42403C00), 0x4A484644, nibbles) +
+               prmt(in_register(0x61605E00), 0x65646362, nibbles ^ 0x8888) * 2;
+    return {prmt(tops, 0, 0x1404), prmt(tops, 0, 0x3424)};
+  }
+
+  // The group's two scales, as `mma_fp4` takes them.
+  static DEVICE u32 block_scales(const Group& g) { return bits<16>(g, 128); }
 
   // The sum of SPAN codes from `first` on, each times its signed byte of `x`. Those add up to `x_sum`.
   static DEVICE int product(const Group& g, int first, const u32 (&x)[8], int, const u32*) {
@@ -367,15 +398,15 @@ struct Operands {
 
 // Weights 4j to 4j + 3 as two f16 pairs.
 template <class F> DEVICE uint2 to_halves(const Group& g, int j, const u32* grids) {
-  float scale = F::scale(g, 4 * j), offset = 0;
-  if constexpr (F::OFFSET) offset = F::offset(g, 4 * j);
-  // A byte under 0x64 is the f16 1024 + byte. Below 1024, f16 counts in halves.
-  constexpr u32 ZERO = (0x6400 - F::BIAS * (F::BIAS > 0 ? 2 : 1)) * 0x00010001u;
-  u32 bytes = F::bytes(g, j, grids);
-  auto pair = [&](u32 selector) {
-    return fma_f16x2(sub_f16x2(prmt(bytes, 0x64, selector), ZERO), to_f16x2(scale, scale), to_f16x2(offset, offset));
-  };
-  return {pair(0x4140), pair(0x4342)};
+  if constexpr (F::FLOAT) {
+    return {F::pair(g, 4 * j), F::pair(g, 4 * j + 2)};
+  } else {
+    float scale = F::scale(g, 4 * j), offset = 0;
+    if constexpr (F::OFFSET) offset = F::offset(g, 4 * j);
+    uint2 codes = F::halves(g, j, grids);
+    auto pair = [&](u32 codes) { return fma_f16x2(codes, to_f16x2(scale, scale), to_f16x2(offset, offset)); };
+    return {pair(codes.x), pair(codes.y)};
+  }
 }
 
 // Adds one step of a tile to `sums`, which is laid out as mma's result. The scales are in the
@@ -406,6 +437,19 @@ template <int LANES> DEVICE float butterfly(float value) {
 }
 
 DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp(-x)); }
+
+// The sum over this lane and those before it.
+template <class T> DEVICE T running_sum(T value) {
+  int lane = thread_index() % 32;
+#pragma unroll
+  for (int reach = 1; reach < 32; reach *= 2)
+    if (T earlier = shuffle(value, lane - reach); lane >= reach) value += earlier;
+  return value;
+}
+
+DEVICE float largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+
+DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
 
 constexpr int THREADS = 512, WARPS = THREADS / 32;
 constexpr int ROWS = 64;  // output rows of a block

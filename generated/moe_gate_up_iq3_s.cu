@@ -15,9 +15,10 @@ using i64 = long long;
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
 
 template <class T> DEVICE T& shared_memory() {
-  extern __shared__ __align__(16) u8 bytes[];
+  extern __shared__ __align__(1024) u8 bytes[];
   return *reinterpret_cast<T*>(bytes);
 }
 
@@ -35,6 +36,9 @@ DEVICE u32 arrive(u32* counter) {
 
 DEVICE void add_atomically(u64* to, u64 amount) { atomicAdd(to, amount); }
 
+// Counts this thread in, in shared memory. Returns how many came earlier.
+DEVICE u32 count_in(u32* counter) { return atomicAdd(counter, 1); }
+
 // Exchanges within a warp. All 32 lanes must take part.
 
 template <class T> DEVICE T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
@@ -47,10 +51,12 @@ DEVICE u32 warp_max(u32 value) {
 // Memory. Addresses are aligned to the size of the access.
 
 // Reads 1, 2, 4, 8 or 16 bytes that no kernel in flight writes, without keeping them in L1.
-template <int BYTES> DEVICE void load_streaming(u32* to, const void* from) {
-  // They are also the first to leave L2, which so keeps activations and what has been prefetched.
+template <int BYTES, bool REUSED = false> DEVICE void load_streaming(u32* to, const void* from) {
+  // Unless other blocks want them too, they are also the first to leave L2, which so keeps
+  // activations and what has been prefetched.
   u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if constexpr (REUSED) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   if constexpr (BYTES == 16)
     asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(policy));
@@ -65,7 +71,7 @@ template <int BYTES> DEVICE void load_streaming(u32* to, const void* from) {
     asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.u8 %0, [%1], %2;" : "=r"(to[0]) : "l"(from), "l"(policy));
 }
 
-// Reads a float, float4, u32 or uint4 that another block or kernel has just written.
+// Reads a word or a vector that another block or kernel has just written.
 template <class T> DEVICE T load_fresh(const T* from) { return __ldcg(from); }
 
 // A store that another block of the same kernel may watch for, and the load that watches.
@@ -84,14 +90,26 @@ DEVICE void prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+DEVICE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
 // Copies 16 bytes to shared memory. They have arrived, for the thread that asked, once
 // `await_copies<N>` has left at most N later batches pending.
 DEVICE void copy_async(uint4* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-               ::"r"(u32(__cvta_generic_to_shared(to))), "l"(from) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int N> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
+
+// Reads four 8 x 8 matrices of f16 from shared memory. Lanes 8i to 8i + 7 name the rows of matrix i.
+// Lane 4g + t gets values 2t and 2t + 1 of each one's row g, or of its column g.
+template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* row) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+}
 
 // Bits and bytes.
 
@@ -120,10 +138,12 @@ DEVICE int dp4a(u32 unsigned_bytes, u32 signed_bytes, int sum) {
 
 // Approximate functions, good to about 2^-21. Angles lie within [-pi, pi].
 
-DEVICE float fast_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
 
 DEVICE float fast_divide(float x, float y) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
@@ -167,6 +187,16 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// c += a * b for a 16 x 64 and b 64 x 8 in E2M1, eight values to a word and laid out as for `mma`.
+// A byte of E4M3 scales each 16: lanes 4g and 4g + 1 give those of rows g and g + 8, and lane 4g
+// those of column g.
+DEVICE void mma_fp4(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales) {
+  asm("mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, {%10}, {0, 0}, {%11}, {0, 0};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(a_scales), "r"(b_scales));
 }
 
 // moe_gate_up IQ3_S m=1 n=512 k=2048 experts=8/256
@@ -227,11 +257,11 @@ template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout 
                [&](auto e) { load_streaming<decltype(e)::BYTES>(g.w + e.word, tile + e.offset); });
   }
 
-  static DEVICE void load_pair(u32* pair, const u8* tile, int steps, u32 step, u32 lane) {
+  template <bool REUSED = false> static DEVICE void load_pair(u32* pair, const u8* tile, int steps, u32 step, u32 lane) {
     each_entry(steps, lane / 4, step, lane % 4, [&](auto e) {
       constexpr int BYTES = decltype(e)::BYTES;
-      load_streaming<BYTES == 16 ? 16 : 2 * BYTES>(pair + e.pair_word, tile + e.offset);
-      if constexpr (BYTES == 16) load_streaming<16>(pair + e.pair_word + 4, tile + e.offset + 512);
+      load_streaming<BYTES == 16 ? 16 : 2 * BYTES, REUSED>(pair + e.pair_word, tile + e.offset);
+      if constexpr (BYTES == 16) load_streaming<16, REUSED>(pair + e.pair_word + 4, tile + e.offset + 512);
     });
   }
 
@@ -343,6 +373,14 @@ struct Format_IQ3_S : Layout<14, 2, 8> {
     u32 points = grids[bits<9>(g, 32 + 9 * j)];
     u32 negative = cells<1, 8>(g, 0, j);
     return (points ^ negative * 255) + negative;
+  }
+
+  // The same four codes as two f16 pairs.
+  static DEVICE uint2 halves(const Group& g, int j, const u32* grids) {
+    // A byte under 0x64 is the f16 1024 + byte. Below 1024, f16 counts in halves.
+    constexpr u32 ZERO = (0x6400 - BIAS * (BIAS > 0 ? 2 : 1)) * 0x00010001u;
+    u32 four = bytes(g, j, grids);
+    return {sub_f16x2(prmt(four, 0x64, 0x4140), ZERO), sub_f16x2(prmt(four, 0x64, 0x4342), ZERO)};
   }
 
   // The sum of SPAN codes from `first` on, each times its signed byte of `x`. Those add up to `x_sum`.
@@ -478,6 +516,19 @@ template <int LANES> DEVICE float butterfly(float value) {
 }
 
 DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp(-x)); }
+
+// The sum over this lane and those before it.
+template <class T> DEVICE T running_sum(T value) {
+  int lane = thread_index() % 32;
+#pragma unroll
+  for (int reach = 1; reach < 32; reach *= 2)
+    if (T earlier = shuffle(value, lane - reach); lane >= reach) value += earlier;
+  return value;
+}
+
+DEVICE float largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+
+DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
 constexpr int ROWS = 8;  // output rows of a block

@@ -39,6 +39,7 @@ mod device;
 #[cfg(feature = "engine")]
 mod engine;
 mod error;
+mod host;
 mod jit;
 mod kernels;
 mod library;

@@ -200,7 +200,6 @@ fn a_models_strings_cannot_drive_the_terminal() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
 fn a_template_that_doubles_a_string_is_stopped() {
     let mut model = support::llama();
     let doubling = "{% set it = namespace(text='a') %}\

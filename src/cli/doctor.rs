@@ -67,12 +67,13 @@ pub fn doctor(session: &Session, args: &DoctorArgs) -> Result<()> {
                 };
                 findings.line("card", "found", format!("{name}{remark}"))?;
             }
-            match Gpu::open(session) {
-                Ok(gpu) => {
+            match Card::supported(&session.specs).map(|_| Gpu::open(session)) {
+                Err(error) => findings.line("CUDA", "none", error)?,
+                Ok(Ok(gpu)) => {
                     findings.line("NVRTC", "found", &gpu.card.info().compiler)?;
                     findings.verdict("CUDA", try_kernels(session, &gpu))?;
                 }
-                Err(error) => findings.verdict("NVRTC", Err(error))?,
+                Ok(Err(error)) => findings.verdict("NVRTC", Err(error))?,
             }
         }
     }

@@ -136,10 +136,7 @@ impl DeviceArgs {
     }
 
     pub fn resolve_for_measuring<'a>(&'a self, session: &'a Session) -> Result<Loader<'a>> {
-        let card_has_fp4 = || {
-            let arch = Card::probe().and_then(|it| session.specs.arch_for(it.capability));
-            arch.is_ok_and(|it| it.has("fp4_mma"))
-        };
+        let card_has_fp4 = || Card::supported(&session.specs).is_ok_and(|it| it.has("fp4_mma"));
         let device = match (self.device, self.activations) {
             (DeviceFlag::Auto | DeviceFlag::Cuda, ActivationsFlag::Fp4) if card_has_fp4() => {
                 Device::Cuda
@@ -225,7 +222,7 @@ impl<'a> Loader<'a> {
     /// For work that only a GPU can do. Without one, CUDA's error says what is missing.
     pub fn required_gpu(&self) -> Result<&Gpu<'a>> {
         if matches!(self.device, Device::Auto) && find_adapter(false).is_err() {
-            Card::probe()?;
+            Card::supported(&self.session.specs)?;
         }
         (self.gpu()?).ok_or_else(|| Error::Device("there is no GPU to run on".into()))
     }
@@ -245,7 +242,7 @@ impl<'a> Loader<'a> {
                     .and_then(|_| Gpu::open(session))?,
             ),
             Device::Wgpu => Some(on_adapter(find_adapter(true).map_err(or_cpu)?)?),
-            Device::Auto => match Card::probe() {
+            Device::Auto => match Card::supported(&session.specs) {
                 Ok(_) => Some(Gpu::open(session)?),
                 Err(_) if let Ok(adapter) = find_adapter(false) => Some(on_adapter(adapter)?),
                 Err(error) => {

@@ -1,8 +1,8 @@
 //! A second try with the NVRTC that kgen pins, after another has compiled nothing but wrong kernels.
 //! A process keeps its first NVRTC for life, so the command starts again.
 
-use std::env;
 use std::process::{Command, ExitCode};
+use std::{env, io};
 
 use crate::device::Card;
 use crate::error::{Error, Result};
@@ -31,11 +31,21 @@ pub fn try_again(offline: bool, report: &dyn Report) -> Result<Option<ExitCode>>
     ));
     let path = env::join_paths([folder].into_iter().chain(others))
         .map_err(|error| Error::Usage(format!("{error}; choose another KGEN_CACHE")))?;
-    let status = env::current_exe().and_then(|program| {
-        let mut command = Command::new(program);
-        command.args(env::args_os().skip(1));
-        command.env(LOADER_VARIABLE, path).status()
-    });
-    let status = status.map_err(Error::io("start", "kgen".as_ref()))?;
-    Ok(Some(ExitCode::from(status.code().unwrap_or(1) as u8)))
+    let failed = || Error::io("start", "kgen".as_ref());
+    let mut command = Command::new(env::current_exe().map_err(failed())?);
+    command
+        .args(env::args_os().skip(1))
+        .env(LOADER_VARIABLE, path);
+    hand_over(&mut command).map(Some).map_err(failed())
+}
+
+/// Keeps the process's id, so that signals reach the new command.
+#[cfg(unix)]
+fn hand_over(command: &mut Command) -> io::Result<ExitCode> {
+    Err(std::os::unix::process::CommandExt::exec(command))
+}
+
+#[cfg(not(unix))]
+fn hand_over(command: &mut Command) -> io::Result<ExitCode> {
+    Ok(ExitCode::from(command.status()?.code().unwrap_or(1) as u8))
 }

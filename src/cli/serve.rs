@@ -8,12 +8,11 @@ use clap::builder::NonEmptyStringValueParser;
 
 use super::load::{DeviceArgs, Loader};
 use super::{MODEL_HELP, Session};
-use crate::backend::{Capacity, Draft, gpu};
-use crate::checkpoint::Checkpoint;
+use crate::backend::{Capacity, Draft};
 use crate::engine::Scheduler;
 use crate::error::Result;
 use crate::model::{self, Plan};
-use crate::report::{Report, Silent};
+use crate::report::Report;
 use crate::server::{Access, Model, Server};
 use crate::text::{ChatFormat, SamplingChoices, TextSettings};
 use crate::text_file::read_text;
@@ -77,7 +76,6 @@ pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
     let format = chat_format(args, &mut text, report)?;
     let capacity = capacity(args, &loader, &plan);
     let engine = loader.load(plan, capacity)?;
-    report.note(&describe_memory(&checkpoint, capacity, engine.context())?);
     let scheduler = Scheduler::new(engine, text.stop_tokens.clone());
 
     let signals = server.signals()?;
@@ -124,23 +122,4 @@ fn capacity(args: &ServeArgs, loader: &Loader, plan: &Plan) -> Capacity {
         },
         draft: args.draft,
     }
-}
-
-fn describe_memory(checkpoint: &Checkpoint, capacity: Capacity, context: usize) -> Result<String> {
-    let context = Some(context);
-    let plan = model::Survey::new(checkpoint, capacity.draft == Draft::Mtp).into_plan(&Silent)?;
-    let memory = gpu::footprint(
-        &plan,
-        Capacity {
-            context,
-            ..capacity
-        },
-    )?;
-    Ok(format!(
-        "{} requests at once and {} captures take at most {:.2} GB, beside {:.2} GB of weights",
-        capacity.sequences,
-        capacity.captures,
-        (memory.total() - memory.weights) as f64 / 1e9,
-        memory.weights as f64 / 1e9,
-    ))
 }

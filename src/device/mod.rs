@@ -3,7 +3,6 @@
 mod cuda;
 #[cfg(unix)]
 mod emulator;
-mod host;
 mod limited;
 mod timeline;
 #[cfg(feature = "wgpu")]
@@ -22,7 +21,6 @@ use crate::spec::Arch;
 pub use cuda::{Card, failed_to};
 #[cfg(all(test, unix))]
 pub use emulator::Emulator;
-pub use host::{free_host_bytes, resident_bytes};
 pub use limited::Limited;
 pub use timeline::{Span, Tracer};
 #[cfg(all(test, feature = "wgpu"))]

@@ -1,7 +1,9 @@
 //! Follows one job: picks its tokens if the host must, and turns them into updates.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
@@ -21,9 +23,16 @@ pub fn start(service: Arc<Service>, request: Prepared, place: OwnedSemaphorePerm
     let (sender, updates) = mpsc::unbounded_channel();
     tokio::spawn(async move {
         let id = JobId::unique();
+        // Even a panic must tell the client, and free the job's slot.
+        let following = AssertUnwindSafe(follow(&service, id, request, &sender)).catch_unwind();
+        let broken = |_| {
+            Err(Refusal::internal(
+                "the answer broke off; the server's log says why",
+            ))
+        };
         tokio::select! {
             () = sender.closed() => {}
-            last = follow(&service, id, request, &sender) => drop(sender.send(last)),
+            last = following => drop(sender.send(last.unwrap_or_else(broken))),
         }
         service.commands.send(Command::Cancel(id)).ok();
         drop(place);
@@ -163,7 +172,8 @@ impl Outlet<'_> {
         match finish {
             Finish::StopToken if self.has_called => Ending::Called,
             Finish::StopToken => Ending::Finished,
-            Finish::Limit | Finish::ContextFull => Ending::Cut,
+            Finish::Limit => Ending::Cut,
+            Finish::ContextFull => Ending::ContextFull,
         }
     }
 }

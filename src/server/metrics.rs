@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::device::resident_bytes;
 use crate::engine::Statistics;
+use crate::host::resident_bytes;
 
 /// `responses` counts the requests for an answer, by their HTTP status.
 pub fn render(engine: &Statistics, responses: &BTreeMap<u16, u64>) -> String {

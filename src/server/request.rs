@@ -10,7 +10,7 @@ pub struct Request {
 }
 
 pub enum Input {
-    Chat(Chat),
+    Chat(Box<Chat>),
     /// Continued as it is: the names of control tokens in it become those tokens.
     Text(String),
     Tokens(Vec<u32>),
@@ -63,8 +63,9 @@ pub enum Ending {
     Finished,
     Called,
     StopString(String),
-    /// By the request's limit, or by the end of the context.
+    /// By the request's limit.
     Cut,
+    ContextFull,
 }
 
 /// Counts of tokens.

@@ -35,6 +35,8 @@ pub struct Shared {
     pub draining: AtomicBool,
     /// One for each request that may be running or waiting.
     pub places: Arc<Semaphore>,
+    /// A body may take many times its size while it is parsed and rendered, so few are at once.
+    preparations: Arc<Semaphore>,
     responses: Mutex<BTreeMap<u16, u64>>,
 }
 
@@ -44,6 +46,7 @@ impl Shared {
             service: OnceLock::new(),
             draining: AtomicBool::new(false),
             places: Arc::new(Semaphore::new(0)),
+            preparations: Arc::new(Semaphore::new(2)),
             responses: Mutex::default(),
         }
     }
@@ -118,7 +121,9 @@ async fn answer<P: Protocol>(shared: &Shared, body: Body) -> Result<Response> {
         .map_err(|_| {
             Refusal::unavailable("the queue is full; try again, or raise the server's --parallel")
         })?;
+    let turn = Arc::clone(&shared.preparations).acquire_owned().await;
     let preparation = tokio::task::spawn_blocking(move || -> Result<_> {
+        let _turn = turn;
         let body: Value = serde_json::from_slice(&bytes)
             .map_err(|error| Refusal::invalid(format!("the body is not JSON: {error}")))?;
         if !body.is_object() {

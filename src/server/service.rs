@@ -77,15 +77,12 @@ impl Service {
     /// Takes as long as the prompt is, so it belongs on a thread that may block.
     pub fn prepare(&self, Request { input, controls }: Request) -> Result<Prepared> {
         let (prompt, reply, matcher) = match input {
-            Input::Chat(chat) => self.prepare_chat(chat)?,
+            Input::Chat(chat) => self.prepare_chat(*chat)?,
             Input::Text(text) => (self.encode(&text)?, Reply::plain(), None),
-            Input::Tokens(tokens) => (tokens, Reply::plain(), None),
+            Input::Tokens(tokens) => (self.fitting(tokens)?, Reply::plain(), None),
         };
         if prompt.is_empty() {
             return Err(Refusal::invalid("the prompt is empty"));
-        }
-        if prompt.len() > self.context {
-            return Err(self.too_long(&prompt.len().to_string()));
         }
         let biased = controls.adjustments.bias.iter().map(|(token, _)| token);
         let vocabulary = self.vocabulary;
@@ -160,7 +157,14 @@ impl Service {
         if text.len() > self.context.saturating_mul(self.longest_token) {
             return Err(self.too_long(&format!("more than {}", self.context)));
         }
-        Ok(self.model.text.tokenizer.encode(text)?)
+        self.fitting(self.model.text.tokenizer.encode(text)?)
+    }
+
+    fn fitting(&self, prompt: Vec<u32>) -> Result<Vec<u32>> {
+        match prompt.len() > self.context {
+            true => Err(self.too_long(&prompt.len().to_string())),
+            false => Ok(prompt),
+        }
     }
 
     /// Agents look for this code, or for these first words, and then compact their history.

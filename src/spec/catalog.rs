@@ -157,7 +157,7 @@ impl Specs {
                 let oldest = self.archs[0].capability;
                 Err(Error::Device(format!(
                     "this GPU has compute capability {}.{}, and kgen needs {}.{} or newer; \
-                     use --device cpu",
+                     use --device wgpu or cpu",
                     capability.0, capability.1, oldest.0, oldest.1
                 )))
             }

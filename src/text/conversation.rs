@@ -97,7 +97,7 @@ impl ChatFormat {
         let options = (conversation.options.iter())
             .map(|(name, value)| (name.clone(), self.defused(value.clone())))
             .collect();
-        let rendered = (self.template).render_json(self.defused(messages), tools.into(), options);
+        let rendered = (self.template).render_json(messages, tools.into(), options);
         let prompt = rendered.map_err(|error| {
             Error::Usage(format!("the chat template refused the messages: {error}"))
         })? + &self.defused_text(&conversation.opening);
@@ -129,8 +129,9 @@ impl ChatFormat {
                     ("user", content)
                 }
                 Turn::ToolResult { call_id, content } => {
-                    messages
-                        .push(json!({"role": "tool", "tool_call_id": call_id, "content": content}));
+                    let message =
+                        json!({"role": "tool", "tool_call_id": call_id, "content": content});
+                    messages.push(self.defused(message));
                     continue;
                 }
                 Turn::Assistant {
@@ -142,6 +143,7 @@ impl ChatFormat {
                     continue;
                 }
             };
+            let content = self.defused_text(&content);
             // Many templates insist that roles alternate.
             let same = messages.last_mut().filter(|last| last["role"] == role);
             match same.map(|last| &mut last["content"]) {
@@ -153,16 +155,18 @@ impl ChatFormat {
     }
 
     fn assistant(&self, reasoning: &str, content: &str, calls: &[ToolCall]) -> Value {
+        let content = self.defused_text(content);
         let mut message = json!({"role": "assistant", "content": content});
         if !reasoning.is_empty() {
-            message["reasoning_content"] = reasoning.into();
+            message["reasoning_content"] = self.defused_text(reasoning).into();
         }
         if calls.is_empty() {
             return message;
         }
-        let function = |call: &ToolCall| json!({"name": call.name, "arguments": call.arguments});
+        let function =
+            |call: &ToolCall| self.defused(json!({"name": call.name, "arguments": call.arguments}));
         if self.writes_past_calls {
-            let entry = |call: &ToolCall| json!({"id": call.id, "type": "function", "function": function(call)});
+            let entry = |call: &ToolCall| json!({"id": self.defused_text(&call.id), "type": "function", "function": function(call)});
             message["tool_calls"] = calls.iter().map(entry).collect();
         } else {
             let functions = calls.iter().map(function);
@@ -172,7 +176,7 @@ impl ChatFormat {
                     .map(|it| format!("\n{OPEN_CALL}\n{}\n{CLOSE_CALL}", spaced(&it)))
                     .collect(),
             };
-            message["content"] = [content, &written].concat().trim_start().into();
+            message["content"] = (content + &written).trim_start().into();
         }
         message
     }

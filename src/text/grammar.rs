@@ -1,6 +1,8 @@
 //! Holds a reply to a JSON schema, or to calls of some tools, with llguidance.
 
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -11,6 +13,13 @@ use super::TextSettings;
 use super::calls::{CLOSE_CALL, CallSyntax, OPEN_CALL, Tool, takes_type};
 use super::reply::{CLOSE_THOUGHT, OPEN_THOUGHT, Thinking};
 use crate::error::{Error, Result};
+
+/// Of all the schemas of one request, as rules.
+const MOST_BYTES: usize = 4 << 20;
+const MOST_REFERENCES: usize = 2000;
+
+/// llguidance recurses through references, for up to 50,000 nodes. Only what it touches is ever mapped.
+const STACK_BYTES: usize = 512 << 20;
 
 /// After any reasoning, a reply is JSON that fits `schema`, or else calls of `tools`.
 pub struct Grammar<'a> {
@@ -48,8 +57,18 @@ impl Grammars {
     }
 
     pub fn compile(&self, grammar: &Grammar) -> Result<Matcher> {
-        let parser = (self.0).create_parser(TopLevelGrammar::from_lark(grammar.lark()));
-        let matcher = Matcher::new(parser);
+        let lark = grammar.lark();
+        if lark.len() > MOST_BYTES || lark.matches("\"$ref\"").count() > MOST_REFERENCES {
+            return Err(Error::Usage(format!(
+                "the schemas are over the limit of 4 MiB or {MOST_REFERENCES} references"
+            )));
+        }
+        let compile = || Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+        let matcher = thread::scope(|scope| {
+            let builder = thread::Builder::new().stack_size(STACK_BYTES);
+            builder.spawn_scoped(scope, compile).ok()?.join().ok()
+        });
+        let matcher = matcher.ok_or_else(|| Error::Server("cannot compile the schema".into()))?;
         match matcher.get_error() {
             None => Ok(matcher),
             Some(error) => {
@@ -65,13 +84,17 @@ impl Grammars {
 
 /// Rules in Lark's notation.
 #[derive(Default)]
-struct Rules(Vec<String>);
+struct Rules {
+    lines: Vec<String>,
+    bytes: usize,
+}
 
 impl Rules {
     /// Gives the new rule's name.
     fn add(&mut self, body: String) -> String {
-        let name = format!("rule{}", self.0.len());
-        self.0.push(format!("{name}: {body}"));
+        let name = format!("rule{}", self.lines.len());
+        self.bytes += body.len();
+        self.lines.push(format!("{name}: {body}"));
         name
     }
 
@@ -100,7 +123,8 @@ impl Rules {
 
     fn xml_call(&mut self, tool: &Tool) -> String {
         let mut call = literal(&format!("<function={}>\n", tool.name));
-        let required = tool.parameters["required"].as_array();
+        let required = tool.parameters["required"].as_array().into_iter().flatten();
+        let required: HashSet<_> = required.filter_map(Value::as_str).collect();
         for (key, _) in tool.parameters["properties"]
             .as_object()
             .into_iter()
@@ -108,7 +132,7 @@ impl Rules {
         {
             let head = literal(&format!("<parameter={key}>\n"));
             let value = self.xml_value(tool, tool.argument(key));
-            let needed = required.is_some_and(|keys| keys.iter().any(|it| it == key));
+            let needed = required.contains(key.as_str());
             call += &format!(" ({head} {value}){}", if needed { "" } else { "?" });
         }
         call + " \"</function>\""
@@ -125,8 +149,10 @@ impl Rules {
         if takes_type(schema, "string") {
             return "text_value".into();
         }
+        // Each copy of the definitions counts, and beyond the limit the grammar is refused anyway.
+        let refers = self.bytes <= MOST_BYTES && schema.to_string().contains("\"$ref\"");
         let mut schema = schema.as_object().cloned().unwrap_or_default();
-        for key in ["$defs", "definitions"] {
+        for key in ["$defs", "definitions"].into_iter().filter(|_| refers) {
             schema.extend(tool.parameters.get(key).map(|it| (key.into(), it.clone())));
         }
         format!("{} {}", self.json(&schema.into(), true), literal(END))
@@ -152,7 +178,7 @@ impl Grammar<'_> {
             format!("thought[lazy]: {}", until(CLOSE_THOUGHT)),
             format!("text_value[lazy]: {}", until(r"\n</parameter>\n")),
         ];
-        [&fixed[..], &rules.0].concat().join("\n")
+        [&fixed[..], &rules.lines].concat().join("\n")
     }
 
     fn calls(&self, rules: &mut Rules) -> String {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
-use crate::device::resident_bytes;
+use crate::host::resident_bytes;
 
 const MOST_TIME: Duration = Duration::from_secs(10);
 const MOST_BYTES: usize = 1 << 30;

@@ -2,6 +2,7 @@
 //! draft is verified in one pass over the weights, and gets the logits of plain decode.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry::Vacant;
 
 use super::profile::Entry;
 use super::{Effort, Entrant, Survey, Tuner};
@@ -17,9 +18,8 @@ impl Tuner<'_> {
     pub fn twins(&mut self, pairs: &[(Product, &ProductKernel)]) -> Result<Vec<ProductKernel>> {
         let mut contests = HashMap::new();
         for (product, kernel) in pairs {
-            if !contests.contains_key(&product.to_string()) {
-                let entrants = self.contenders(product, kernel)?;
-                contests.insert(product.to_string(), (product, &kernel.order, entrants));
+            if let Vacant(contest) = contests.entry(product.to_string()) {
+                contest.insert((product, &kernel.order, self.contenders(product, kernel)?));
             }
         }
         let entrants = contests.values().flat_map(|(_, _, entrants)| entrants);

@@ -169,7 +169,6 @@ fn long_attention_is_a_softmax_over_what_a_row_sees() {
             }],
             logits: Value(2),
             context: length,
-            ..product_plan(tensor.clone(), tensor)
         };
         let capacity = Capacity {
             kv,

@@ -50,11 +50,7 @@ fn nvrtc() -> jit::Nvrtc {
         offline: false,
         driver_major: None,
     };
-    Compiler::new(
-        jit::find_or_install(&options, &Silent).unwrap(),
-        cache,
-        u64::MAX,
-    )
+    jit::find_or_install(&options, &Silent).unwrap()
 }
 
 fn source(statements: &str) -> Source {

@@ -439,3 +439,69 @@ fn random_markup_parses_alike_in_any_parts() {
     }
     assert!(calls > 0);
 }
+
+#[test]
+fn a_long_chain_of_references_is_compiled_or_refused() {
+    let grammars = Grammars::new(&chat_model(TEMPLATE).0, VOCABULARY).unwrap();
+    let compile = |links: usize| {
+        let mut schema =
+            json!({"$ref": "#/$defs/a0", "$defs": {format!("a{links}"): {"type": "null"}}});
+        for link in 0..links {
+            schema["$defs"][format!("a{link}")] = json!({"$ref": format!("#/$defs/a{}", link + 1)});
+        }
+        let grammar = Grammar {
+            thinking: Thinking::No,
+            schema: Some(&schema),
+            tools: &[],
+            syntax: CallSyntax::Json,
+            several_calls: false,
+        };
+        grammars.compile(&grammar).map(drop)
+    };
+    compile(1999).unwrap();
+    assert!(
+        compile(20_000)
+            .unwrap_err()
+            .to_string()
+            .contains("2000 references")
+    );
+}
+
+#[test]
+fn a_past_call_keeps_its_marker_even_if_that_is_a_control_token() {
+    let mut gguf = super::support::llama();
+    let super::support::Value::Array(names) =
+        gguf.metadata.get_mut("tokenizer.ggml.tokens").unwrap()
+    else {
+        panic!("the tokens are an array");
+    };
+    names[END_OF_TURN as usize] = "<|tool_call|>".into();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    gguf.write(file.path());
+    let metadata = crate::checkpoint::Metadata::open(
+        file.path().to_str().unwrap(),
+        true,
+        &crate::report::Silent,
+    );
+    let mut text = crate::text::TextSettings::load(&metadata.unwrap()).unwrap();
+    let source = "{# tools <|tool_call|> #}{% for it in messages %}{{ it.content }}{% endfor %}";
+    let format = crate::text::ChatFormat::new(source, &mut text).unwrap();
+    let call = ToolCall {
+        id: "1".into(),
+        name: "now".into(),
+        arguments: json!({"a": "<|tool_call|>"}),
+    };
+    let conversation = Conversation {
+        turns: vec![Turn::Assistant {
+            reasoning: String::new(),
+            content: "<|tool_call|>".into(),
+            calls: vec![call],
+        }],
+        ..Conversation::default()
+    };
+    let tokens = text
+        .tokenizer
+        .encode(&format.render(&conversation).unwrap().0)
+        .unwrap();
+    assert_eq!(tokens.iter().filter(|&&it| it == END_OF_TURN).count(), 1);
+}

@@ -146,7 +146,8 @@ impl KvCache {
         let stride = (positions.end - first).next_multiple_of(LANES);
         let columns = |positions: &Range<usize>| positions.start - first..positions.end - first;
         let mut scores = vec![0.0; queries.len() * stride];
-        let visit = |pages: &Pages, visit: &mut dyn FnMut(Head, Range<usize>, Range<usize>)| {
+        type Visit<'a> = dyn FnMut(Head, Range<usize>, Range<usize>) + 'a;
+        let visit = |pages: &Pages, visit: &mut Visit| {
             for part in cut(positions.clone(), PAGE) {
                 if let Some(head) = pages.heads(row, part.start).nth(kv_head) {
                     let at = part.start % PAGE;

@@ -25,8 +25,8 @@ use std::collections::HashMap;
 use super::{
     Backend, Capacity, Draft, Output, PAGE, Phase, Row, Sampling, check_rows, serving_block,
 };
-use crate::device::free_host_bytes;
 use crate::error::{Error, Result};
+use crate::host::free_host_bytes;
 use crate::library::{StateDigest, StatePart};
 use crate::model::{Op, Plan, Value};
 use crate::report::Report;
@@ -95,6 +95,10 @@ impl CpuBackend {
         let plural = if threads == 1 { "" } else { "s" };
         report.note(&format!("running {set} on {threads} thread{plural}"));
         let context = (capacity.context).unwrap_or_else(|| default_context(&plan, capacity));
+        let kept = kept_bytes(&plan, capacity, context) as f64 / 1e9;
+        report.note(&format!(
+            "memory plan: the weights, and up to {kept:.2} GB of keys, values and state"
+        ));
         let cache = |op: &Op| match op {
             Op::Attention { attention, out, .. } => Some((
                 *out,
@@ -235,6 +239,10 @@ impl Backend for CpuBackend {
         Ok(self.logits.clone())
     }
 
+    fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>> {
+        Ok(self.logits[row * vocabulary..][..vocabulary].to_vec())
+    }
+
     fn copy_slot(&mut self, from: u32, to: u32) -> Result<()> {
         (self.caches.values_mut()).for_each(|it| it.copy_slot(from as usize, to as usize));
         (self.states.values_mut()).for_each(|it| it.copy_slot(from, to));
@@ -295,17 +303,22 @@ fn batch_rows(capacity: Capacity) -> usize {
     BATCH_ROWS.max(capacity.width())
 }
 
-/// Full KV caches may take half of the free memory. Weights that stay in the file need the rest.
-fn default_context(plan: &Plan, capacity: Capacity) -> usize {
+/// Full KV caches and states, for all sequences and captures.
+fn kept_bytes(plan: &Plan, capacity: Capacity, context: usize) -> usize {
     let (kv, rows) = (capacity.kv, batch_rows(capacity));
     // A sequence with drafts also keeps its state from before them.
     let states = capacity.slots() + capacity.sequences * usize::from(capacity.drafts() > 0);
+    let parts = [
+        (states, plan.state_bytes()),
+        (capacity.sequences, plan.kv_bytes(kv, context, rows)),
+        (capacity.captures, plan.captured_kv_bytes(kv, context, rows)),
+    ];
+    let parts = parts.map(|(count, bytes)| count.saturating_mul(bytes));
+    parts.into_iter().fold(0, usize::saturating_add)
+}
+
+/// What is kept may take half of the free memory. The weights need the rest.
+fn default_context(plan: &Plan, capacity: Capacity) -> usize {
     let room = free_host_bytes().map_or(usize::MAX, |free| free / 2);
-    let room = room.saturating_sub(states.saturating_mul(plan.state_bytes()));
-    let bytes = |context| {
-        let own = (plan.kv_bytes(kv, context, rows)).saturating_mul(capacity.sequences);
-        let captured = plan.captured_kv_bytes(kv, context, rows);
-        own.saturating_add(captured.saturating_mul(capacity.captures))
-    };
-    plan.longest_context(|context| context <= PAGE || bytes(context) <= room)
+    plan.longest_context(|context| context <= PAGE || kept_bytes(plan, capacity, context) <= room)
 }

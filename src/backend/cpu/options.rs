@@ -1,7 +1,7 @@
 //! What can be chosen about the CPU back end, and what the machine at hand makes the default.
 
 use super::simd::Simd;
-use crate::device::free_host_bytes;
+use crate::host::free_host_bytes;
 
 /// What quantized weights are multiplied with. Float weights always take `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

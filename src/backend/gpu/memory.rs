@@ -1,5 +1,7 @@
 //! What the back end allocates, and the context for which that fits.
 
+use std::fmt;
+
 use super::program::{BUCKETS, delta_net_shape, prefill_scratch_bytes};
 use super::split::Split;
 use super::values::Places;
@@ -11,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::kernels::DeviceRow;
 use crate::model::{DeltaNet, Plan};
 
-/// Left free for modules, graphs and the upload's staging.
+/// Left free for modules, graphs, decode's scratch memory and the upload's staging.
 pub const RESERVED_BYTES: usize = 384 << 20;
 
 /// A chunk of a prompt may take this much working memory, or this share of the weights' size.
@@ -46,7 +48,18 @@ pub struct Footprint {
 pub fn footprint(plan: &Plan, capacity: Capacity) -> Result<Footprint> {
     let steps = Steps::new(plan)?;
     let context = capacity.context.unwrap_or(plan.context);
-    Ok(Sizes::new(plan, &steps, capacity).footprint(context))
+    Ok(Sizes::new(plan, &steps, capacity, BUCKETS[1]).footprint(context))
+}
+
+impl fmt::Display for Footprint {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let [weights, kept, working] =
+            [self.weights, self.kv + self.state, self.working].map(gigabytes);
+        write!(
+            formatter,
+            "{weights} of weights, {kept} of keys, values and state, {working} to work in"
+        )
+    }
 }
 
 impl Footprint {
@@ -106,9 +119,9 @@ pub struct Sizes<'a> {
 
 impl<'a> Sizes<'a> {
     /// With the largest chunk that is worth its memory.
-    pub fn new(plan: &'a Plan, steps: &Steps, capacity: Capacity) -> Self {
+    pub fn new(plan: &'a Plan, steps: &Steps, capacity: Capacity, most_rows: usize) -> Self {
         let context = capacity.context.unwrap_or(plan.context);
-        let chunk = context.min(BUCKETS[1]).next_multiple_of(PAGE);
+        let chunk = context.min(most_rows).next_multiple_of(PAGE);
         let mut sizes = Self::with_chunk(plan, steps, capacity, chunk);
         let allowed = FREE_WORKING_BYTES.max(sizes.weights / WORKING_SHARE);
         sizes.shrink_while(steps, |it| it.places.bytes + it.scratch > allowed);
@@ -140,7 +153,7 @@ impl<'a> Sizes<'a> {
         }
     }
 
-    fn footprint(&self, context: usize) -> Footprint {
+    pub fn footprint(&self, context: usize) -> Footprint {
         let (capacity, rows) = (self.capacity, ring_rows(self.capacity));
         let own = self.plan.kv_bytes(capacity.kv, context, rows);
         let captured = self.plan.captured_kv_bytes(capacity.kv, context, rows);
@@ -176,7 +189,11 @@ impl<'a> Sizes<'a> {
             wanted = wanted.min(modest).max(least);
             self.shrink_while(steps, |it| it.places.bytes + it.scratch > share);
         }
-        self.shrink_while(steps, |it| it.footprint(wanted).total() - experts > room);
+        // Below the first bucket, a chunk gives back little memory and costs much speed.
+        let needed = |it: &Self| if it.chunk > BUCKETS[0] { wanted } else { least };
+        self.shrink_while(steps, |it| {
+            it.footprint(needed(it)).total() - experts > room
+        });
         let on_card = |context| self.footprint(context).total() - experts;
         let most = self.plan.longest_context(|it| on_card(it) <= room);
         let longest = if experts > 0 { most.min(wanted) } else { most };

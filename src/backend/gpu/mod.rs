@@ -36,9 +36,12 @@ use hosted::Hosted;
 pub use memory::RESERVED_BYTES;
 pub use memory::footprint;
 use memory::{Sizes, kept_bytes, row_bytes};
-use program::{Programs, StepKernel};
+use program::{Programs, StepKernel, most_rows};
 use values::Places;
 use weights::Constants;
+
+/// Each takes memory on the device, and drafts in a large batch give steps of hundreds of widths.
+const MOST_GRAPHS: usize = 128;
 
 pub struct GpuBackend {
     device: Rc<dyn Device>,
@@ -93,7 +96,7 @@ enum Reach {
 /// The distinct products that an engine of this `capacity` tunes.
 pub fn products_of(plan: &Plan, arch: &Arch, capacity: Capacity) -> Result<Vec<Product>> {
     let steps = Steps::new(plan)?;
-    let chunk = Sizes::new(plan, &steps, capacity).chunk;
+    let chunk = Sizes::new(plan, &steps, capacity, most_rows(arch)).chunk;
     Ok(distinct(&program::products(
         &steps,
         arch,
@@ -112,8 +115,9 @@ impl GpuBackend {
     ) -> Result<Self> {
         let (generator, report) = (tuner.field.generator, tuner.report);
         let steps = Steps::new(plan)?;
-        let mut sizes = Sizes::new(plan, &steps, capacity);
+        let mut sizes = Sizes::new(plan, &steps, capacity, most_rows(generator.arch()));
         let (context, split) = sizes.fit(&steps, &*device)?;
+        report.note(&format!("memory plan: {}", sizes.footprint(context)));
         let Sizes { chunk, places, .. } = sizes;
         if split.host_bytes() > 0 {
             report.note(&split.describe());
@@ -288,6 +292,9 @@ impl Backend for GpuBackend {
         } else {
             let key = (rows.len(), reach);
             if !self.graphs.contains_key(&key) {
+                if self.graphs.len() == MOST_GRAPHS {
+                    self.graphs.clear();
+                }
                 let graph = self
                     .device
                     .record(&self.decode_launches(rows.len(), reach)?)?;

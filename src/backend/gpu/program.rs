@@ -22,6 +22,11 @@ fn bucket_of(rows: usize) -> usize {
     usize::from(rows > 2 * BUCKETS[0])
 }
 
+/// The longest chunk of a prompt. A system resets a WebGPU adapter that one dispatch keeps for seconds.
+pub fn most_rows(arch: &Arch) -> usize {
+    if arch.is_wgsl() { 4 * PAGE } else { BUCKETS[1] }
+}
+
 /// The buckets for chunks of up to `chunk` rows. WGSL has no tensor cores, so its prompts take
 /// kernels for a few tokens, over and over.
 fn buckets(arch: &Arch, chunk: usize) -> &'static [usize] {

@@ -36,6 +36,11 @@ impl Card {
         Probe::new(None)
     }
 
+    /// The card's target, if there is a card and it is new enough.
+    pub fn supported(specs: &Specs) -> Result<Arch> {
+        specs.arch_for(Self::probe()?.capability)
+    }
+
     pub fn has_driver() -> bool {
         driver::is_present()
     }
@@ -130,7 +135,7 @@ impl Device for Card {
 
     /// An eighth of what is free stays for the rest of the system.
     fn pinnable_bytes(&self) -> usize {
-        super::free_host_bytes().map_or(usize::MAX, |free| free / 8 * 7)
+        crate::host::free_host_bytes().map_or(usize::MAX, |free| free / 8 * 7)
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<Buffer> {

@@ -241,7 +241,7 @@ impl Memory {
 
     fn copy_run(&self, to: &Window, from: &Window) -> Result<()> {
         let size = to.bytes as u64;
-        if (to.offset | from.offset | size) % 4 != 0 {
+        if !(to.offset | from.offset | size).is_multiple_of(4) {
             let mut data = vec![0; to.bytes];
             self.read_run(from, &mut data)?;
             return self.write_run(to, &data);

@@ -8,6 +8,7 @@ mod shader;
 
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -101,7 +102,8 @@ impl Context {
     }
 
     fn queue_up(&self, commands: wgpu::CommandBuffer) -> Result<()> {
-        self.attempt("queue its work", || drop(self.queue.submit([commands])))
+        self.attempt("queue its work", || self.queue.submit([commands]))?;
+        Ok(())
     }
 
     fn submit(&self, action: &str, work: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<()> {
@@ -110,7 +112,10 @@ impl Context {
 
     /// Waits for what has been submitted.
     fn wait(&self) -> Result<()> {
-        let outcome = self.device.poll(wgpu::PollType::wait_indefinitely());
+        // No error scope catches the loss of the device, at which wgpu panics.
+        let poll = AssertUnwindSafe(|| self.device.poll(wgpu::PollType::wait_indefinitely()));
+        let lost = |_| self.failure("finish its work", &"the driver reset it; use --device cpu");
+        let outcome = catch_unwind(poll).map_err(lost)?;
         (outcome.map(drop)).map_err(|error| self.failure("finish its work", &error))
     }
 

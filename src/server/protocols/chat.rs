@@ -116,7 +116,7 @@ impl Protocol for Chat {
             streamed_odds: 0,
             finish_reason: None,
         };
-        let input = Input::Chat(read_chat(body)?);
+        let input = Input::Chat(Box::new(read_chat(body)?));
         Ok((Request { input, controls }, chat))
     }
 

@@ -60,7 +60,7 @@ pub fn finish_reason(ending: &Ending) -> &'static str {
     match ending {
         Ending::Finished | Ending::StopString(_) => "stop",
         Ending::Called => "tool_calls",
-        Ending::Cut => "length",
+        Ending::Cut | Ending::ContextFull => "length",
     }
 }
 

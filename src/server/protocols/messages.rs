@@ -70,7 +70,10 @@ fn read_chat(body: &Field) -> Result<Chat> {
         Some(Turn::Assistant { content, .. }) => (content, Some(false)),
         _ => {
             let thinking = body.at("thinking").at("type").text()?;
-            (String::new(), thinking.map(|kind| kind != "disabled"))
+            (
+                String::new(),
+                Some(thinking.is_some_and(|kind| kind != "disabled")),
+            )
         }
     };
     require_some(&turns, &body.at("messages"))?;
@@ -157,7 +160,7 @@ impl Messages {
 impl Protocol for Messages {
     fn read(body: &Field, model: &str) -> Result<(Request, Self)> {
         let request = Request {
-            input: Input::Chat(read_chat(body)?),
+            input: Input::Chat(Box::new(read_chat(body)?)),
             controls: controls(body, body.at("max_tokens"), body.at("stop_sequences"))?,
         };
         let message = json!({
@@ -192,6 +195,7 @@ impl Protocol for Messages {
                     Ending::Called => ("tool_use", None),
                     Ending::StopString(string) => ("stop_sequence", Some(string)),
                     Ending::Cut => ("max_tokens", None),
+                    Ending::ContextFull => ("model_context_window_exceeded", None),
                 };
                 self.message["stop_reason"] = reason.into();
                 self.message["stop_sequence"] = json!(sequence);

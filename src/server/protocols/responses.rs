@@ -243,7 +243,7 @@ impl Protocol for Responses {
         }
         refuse_unless(body.at("background"), json!(false), "use `stream`")?;
         let request = Request {
-            input: Input::Chat(read_chat(body)?),
+            input: Input::Chat(Box::new(read_chat(body)?)),
             controls: controls(body, body.at("max_output_tokens"), body.at("stop"))?,
         };
         let echo = |name, default| {
@@ -279,7 +279,7 @@ impl Protocol for Responses {
             Update::Piece(Piece::Call(call)) => self.call(call, events),
             Update::End(ending, usage) => {
                 let mut status = "completed";
-                if let Ending::Cut = ending {
+                if let Ending::Cut | Ending::ContextFull = ending {
                     status = "incomplete";
                     self.response["incomplete_details"] = json!({"reason": "max_output_tokens"});
                 }

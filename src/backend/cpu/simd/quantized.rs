@@ -130,6 +130,10 @@ impl<'a, L: Lanes, const BITS: usize, const TABLE: bool, const N: usize>
             *row = &row[..count];
         }
         let mut left_in_block = 0;
+        #[expect(
+            clippy::needless_range_loop,
+            reason = "it indexes each row, and not the rows"
+        )]
         for index in 0..count {
             if left_in_block == 0 {
                 let scale = packing.scale;
@@ -178,7 +182,7 @@ impl<'a, L: Lanes, const BITS: usize, const TABLE: bool, const N: usize>
             }
         }
         let vectors = first(self.take(BITS * size_of::<Quads>()).as_chunks().0);
-        let (mut eight, mut which) = (0, (GROUP / 8 >> self.span_eights.trailing_zeros()) - 1);
+        let (mut eight, mut which) = (0, ((GROUP / 8) >> self.span_eights.trailing_zeros()) - 1);
         // These loops stay loops, which keeps the compiler from spilling a whole group's codes.
         while eight < GROUP / 8 {
             for _ in 0..self.span_eights {

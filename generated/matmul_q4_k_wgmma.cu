@@ -1,0 +1,842 @@
+// The hardware primitives of sm_90a. Kernels reach the GPU through these alone.
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
+#define TABLE __device__ const
+
+// Threads and barriers. Grids and blocks have one dimension.
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE u32 block_index() { return blockIdx.x; }
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+
+template <class T> DEVICE T& shared_memory() {
+  extern __shared__ __align__(1024) u8 bytes[];
+  return *reinterpret_cast<T*>(bytes);
+}
+
+// Between these two calls a kernel overlaps the one before it: it may read weights, but it may
+// neither read that kernel's results nor write anything.
+DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Counts this block in, after its writes and before its reads. Returns how many came earlier.
+DEVICE u32 arrive(u32* counter) {
+  u32 earlier;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
+  return earlier;
+}
+
+DEVICE void add_atomically(u64* to, u64 amount) { atomicAdd(to, amount); }
+
+// Counts this thread in, in shared memory. Returns how many came earlier.
+DEVICE u32 count_in(u32* counter) { return atomicAdd(counter, 1); }
+
+// Exchanges within a warp. All 32 lanes must take part.
+
+template <class T> DEVICE T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
+template <class T> DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+DEVICE u32 warp_max(u32 value) {
+  return __reduce_max_sync(~0u, value);
+}
+
+// Memory. Addresses are aligned to the size of the access.
+
+// Reads 1, 2, 4, 8 or 16 bytes that no kernel in flight writes, without keeping them in L1.
+template <int BYTES, bool REUSED = false> DEVICE void load_streaming(u32* to, const void* from) {
+  // Unless other blocks want them too, they are also the first to leave L2, which so keeps
+  // activations and what has been prefetched.
+  u64 policy;
+  if constexpr (REUSED) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if constexpr (BYTES == 16)
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(policy));
+  else if constexpr (BYTES == 8)
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
+                 : "=r"(to[0]), "=r"(to[1]) : "l"(from), "l"(policy));
+  else if constexpr (BYTES == 4)
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.u32 %0, [%1], %2;" : "=r"(to[0]) : "l"(from), "l"(policy));
+  else if constexpr (BYTES == 2)
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.u16 %0, [%1], %2;" : "=r"(to[0]) : "l"(from), "l"(policy));
+  else
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.u8 %0, [%1], %2;" : "=r"(to[0]) : "l"(from), "l"(policy));
+}
+
+// Reads a word or a vector that another block or kernel has just written.
+template <class T> DEVICE T load_fresh(const T* from) { return __ldcg(from); }
+
+// A store that another block of the same kernel may watch for, and the load that watches.
+DEVICE void publish(float4* to, float4 v) {
+  asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+}
+
+DEVICE float4 load_published(const float4* from) {
+  float4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(from) : "memory");
+  return v;
+}
+
+// Asks for whole 16-byte vectors to be brought into L2, and does not wait.
+DEVICE void prefetch_l2(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+DEVICE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
+// Copies 16 bytes to shared memory. They have arrived, for the thread that asked, once
+// `await_copies<N>` has left at most N later batches pending.
+DEVICE void copy_async(uint4* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int N> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
+
+// Reads four 8 x 8 matrices of f16 from shared memory. Lanes 8i to 8i + 7 name the rows of matrix i.
+// Lane 4g + t gets values 2t and 2t + 1 of each one's row g, or of its column g.
+template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* row) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+}
+
+// Bits and bytes.
+
+DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+
+// Keeps a constant in a register. The compiler would otherwise make it anew for each use.
+DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
+
+// The low word of `high:low` shifted right by fewer than 32 bits.
+DEVICE u32 funnel_right(u32 low, u32 high, int shift) { return __funnelshift_r(low, high, shift); }
+
+// Each of the selector's four low nibbles picks a byte of `high:low`; with its top bit set, that
+// byte's sign fills the result's byte.
+DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+// `sum` plus the dot product of four unsigned bytes with four signed ones.
+DEVICE int dp4a(u32 unsigned_bytes, u32 signed_bytes, int sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));
+  return sum;
+}
+
+// Approximate functions, good to about 2^-21. Angles lie within [-pi, pi].
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+
+DEVICE float fast_divide(float x, float y) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return x * y;
+}
+
+DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
+DEVICE float fast_sin(float angle) { return __sinf(angle); }
+DEVICE float fast_cos(float angle) { return __cosf(angle); }
+
+// Small floats. An f16 travels in the low half of a word, and a pair fills one.
+
+DEVICE float from_f16(u32 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(bits)));
+  return value;
+}
+
+DEVICE u32 to_f16x2(float low, float high) {
+  u32 pair;
+  asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+DEVICE u32 sub_f16x2(u32 a, u32 b) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// c += a * b on the tensor cores, for a 16 x 16 and b 16 x 8 in f16. With g = lane / 4 and
+// t = lane % 4: a0 and a1 are rows g and g + 8 at k = 2t, 2t + 1, and a2 and a3 the same 8 further;
+// b0 and b1 are column g at those k; c is rows g, g, g + 8, g + 8 at columns 2t, 2t + 1.
+DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// A signal in shared memory. A round of it ends once it has been given `count` times.
+
+struct Signal { u64 state; };
+
+DEVICE void set_up_signal(Signal& signal, u32 count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async;" ::"r"(shared_address(&signal)), "r"(count) : "memory");
+}
+
+DEVICE void give_signal(Signal& signal) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signal)) : "memory");
+}
+
+// A whole warp waits for the end of `round`, which is the current one or the last.
+DEVICE void await_signal(Signal& signal, u32 round) {
+  asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+               ::"r"(shared_address(&signal)), "r"(round % 2) : "memory");
+}
+
+// Copies whole 16-byte vectors to shared memory, and then gives the signal.
+DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Signal& signal) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%2], [%3], %1, [%0];"
+               ::"r"(shared_address(&signal)), "r"(bytes), "r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// Products of four warps, which run in the background in batches, each from `begin_wgmma` to `commit_wgmma`.
+
+// nvcc also makes a pass for plain sm_90, which has none of these instructions.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define WGMMA(...) asm volatile(__VA_ARGS__)
+#else
+#define WGMMA(...) __trap()
+#endif
+
+DEVICE void begin_wgmma() { WGMMA("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_wgmma() { WGMMA("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all batches but the last PENDING.
+template <int PENDING> DEVICE void await_wgmma() { WGMMA("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving work on these registers in among the products.
+DEVICE void settle(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
+DEVICE void settle(float (&c)[4]) { asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])); }
+
+// An `mma` for each octet of N columns. Those lie 2,048 bytes apart from `offset` into `b`, in shared
+// memory, each as eight swizzled rows of 128 bytes.
+template <int N> DEVICE void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset) {
+  u64 descriptor = ((shared_address(b) & 0x3FFFF) >> 4 | 1 << 16) + (offset >> 4) | u64(2048 >> 4) << 32 | 1ull << 62;
+#define OCTET(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+  if constexpr (N == 8)
+    WGMMA("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 "
+          "{%0,%1,%2,%3}, "
+          "{%4, %5, %6, %7}, %8, 1, 1, 1, 0;"
+          : OCTET(0)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+  if constexpr (N == 16)
+    WGMMA("wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 "
+          "{%0,%1,%2,%3,%4,%5,%6,%7}, "
+          "{%8, %9, %10, %11}, %12, 1, 1, 1, 0;"
+          : OCTET(0), OCTET(1)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+  if constexpr (N == 32)
+    WGMMA("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 "
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, "
+          "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;"
+          : OCTET(0), OCTET(1), OCTET(2), OCTET(3)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+  if constexpr (N == 64)
+    WGMMA("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
+          "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+  if constexpr (N == 128)
+    WGMMA("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
+          "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "
+          "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
+          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7), OCTET(8), OCTET(9), OCTET(10), OCTET(11), OCTET(12), OCTET(13), OCTET(14), OCTET(15)
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+#undef OCTET
+}
+
+namespace arrange_pass {
+
+// Turns rows of activations into columns of the image. A block takes one row.
+
+// What the kernels of one matrix product hand to each other.
+//
+// A column is a token, or one slot of a token where there are experts. Columns come in octets, and
+// each expert's start a new one.
+
+constexpr int K = 4096, STEPS = 32;
+constexpr int COLUMNS = 64;  // of a block
+constexpr int SLOTS = 1;
+
+// One step of eight columns in f16, as shared memory will hold it. Word t of chunk c has values
+// 32t + 2c and 32t + 2c + 1, to match the weights of lane t. The swizzle is the one that wgmma knows,
+// and it spreads a chunk's columns over all banks.
+struct Octet {
+  uint4 chunks[2][8][8];
+
+  static DEVICE int place(int column, int c) { return c / 8 * 64 + column * 8 + (c % 8 ^ column); }
+  DEVICE uint4& chunk(int column, int c) { return (&chunks[0][0][0])[place(column, c)]; }
+};
+
+struct alignas(8) Column {
+  float scale;  // of its sums: what brought it into range, and RMSNorm's divisor
+  u32 entry;    // token * SLOTS + slot
+};
+
+// The columns of one block, from the start of an octet.
+struct alignas(16) Job { u32 octet, columns, expert; };
+
+struct Scratch {
+  u32 octets;
+  Octet* image;  // [step][octet]
+  Column* columns;
+
+  DEVICE Scratch(u8* next, u32 tokens) : octets((tokens * SLOTS + 7) / 8) {
+    auto take = [&](auto*& part, u64 count) {
+      part = reinterpret_cast<decltype(+part)>(next);
+      next += octets * count * sizeof *part;
+    };
+    take(image, STEPS), take(columns, 8);
+  }
+};
+
+// The sum over each LANES neighbouring lanes.
+template <int LANES> DEVICE float butterfly(float value) {
+#pragma unroll
+  for (int mask = 1; mask < LANES; mask *= 2) value += shuffle_xor(value, mask);
+  return value;
+}
+
+DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp(-x)); }
+
+// The sum over this lane and those before it.
+template <class T> DEVICE T running_sum(T value) {
+  int lane = thread_index() % 32;
+#pragma unroll
+  for (int reach = 1; reach < 32; reach *= 2)
+    if (T earlier = shuffle(value, lane - reach); lane >= reach) value += earlier;
+  return value;
+}
+
+DEVICE float largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+
+DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
+
+constexpr int THREADS = 256, WARPS = THREADS / 32;
+constexpr int COPIES = SLOTS / 1;  // columns that take the same row
+
+// A thread holds pieces of 16 values, eight to a step.
+constexpr int PIECES = 8 * STEPS, HELD = (PIECES + THREADS - 1) / THREADS;
+DEVICE int quad_of(int piece, int i) { return piece / 8 * 32 + 8 * i + piece % 8; }
+
+struct Shared { float tops[WARPS], squares[WARPS]; };
+
+KERNEL(THREADS, 1) arrange(const float* x, i64 tokens, u8* staged) {
+  Shared& shared = shared_memory<Shared>();
+  Scratch scratch(staged, tokens);
+  u32 thread = thread_index(), row = block_index();
+  auto each_quad = [&](auto body) {
+#pragma unroll
+    for (int h = 0; h < HELD; ++h)
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (int quad = quad_of(h * THREADS + thread, i); quad < K / 4) body(h, i, quad);
+  };
+  release_successor();
+
+  await_inputs();
+  float4 values[HELD][4] = {};
+  each_quad([&](int h, int i, int quad) { values[h][i] = load_fresh(reinterpret_cast<const float4*>(x + u64(row) * K) + quad); });
+  u32 places[COPIES];
+#pragma unroll
+  for (int i = 0; i < COPIES; ++i) places[i] = row;
+
+  float top = 1e-30f;
+  each_quad([&](int h, int i, int) {
+    float4& v = values[h][i];
+    top = fmaxf(top, largest_size(v));
+  });
+  top = as_float(warp_max(as_bits(top)));
+  if (thread % 32 == 0) shared.tops[thread / 32] = top;
+  sync_block();
+#pragma unroll
+  for (int i = 0; i < WARPS; ++i) top = fmaxf(top, shared.tops[i]);
+
+  // A power of two brings the row's largest value just under 2^15, with 28 binades of normal f16 below it.
+  constexpr float TOP = 16384;
+  top = as_float(as_bits(top) & 0x7F800000);
+  float inverse = TOP / top, scale = top / TOP;
+#pragma unroll
+  for (int i = 0; i < COPIES; ++i)
+    if (thread == 0) scratch.columns[places[i]] = {scale, row * COPIES + i};
+#pragma unroll
+  for (int h = 0; h < HELD; ++h) {
+    u32 piece = h * THREADS + thread, u = piece % 8;
+    if (piece >= PIECES) break;
+    const float4* v = values[h];
+    auto low = [&](int t) { return to_f16x2(v[t].x * inverse, v[t].y * inverse); };
+    auto high = [&](int t) { return to_f16x2(v[t].z * inverse, v[t].w * inverse); };
+    uint4 chunks[2] = { {low(0), low(1), low(2), low(3)}, {high(0), high(1), high(2), high(3)} };
+#pragma unroll
+    for (int i = 0; i < COPIES; ++i) {
+      Octet& octet = scratch.image[u64(piece / 8) * scratch.octets + places[i] / 8];
+      u32 column = places[i] % 8;
+      octet.chunk(column, 2 * u) = chunks[0], octet.chunk(column, 2 * u + 1) = chunks[1];
+    }
+  }
+}
+
+}
+
+// matmul Q4_K m=512 n=4096 k=4096
+// wgmma columns=64 groups=4 tiles=1 resident=1 depth=2 slices=1: tiles unpacked to f16 in registers, times many tokens with wgmma
+
+// The layout of weights on the device.
+//
+// A matrix is a run of 16-row tiles, and a tile a run of 128-value steps. The bits of 32 values
+// form a group, which a step stores as planes of 16, 8, 4, 2 and 1 bytes. In each plane, lane
+// 4g + t finds group t of rows g and g + 8. What a whole block shares follows the tile's last step.
+
+constexpr int GROUP_WORDS = 6;
+
+struct Group { u32 w[GROUP_WORDS]; };
+
+// One group's entry in a plane: its word in a Group and in a pair of them, and its offset in the tile.
+template <int N> struct Entry {
+  static constexpr int BYTES = N;
+  int plane, word, pair_word;
+  i64 offset;
+};
+
+template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout {
+  static constexpr int STEP_BYTES = 64 * GROUP_BYTES;
+
+  // The groups of two rows are kept as they were loaded: splitting them would wait for the loads.
+  static constexpr int PAIR_WORDS = (GROUP_BYTES + 1) / 2 + (BLOCK_BYTES + 1) / 2;
+
+  static DEVICE u32 tile_bytes(int steps) {
+    return steps * STEP_BYTES + (steps * 4 + GROUPS_PER_BLOCK - 1) / GROUPS_PER_BLOCK * 16 * BLOCK_BYTES;
+  }
+
+  template <class Visit> static DEVICE void each_entry(int steps, u32 row, u32 step, u32 t, Visit visit) {
+    u32 lane = row % 8 * 4 + t, half = row / 8;
+    int plane = 0, word = 0, pair_word = 0;
+    i64 at = i64(step) * STEP_BYTES;
+    auto next = [&](auto e, i64 offset) {
+      constexpr int BYTES = decltype(e)::BYTES;
+      visit(Entry<BYTES>{plane, word, pair_word, offset});
+      plane += 1, word += (BYTES + 3) / 4, pair_word += (BYTES + 1) / 2, at += 64 * BYTES;
+    };
+#pragma unroll
+    for (int i = 0; i < GROUP_BYTES / 16; ++i) next(Entry<16>(), at + (half * 32 + lane) * 16);
+    // Narrow planes keep the two rows side by side, so that one load brings both.
+    u32 slot = 2 * lane + half;
+    if constexpr (GROUP_BYTES & 8) next(Entry<8>(), at + slot * 8);
+    if constexpr (GROUP_BYTES & 4) next(Entry<4>(), at + slot * 4);
+    if constexpr (GROUP_BYTES & 3) next(Entry<GROUP_BYTES & 3>(), at + slot * (GROUP_BYTES & 3));
+    if constexpr (BLOCK_BYTES > 0) {
+      u32 block = GROUPS_PER_BLOCK % 4 == 0 ? step / ((GROUPS_PER_BLOCK + 3) / 4) : (step * 4 + t) / GROUPS_PER_BLOCK;
+      next(Entry<BLOCK_BYTES>(), i64(steps) * STEP_BYTES + (block * 16 + row % 8 * 2 + half) * BLOCK_BYTES);
+    }
+  }
+
+  static DEVICE void load_group(Group& g, const u8* matrix, int steps, u32 row, u32 group) {
+    const u8* tile = matrix + u64(row / 16) * tile_bytes(steps);
+    each_entry(steps, row % 16, group / 4, group % 4,
+               [&](auto e) { load_streaming<decltype(e)::BYTES>(g.w + e.word, tile + e.offset); });
+  }
+
+  template <bool REUSED = false> static DEVICE void load_pair(u32* pair, const u8* tile, int steps, u32 step, u32 lane) {
+    each_entry(steps, lane / 4, step, lane % 4, [&](auto e) {
+      constexpr int BYTES = decltype(e)::BYTES;
+      load_streaming<BYTES == 16 ? 16 : 2 * BYTES, REUSED>(pair + e.pair_word, tile + e.offset);
+      if constexpr (BYTES == 16) load_streaming<16, REUSED>(pair + e.pair_word + 4, tile + e.offset + 512);
+    });
+  }
+
+  static DEVICE Group split(const u32* pair, int half) {
+    Group g;
+    each_entry(0, 0, 0, 0, [&](auto e) {
+      constexpr int BYTES = decltype(e)::BYTES;
+      if constexpr (BYTES < 4) g.w[e.word] = pair[e.pair_word] >> half * 8 * BYTES;
+#pragma unroll
+      for (int i = 0; i < BYTES / 4; ++i) g.w[e.word + i] = pair[e.pair_word + half * BYTES / 4 + i];
+    });
+    return g;
+  }
+};
+
+// Word j of a run of WIDTH-bit values, spread one to each CELL bits. They start at `word`.
+template <int WIDTH, int CELL> DEVICE u32 cells(const Group& g, int word, int j) {
+  constexpr u32 MASK = ((1u << WIDTH) - 1) * (CELL == 8 ? 0x01010101u : 0x11111111u);
+  return g.w[word + j / (CELL / WIDTH)] >> j % (CELL / WIDTH) * WIDTH & MASK;
+}
+
+template <int WIDTH> DEVICE u32 bits(const Group& g, int at) {
+  u32 low = g.w[at / 32];
+  u32 shifted = at % 32 + WIDTH > 32 ? funnel_right(low, g.w[at / 32 + 1], at % 32) : low >> at % 32;
+  return shifted & ~0u >> (32 - WIDTH);
+}
+
+template <int WIDTH> DEVICE int signed_bits(const Group& g, int at) {
+  return int(bits<WIDTH>(g, at) << (32 - WIDTH)) >> (32 - WIDTH);
+}
+
+// Q4_K: 4-bit codes in sub-blocks of 32, each with a 6-bit scale and minimum
+struct Format_Q4_K : Layout<18, 4, 8> {
+  // A weight is scale * (byte + BIAS) + offset, with one scale for each SPAN weights.
+  static constexpr bool FLOAT = false, OFFSET = true;
+  static constexpr int BIAS = 0, SPAN = 32;
+
+  // The bytes of weights 4j to 4j + 3.
+  static DEVICE u32 bytes(const Group& g, int j, const u32*) { return cells<4, 8>(g, 0, j); }
+
+  // The same four codes as two f16 pairs.
+  static DEVICE uint2 halves(const Group& g, int j, const u32* grids) {
+    // A byte under 0x64 is the f16 1024 + byte. Below 1024, f16 counts in halves.
+    constexpr u32 ZERO = (0x6400 - BIAS * (BIAS > 0 ? 2 : 1)) * 0x00010001u;
+    u32 four = bytes(g, j, grids);
+    return {sub_f16x2(prmt(four, 0x64, 0x4140), ZERO), sub_f16x2(prmt(four, 0x64, 0x4342), ZERO)};
+  }
+
+  // The sum of SPAN codes from `first` on, each times its signed byte of `x`. Those add up to `x_sum`.
+  static DEVICE int product(const Group& g, int first, const u32 (&x)[8], int x_sum, const u32*) {
+    // High nibbles stay where they are, and their sum is shifted once.
+    int sums[2] = {BIAS * x_sum, 0};
+#pragma unroll
+    for (int j = first / 4; j < (first + SPAN) / 4; ++j) sums[j % 2] = dp4a(g.w[j / 2] & 0x0F0F0F0Fu << j % 2 * 4, x[j], sums[j % 2]);
+    return sums[0] + (sums[1] >> 4);
+  }
+
+  static DEVICE float scale(const Group& g, int) {
+    int f_sc = bits<8>(g, 128);
+    float f_d = from_f16(bits<16>(g, 160));
+    return f_d * f_sc;
+  }
+
+  static DEVICE float offset(const Group& g, int) {
+    int f_m = bits<8>(g, 136);
+    float f_dmin = from_f16(bits<16>(g, 176));
+    return -(f_dmin * f_m);
+  }
+};
+
+// What the kernels of one matrix product hand to each other.
+//
+// A column is a token, or one slot of a token where there are experts. Columns come in octets, and
+// each expert's start a new one.
+
+constexpr int K = 4096, STEPS = 32;
+constexpr int COLUMNS = 64;  // of a block
+constexpr int SLOTS = 1;
+
+// One step of eight columns in f16, as shared memory will hold it. Word t of chunk c has values
+// 32t + 2c and 32t + 2c + 1, to match the weights of lane t. The swizzle is the one that wgmma knows,
+// and it spreads a chunk's columns over all banks.
+struct Octet {
+  uint4 chunks[2][8][8];
+
+  static DEVICE int place(int column, int c) { return c / 8 * 64 + column * 8 + (c % 8 ^ column); }
+  DEVICE uint4& chunk(int column, int c) { return (&chunks[0][0][0])[place(column, c)]; }
+};
+
+struct alignas(8) Column {
+  float scale;  // of its sums: what brought it into range, and RMSNorm's divisor
+  u32 entry;    // token * SLOTS + slot
+};
+
+// The columns of one block, from the start of an octet.
+struct alignas(16) Job { u32 octet, columns, expert; };
+
+struct Scratch {
+  u32 octets;
+  Octet* image;  // [step][octet]
+  Column* columns;
+
+  DEVICE Scratch(u8* next, u32 tokens) : octets((tokens * SLOTS + 7) / 8) {
+    auto take = [&](auto*& part, u64 count) {
+      part = reinterpret_cast<decltype(+part)>(next);
+      next += octets * count * sizeof *part;
+    };
+    take(image, STEPS), take(columns, 8);
+  }
+};
+
+// The sum over each LANES neighbouring lanes.
+template <int LANES> DEVICE float butterfly(float value) {
+#pragma unroll
+  for (int mask = 1; mask < LANES; mask *= 2) value += shuffle_xor(value, mask);
+  return value;
+}
+
+DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp(-x)); }
+
+// The sum over this lane and those before it.
+template <class T> DEVICE T running_sum(T value) {
+  int lane = thread_index() % 32;
+#pragma unroll
+  for (int reach = 1; reach < 32; reach *= 2)
+    if (T earlier = shuffle(value, lane - reach); lane >= reach) value += earlier;
+  return value;
+}
+
+DEVICE float largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+
+DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
+
+// Weights 4j to 4j + 3 as two f16 pairs.
+template <class F> DEVICE uint2 to_halves(const Group& g, int j, const u32* grids) {
+  if constexpr (F::FLOAT) {
+    return {F::pair(g, 4 * j), F::pair(g, 4 * j + 2)};
+  } else {
+    float scale = F::scale(g, 4 * j), offset = 0;
+    if constexpr (F::OFFSET) offset = F::offset(g, 4 * j);
+    uint2 codes = F::halves(g, j, grids);
+    auto pair = [&](u32 codes) { return fma_f16x2(codes, to_f16x2(scale, scale), to_f16x2(offset, offset)); };
+    return {pair(codes.x), pair(codes.y)};
+  }
+}
+
+constexpr int THREADS = 512, WARPS = THREADS / 32;
+constexpr int N = 4096, ROWS = 256, ROW_BLOCKS = 16;
+constexpr int FACTORS = 1;  // matrices that meet in one output
+constexpr int TILES = ROWS * FACTORS / (16 * WARPS);  // of a warp
+constexpr int SLICES = 1;  // blocks that share a row
+
+// Of a warp's tiles and the block's octets, each laid out as mma's result.
+using Sums = float[TILES][COLUMNS / 8][4];
+
+// The block's share of the image.
+struct Feed {
+  const Octet* first;
+  u32 stride, steps, octets;
+
+  DEVICE const Octet* step(u32 index) const { return first + u64(index) * stride; }
+};
+
+// A warp's weights, on their way through a ring of registers. The second format is that of its
+// second tile. A format too wide for the ring is read when it is needed.
+template <class First, class Second> struct Weights {
+  static constexpr int WORDS = First::PAIR_WORDS + (TILES - 1) * Second::PAIR_WORDS, RING_WORDS = 22;
+  static constexpr bool AHEAD = WORDS <= RING_WORDS;
+  static constexpr int DEPTH = !AHEAD ? 1 : RING_WORDS / WORDS < 2 ? RING_WORDS / WORDS : 2;
+
+  u32 first_step, steps;
+  const u32* grids;
+  const u8* tiles[TILES];  // null beyond the last row
+  u32 ring[DEPTH][WORDS] = {};
+
+  DEVICE Weights(u32 first_step, u32 steps, const u32* grids) : first_step(first_step), steps(steps), grids(grids) {}
+
+  template <class Body> DEVICE void with_tile(int slot, int tile, Body body) {
+    if (tile == 0) body(First(), ring[slot]);
+    else body(Second(), ring[slot] + (TILES - 1) * (WORDS - Second::PAIR_WORDS));
+  }
+
+  DEVICE void load(int slot, int tile, u32 step) {
+    with_tile(slot, tile, [&](auto format, u32* pair) {
+      using F = decltype(format);
+#pragma unroll
+      for (int i = 0; !AHEAD && i < F::PAIR_WORDS; ++i) pair[i] = 0;
+      if (tiles[tile] && step < steps) F::template load_pair<true>(pair, tiles[tile], STEPS, first_step + step, u32(thread_index()) % 32);
+    });
+  }
+
+  DEVICE void begin(int tile, const u8* matrix, u32 row, u32 n) {
+    with_tile(0, tile, [&](auto format, u32*) { tiles[tile] = row < n ? matrix + u64(row / 16) * format.tile_bytes(STEPS) : nullptr; });
+#pragma unroll
+    for (int slot = 0; AHEAD && slot < DEPTH; ++slot) load(slot, tile, slot);
+  }
+
+  // One step. A core opens each tile, reads it, and closes it as early as it can.
+  struct Held {
+    Weights& weights;
+    int slot;
+    u32 step;
+
+    DEVICE void open(int tile) const { if (!AHEAD) weights.load(slot, tile, step); }
+    DEVICE void close(int tile) const { if (AHEAD) weights.load(slot, tile, step + DEPTH); }
+
+    // Gives `body` the format, and this lane's groups of rows g and g + 8.
+    template <class Body> DEVICE void read(int tile, Body body) const {
+      weights.with_tile(slot, tile, [&](auto format, u32* pair) { body(format, format.split(pair, 0), format.split(pair, 1)); });
+    }
+
+    // mma's operand for chunks 2u and 2u + 1.
+    DEVICE void halves(int tile, int u, u32 (&a)[4]) const {
+      read(tile, [&](auto format, const Group& low, const Group& high) {
+        uint2 top = to_halves<decltype(format)>(low, u, weights.grids), bottom = to_halves<decltype(format)>(high, u, weights.grids);
+        a[0] = top.x, a[1] = bottom.x, a[2] = top.y, a[3] = bottom.y;
+      });
+    }
+  };
+
+  template <class Body> DEVICE void walk(Body body) {
+#pragma unroll 1
+    for (u32 base = 0; base < steps; base += DEPTH) {
+#pragma unroll
+      for (int slot = 0; slot < DEPTH; ++slot) {
+        if (base + slot >= steps) return;
+        body(base + slot, Held{*this, slot, base + slot});
+      }
+    }
+  }
+};
+
+// A warpgroup unpacks half a step of 64 rows while it multiplies the half before. The first warp keeps
+// a ring of steps filled by bulk copies, and no barrier holds the warpgroups together.
+struct Core {
+  static constexpr int STAGES = 6;
+  static constexpr int PIECE = 64;  // columns of one wgmma; pieces without any are skipped
+  static_assert(WARPS % 4 == 0 && COLUMNS % PIECE == 0, "this core needs whole warpgroups and pieces");
+
+  struct Shared {
+    Octet ring[STAGES][COLUMNS / 8];
+    Signal full[STAGES], empty[STAGES];
+  };
+
+  Shared& shared;
+  Feed feed;
+
+  DEVICE Core(Shared& shared, Feed feed) : shared(shared), feed(feed) {
+    // Side by side, and before any load: each ends with a fence.
+    if (u32 i = thread_index(); i < 2 * STAGES) set_up_signal(*(i < STAGES ? shared.full + i : shared.empty + i - STAGES), i < STAGES ? 1 : WARPS);
+    sync_warp();
+  }
+
+  DEVICE void copy(u32 step) {
+    copy_bulk(shared.ring[step % STAGES], feed.step(step), feed.octets * sizeof(Octet), shared.full[step % STAGES]);
+  }
+
+  DEVICE void start() {
+    if (thread_index() != 0) return;
+    for (u32 step = 0; step < min(feed.steps, u32(STAGES)); ++step) copy(step);
+  }
+
+  // The compiler lets wgmmas overlap only where no branch chooses them, so each width has its own loop.
+  template <int OCTETS = COLUMNS / 8, class Weights> DEVICE void multiply(Weights& weights, Sums& sums) {
+    weights.walk([&](u32 step, auto held) { multiply_step<OCTETS>(step, held, sums); });
+    await_wgmma<0>();
+#pragma unroll
+    for (int i = 0; i < TILES * OCTETS; ++i) settle(sums[i / OCTETS][i % OCTETS]);
+  }
+
+  template <int OCTETS, class Held> DEVICE void multiply_step(u32 step, Held held, Sums& sums) {
+    u32 stage = step % STAGES, before = (step + STAGES - 1) % STAGES;
+#pragma unroll
+    for (int half = 0; half < 2 * TILES; ++half) {
+      int tile = half / 2, first = half % 2 * 4;
+      u32 a[4][4];
+      if (first == 0) held.open(tile);
+#pragma unroll
+      for (int u = 0; u < 4; ++u) held.halves(tile, first + u, a[u]), settle(a[u]);
+      if (first > 0) held.close(tile);
+      if (half == 0) await_signal(shared.full[stage], step / STAGES);
+      begin_wgmma();
+#pragma unroll
+      for (int u = 0; u < 4; ++u)
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet += PIECE / 8)
+          wgmma<PIECE>(sums[tile] + octet, a[u], shared.ring[stage], octet * sizeof(Octet) + 16 * Octet::place(0, 2 * (first + u)));
+      commit_wgmma();
+      await_wgmma<1>();
+      if (half == 0 && step > 0 && thread_index() % 32 == 0) give_signal(shared.empty[before]);
+    }
+    if (thread_index() < 32 && step > 0 && step - 1 + STAGES < feed.steps) {
+      await_signal(shared.empty[before], (step - 1) / STAGES);
+      if (thread_index() == 0) copy(step - 1 + STAGES);
+    }
+    sync_warp();
+  }
+};
+
+struct Shared {
+  Core::Shared core;
+  Column columns[COLUMNS];
+};
+static_assert(sizeof(Shared) <= 98912, "the host sized Shared differently");
+
+KERNEL(THREADS, 1) matmul_q4_k(
+    const u8* weights0, u64 scale0,
+    i64 tokens, u8* staged, float* out0) {
+  Shared& shared = shared_memory<Shared>();
+  Scratch scratch(staged, tokens);
+  u32 thread = thread_index(), warp = thread / 32, lane = thread % 32;
+  release_successor();
+
+  // Blocks go through all rows for a band of columns, which stays in L2 meanwhile.
+  constexpr u32 BAND = (1024 + COLUMNS - 1) / COLUMNS;
+  u32 slice = block_index() % SLICES, band = block_index() / (SLICES * ROW_BLOCKS * BAND), within = block_index() / SLICES % (ROW_BLOCKS * BAND);
+  u32 width = min(BAND, u32(tokens + COLUMNS - 1) / COLUMNS - band * BAND), row_block = within / width;
+  u32 token = (band * BAND + within % width) * COLUMNS;
+  const Job job = {token / 8, min(u32(COLUMNS), u32(tokens) - token)};
+  // Its rows start at `first`, in an output of `n` rows that `before` others precede.
+  u32 part = 0, first = row_block * ROWS, n = 4096;
+  float* out = out0;
+
+  const u8* matrices[FACTORS];
+  float scales[FACTORS];
+  matrices[0] = weights0, scales[0] = as_float(scale0);
+
+  u32 first_step = slice * STEPS / SLICES;
+  Feed feed = {scratch.image + u64(first_step) * scratch.octets + job.octet, scratch.octets, (slice + 1) * STEPS / SLICES - first_step, (job.columns + 7) / 8};
+  auto first_row = [&](int tile) { return first + 16 * (tile / FACTORS * WARPS + warp); };
+  Core core(shared.core, feed);
+  Sums sums = {};
+  auto multiply = [&](auto format, auto second_format) {
+    Weights<decltype(format), decltype(second_format)> weights(first_step, feed.steps, nullptr);
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile) weights.begin(tile, matrices[tile % FACTORS], first_row(tile), n);
+    await_inputs();
+    core.start();
+    // Spare columns repeat the last, so that the epilogue's reads need no branch.
+    for (u32 i = thread; i < COLUMNS; i += THREADS) {
+      uint2 words = load_fresh(reinterpret_cast<const uint2*>(scratch.columns + 8 * job.octet + min(i, job.columns - 1)));
+      shared.columns[i] = {as_float(words.x), words.y};
+    }
+    sync_block();
+    core.multiply(weights, sums);
+  };
+  multiply(Format_Q4_K(), Format_Q4_K());
+
+  auto each_output = [&](auto body) {
+#pragma unroll
+    for (int octet = 0; octet < COLUMNS / 8; ++octet)
+#pragma unroll
+      for (int tile = 0; tile < TILES; tile += FACTORS)
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          u32 column = 8 * octet + lane % 4 * 2 + i % 2, row = first_row(tile) + i / 2 * 8 + lane / 4;
+          bool within = 4096 % ROWS == 0 || row < n;
+          body(sums[tile][octet][i], shared.columns[column], within ? row : 0, within && column < job.columns);
+        }
+  };
+  // One output, from the scaled sums of its factors.
+  auto result = [&](float y, u64, u32) {
+    return y;
+  };
+  // All reads come first: a write between them would hold up the next.
+  each_output([&](float& sum, Column column, u32 row, bool) {
+    sum = result(sum * column.scale * scales[0], column.entry, row);
+  });
+  each_output([&](float sum, Column column, u32 row, bool exists) {
+    if (exists) out[u64(column.entry) * n + row] = sum;
+  });
+}
