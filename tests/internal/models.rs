@@ -486,5 +486,9 @@ fn a_model_too_large_for_the_card_is_refused_with_the_sizes_and_the_context_is_l
     .unwrap()
     .context();
     assert!((12 << 20..16 << 20).contains(&(fitted * plan.kv_bytes_read(KvType::F16, 1))));
-    assert!(refusal(&roomy, Some(fitted + 1)).ends_with(&format!("--ctx {fitted} would fit")));
+    // A context that is asked for may also take the memory of long chunks.
+    let message = refusal(&roomy, Some(2 * fitted));
+    let most: usize = message.rsplit(' ').nth(2).unwrap().parse().unwrap();
+    assert!(most >= fitted && message.ends_with(&format!("--ctx {most} would fit")));
+    assert_eq!(refusal(&roomy, Some(most + 1)).split("; ").last(), message.split("; ").last());
 }

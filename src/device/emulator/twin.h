@@ -152,6 +152,9 @@ EXPORTED void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1,
 
 EXPORTED void mma_fp4(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales, int line = __builtin_LINE());
 
+// Only differences between two of these mean anything.
+inline u32 shared_address(const void* at) { return reinterpret_cast<u64>(at); }
+
 // Signals, bulk copies and wgmma. Copies and products end at once.
 
 struct alignas(8) Signal { u16 count, missing; u32 round; };
