@@ -490,5 +490,8 @@ fn a_model_too_large_for_the_card_is_refused_with_the_sizes_and_the_context_is_l
     let message = refusal(&roomy, Some(2 * fitted));
     let most: usize = message.rsplit(' ').nth(2).unwrap().parse().unwrap();
     assert!(most >= fitted && message.ends_with(&format!("--ctx {most} would fit")));
-    assert_eq!(refusal(&roomy, Some(most + 1)).split("; ").last(), message.split("; ").last());
+    assert_eq!(
+        refusal(&roomy, Some(most + 1)).split("; ").last(),
+        message.split("; ").last()
+    );
 }

@@ -181,7 +181,23 @@ impl GpuBackend {
         if capacity.drafts() > 0 {
             backend.prepare_verifying(tuner)?;
         }
+        // Recording takes as long as several steps, which would show in a first answer.
+        for rows in 1..=1 + capacity.drafts() {
+            backend.graph(rows, Reach::Tokens)?;
+        }
         Ok(backend)
+    }
+
+    /// A decode step, which is recorded on first use.
+    fn graph(&mut self, rows: usize, reach: Reach) -> Result<&dyn Graph> {
+        if !self.graphs.contains_key(&(rows, reach)) {
+            if self.graphs.len() == MOST_GRAPHS {
+                self.graphs.clear();
+            }
+            let graph = self.device.record(&self.decode_launches(rows, reach)?)?;
+            self.graphs.insert((rows, reach), graph);
+        }
+        Ok(&*self.graphs[&(rows, reach)])
     }
 
     fn vocabulary(&self) -> usize {
@@ -290,17 +306,7 @@ impl Backend for GpuBackend {
         if phase == Phase::Prefill {
             self.launch_prefill(rows.len(), reach)?;
         } else {
-            let key = (rows.len(), reach);
-            if !self.graphs.contains_key(&key) {
-                if self.graphs.len() == MOST_GRAPHS {
-                    self.graphs.clear();
-                }
-                let graph = self
-                    .device
-                    .record(&self.decode_launches(rows.len(), reach)?)?;
-                self.graphs.insert(key, graph);
-            }
-            self.graphs[&key].replay()?;
+            self.graph(rows.len(), reach)?.replay()?;
             if let Some(hosted) = &mut self.hosted {
                 hosted.follow(&*self.device, rows.len())?;
             }
