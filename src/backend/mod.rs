@@ -50,6 +50,17 @@ pub struct Sampling {
     pub seed: u64,
 }
 
+impl Sampling {
+    /// The cheapest draw.
+    pub const GREEDY: Self = Self {
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        seed: 0,
+    };
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Output<'a> {
     /// Only the KV cache changes.

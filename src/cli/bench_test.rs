@@ -26,14 +26,6 @@ const MOST_POSITIONS: usize = 1 << 26;
 /// Text of so few different tokens always holds a match for prompt lookup.
 const REPEATING_TOKENS: u32 = 2;
 
-const GREEDY: Sampling = Sampling {
-    temperature: 0.0,
-    top_k: 0,
-    top_p: 1.0,
-    min_p: 0.0,
-    seed: 0,
-};
-
 /// What a decode step does for each sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -264,7 +256,7 @@ impl Runner<'_> {
                 .map(|(sequence, &most)| Turn {
                     sequence,
                     token: tokens[most - 1] % REPEATING_TOKENS,
-                    sampling: GREEDY,
+                    sampling: Sampling::GREEDY,
                     most,
                     stop_tokens: &[],
                 })

@@ -102,7 +102,7 @@ fn fuzz(checker: &Checker, pairings: &[Pairing]) -> Result<()> {
         let Some(refusal) = refusal else { continue };
         match variant.features.iter().find(|it| !arch.has(it)) {
             Some(feature) => print_line(format!(
-                "{}: not run, as {} lacks {feature}",
+                "the variant {} is not run, as {} lacks {feature}",
                 variant.name, arch.name
             ))?,
             None if tried_all => return Err(refusal),

@@ -17,7 +17,7 @@ use crate::jit::{Compiler, CompilerOptions, Cubin, cache_folder};
 use crate::model;
 use crate::report::Report;
 use crate::spec::Arch;
-use crate::tune::{Effort, Entrant, Field, Outcome, Survey, TuneOptions};
+use crate::tune::{Effort, Entrant, Field, Outcome, Survey, TuneOptions, needless_spills};
 
 #[derive(Args)]
 pub struct TuneArgs {
@@ -185,14 +185,25 @@ fn compile_only(
             .collect();
         let mut cubins = compiler.compile(&sources, arch, report).into_iter();
         print_line(product)?;
-        for Entrant { candidate, source } in &shortlist {
-            let own: Vec<_> = cubins.by_ref().take(source.kernels().count()).collect();
-            let result = match own.into_iter().collect::<Result<Vec<Cubin>>>() {
+        let compiled = |it: &Entrant| {
+            let own = Vec::from_iter(cubins.by_ref().take(it.source.kernels().count()));
+            own.into_iter().collect::<Result<Vec<Cubin>>>()
+        };
+        let compiled = Vec::from_iter(shortlist.iter().map(compiled));
+        let spilled = |own: &Vec<Cubin>| own.iter().map(|it| it.spilled_bytes).sum::<usize>();
+        let spills = (shortlist.iter().zip(&compiled))
+            .map(|(it, own)| (&it.candidate, own.as_ref().ok().map(spilled)));
+        let dropped = needless_spills(&Vec::from_iter(spills));
+        for ((Entrant { candidate, source }, own), dropped) in
+            shortlist.iter().zip(compiled).zip(dropped)
+        {
+            let result = match own {
                 Ok(own) => format!(
-                    "{:>3} registers {:>6} bytes shared {:>4} spilled  not timed",
+                    "{:>3} registers {:>6} bytes shared {:>4} spilled  {}not timed",
                     own.iter().map(|cubin| cubin.registers).max().unwrap_or(0),
                     source.main().shared_bytes,
-                    own.iter().map(|cubin| cubin.spilled_bytes).sum::<usize>(),
+                    spilled(&own),
+                    if dropped { "dropped, " } else { "" },
                 ),
                 Err(error) => {
                     failure = failure.and(Err(error));

@@ -16,15 +16,6 @@ use crate::report::Silent;
 /// The most rows of a chunk that other jobs wait for.
 const SHARED_CHUNK: usize = 8 * PAGE;
 
-/// For rows whose draw is not used. It is the cheapest.
-const GREEDY: Sampling = Sampling {
-    temperature: 0.0,
-    top_k: 0,
-    top_p: 1.0,
-    min_p: 0.0,
-    seed: 0,
-};
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct JobId(u64);
 
@@ -246,7 +237,7 @@ impl Scheduler {
             turns.push(Turn {
                 sequence,
                 token,
-                sampling: running.job.sampling.unwrap_or(GREEDY),
+                sampling: running.job.sampling.unwrap_or(Sampling::GREEDY),
                 most: running.job.sampling.map_or(1, |_| running.allowance),
                 stop_tokens: &self.stop_tokens,
             });

@@ -14,7 +14,7 @@ pub struct Architecture {
     pub build: fn(Builder, &Settings) -> Result<Plan>,
 }
 
-static ARCHITECTURES: [Architecture; 9] = [
+static ARCHITECTURES: &[Architecture] = &[
     Architecture {
         gguf_name: "llama",
         model_types: &["llama", "mixtral"],

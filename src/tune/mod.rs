@@ -31,7 +31,7 @@ use finals::{Final, Finalist};
 pub use fixture::Fixture;
 pub use profile::{Profile, Store};
 pub use reference::{Case, weights_and_sizes};
-pub use survey::{Outcome, Survey, time_cold};
+pub use survey::{Outcome, Survey, needless_spills, time_cold};
 pub use synthetic::random_blocks;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -1,7 +1,5 @@
 //! The contest for one product: every kernel is checked, the right ones are timed, and one wins.
 
-use std::collections::HashMap;
-
 use super::fixture::Fixture;
 use super::reference::Case;
 use crate::codegen::{Candidate, Generator, Pace, Product};
@@ -85,17 +83,12 @@ impl Survey {
         report: &dyn Report,
     ) -> Result<Self> {
         let kernels: Vec<&ProductKernel> = entries.iter().flat_map(|(_, kernel)| kernel).collect();
-        // A spill costs far less than the wrong variant, so it loses only to a sibling that spills less.
-        let mut least_spills: HashMap<String, usize> = HashMap::new();
-        for (candidate, kernel) in &entries {
-            let spill = kernel
-                .as_ref()
-                .map_or(usize::MAX, ProductKernel::spilled_bytes);
-            let least = least_spills
-                .entry(candidate.variant.name.clone())
-                .or_insert(spill);
-            *least = spill.min(*least);
-        }
+        let spill =
+            |kernel: &Result<ProductKernel>| kernel.as_ref().ok().map(ProductKernel::spilled_bytes);
+        let spills = entries
+            .iter()
+            .map(|(candidate, kernel)| (candidate, spill(kernel)));
+        let spills_needlessly = needless_spills(&Vec::from_iter(spills));
         let case = Case::for_tuning(product);
         let fixture = Fixture::new(
             device,
@@ -126,7 +119,7 @@ impl Survey {
             };
             let verdict = match kernel {
                 Err(error) => Err(fault(error.to_string())),
-                Ok(kernel) if kernel.spilled_bytes() > least_spills[&candidate.variant.name] => {
+                Ok(kernel) if spills_needlessly[trial] => {
                     Err(format!("spills {} bytes", kernel.spilled_bytes()))
                 }
                 Ok(kernel) => match fixture.check(&kernel, candidate.variant.precision())? {
@@ -204,6 +197,20 @@ impl Survey {
                 .collect(),
         })
     }
+}
+
+/// Which candidates are dropped for the bytes that they spill, if they compiled. A spill costs far less
+/// than the wrong variant, so it loses only to a sibling that spills less.
+pub fn needless_spills(spills: &[(&Candidate, Option<usize>)]) -> Vec<bool> {
+    let is_needless = |&(candidate, bytes): &(&Candidate, Option<usize>)| {
+        let siblings = spills
+            .iter()
+            .filter(|it| it.0.variant.name == candidate.variant.name);
+        siblings
+            .filter_map(|it| it.1)
+            .any(|other| Some(other) < bytes)
+    };
+    spills.iter().map(is_needless).collect()
 }
 
 /// Whether the pace is worth tuning. A large batch keeps memory far from its limit.

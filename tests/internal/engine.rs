@@ -11,14 +11,6 @@ use crate::report::Silent;
 
 const VOCABULARY: usize = 1000;
 const CHUNK: usize = 2 * PAGE;
-const GREEDY: Sampling = Sampling {
-    temperature: 0.0,
-    top_k: 0,
-    top_p: 1.0,
-    min_p: 0.0,
-    seed: 0,
-};
-
 /// A call's phase, first position, number of rows, and whether it had an output.
 type Call = (Phase, usize, usize, bool);
 type Calls = Rc<RefCell<Vec<Call>>>;
@@ -132,7 +124,7 @@ fn generate(
 ) -> Result<(Vec<u32>, Generation)> {
     let request = Request {
         prompt,
-        sampling: GREEDY,
+        sampling: Sampling::GREEDY,
         stop_tokens,
         limit,
     };
@@ -223,7 +215,7 @@ fn sequences_decode_together_across_page_ends() {
             (&mut first, &[step, step + 1][..]),
             (&mut second, &[500 + step][..]),
         ];
-        let drawn = engine.decode(&mut batch, Output::Tokens(&[GREEDY; 3]));
+        let drawn = engine.decode(&mut batch, Output::Tokens(&[Sampling::GREEDY; 3]));
         let expected = [first_tokens.clone(), second_tokens.clone()].map(checksum);
         assert_eq!(drawn.unwrap()[1..], expected);
     }

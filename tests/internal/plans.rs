@@ -10,13 +10,7 @@ use crate::error::Result;
 use crate::model::{self, Op, Plan};
 use crate::report::Silent;
 
-pub const GREEDY: Sampling = Sampling {
-    temperature: 0.0,
-    top_k: 0,
-    top_p: 1.0,
-    min_p: 0.0,
-    seed: 0,
-};
+pub const GREEDY: Sampling = Sampling::GREEDY;
 
 /// Sums in another order may round a cached key or value to the next `f16`.
 const TOLERANCE: f32 = 3e-3;

@@ -95,9 +95,9 @@ impl CpuBackend {
         let plural = if threads == 1 { "" } else { "s" };
         report.note(&format!("running {set} on {threads} thread{plural}"));
         let context = (capacity.context).unwrap_or_else(|| default_context(&plan, capacity));
-        let kept = kept_bytes(&plan, capacity, context) as f64 / 1e9;
+        let kept = kept_bytes(&plan, capacity, context) as f64 / 1e6;
         report.note(&format!(
-            "memory plan: the weights, and up to {kept:.2} GB of keys, values and state"
+            "memory plan: the weights, and up to {kept:.1} MB of keys, values and state"
         ));
         let cache = |op: &Op| match op {
             Op::Attention { attention, out, .. } => Some((
