@@ -149,7 +149,7 @@ impl Case {
     pub fn expected(&self, precision: Precision) -> Vec<Vec<Bounded>> {
         let product = &self.product;
         let sums: Vec<_> = (product.matrices.iter().zip(&self.matrices))
-            .map(|(shape, data)| self.row_sums(&shape.format, &data.blocks, precision))
+            .map(|(shape, data)| self.row_sums(shape, &data.blocks, precision))
             .collect();
         let inverse_rms: Vec<f64> = (self.input.chunks(product.k * product.inputs()))
             .map(|row| row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / row.len() as f64)
@@ -233,14 +233,14 @@ impl Case {
         self.chosen.binary_search(&id).unwrap_or(0)
     }
 
-    /// For each row of weights, its product with each row of input.
+    /// For each row of weights that the device holds, its product with each row of input.
     fn row_sums(
         &self,
-        format: &Format,
+        shape: &MatrixShape,
         blocks: &[u8],
         (kind, input): Precision,
     ) -> Vec<Vec<Bounded>> {
-        let k = self.product.k;
+        let (format, k) = (&shape.format, self.product.k);
         let mut in_fp4;
         let (activations, tolerance) = match (kind, input) {
             (Kind::Matvec, _) if format.is_float() => (&self.activations.exact, F32_TOLERANCE),
@@ -255,21 +255,27 @@ impl Case {
         };
         let sums_of = |row: &[u8]| {
             let (weights, sizes) = weights_and_sizes(format, row, k);
+            let (weights, sizes) = (weights.as_chunks().0, sizes.as_chunks().0);
             let dot = |x: &[f32]| {
-                let (mut value, mut squares) = (0.0, 0.0);
-                for ((&weight, &size), &x) in weights.iter().zip(&sizes).zip(x) {
-                    value += f64::from(weight) * f64::from(x);
-                    squares += (f64::from(size) * f64::from(x)).powi(2);
+                // Four sums at once, since each addition waits for the one before.
+                let (mut values, mut squares) = ([0.0; 4], [0.0; 4]);
+                for ((weights, sizes), x) in weights.iter().zip(sizes).zip(x.as_chunks().0) {
+                    let [weights, sizes, x]: [&[f32; 4]; 3] = [weights, sizes, x];
+                    for i in 0..4 {
+                        values[i] += f64::from(weights[i]) * f64::from(x[i]);
+                        squares[i] += (f64::from(sizes[i]) * f64::from(x[i])).powi(2);
+                    }
                 }
                 Bounded {
-                    value,
-                    error: tolerance * f64::sqrt(squares),
+                    value: values.iter().sum(),
+                    error: tolerance * f64::sqrt(squares.iter().sum()),
                 }
             };
             activations.chunks(k).map(dot).collect()
         };
         blocks
             .par_chunks(blocks.len() / PERIOD)
+            .take(shape.n.next_multiple_of(TILE_ROWS) * self.chosen.len().max(1))
             .map(sums_of)
             .collect()
     }
