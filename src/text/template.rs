@@ -17,7 +17,7 @@ const NAME: &str = "chat template";
 
 /// Real templates have under 20 kB, and take about a hundred steps for a message.
 const MOST_SOURCE_BYTES: usize = 1 << 20;
-const MOST_STEPS: u64 = 20_000_000;
+const MOST_STEPS: u64 = 5_000_000;
 const MOST_PROMPT_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Serialize)]
@@ -113,7 +113,7 @@ impl ChatTemplate {
             Ok(()) => Ok(String::from_utf8_lossy(&prompt.0).into_owned()),
             Err(error) => Err(match error.kind() {
                 ErrorKind::WriteFailure => refusal("its prompt is over the limit of 64 MiB"),
-                ErrorKind::OutOfFuel => refusal("it is over the limit of 20 million steps"),
+                ErrorKind::OutOfFuel => refusal("it is over the limit of 5 million steps"),
                 _ => error,
             }),
         }

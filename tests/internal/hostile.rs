@@ -170,7 +170,7 @@ fn a_random_expression_gives_candidates_or_an_error() {
 fn a_chat_template_is_bounded() {
     let forever = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
     for (source, limit) in [
-        (forever, "20 million steps"),
+        (forever, "5 million steps"),
         (
             "{% for a in range(9999) %}{{ 'a' * 999999 }}{% endfor %}",
             "64 MiB",
