@@ -566,7 +566,7 @@ fn serve_answers_as_run_does_and_drains_at_sigterm() {
         address.strip_suffix("/v1")?.parse::<u16>().ok()
     });
     let port = port.expect(&notes);
-    assert!(notes.contains("tools will be described") && notes.contains("take at most"));
+    assert!(notes.contains("tools will be described") && notes.contains("memory plan: "));
     (workspace.kgen(&format!("serve tiny.gguf --port {port}"))).failed(1, "choose another");
 
     let body = json!({

@@ -11,7 +11,7 @@ use proptest::strategy::ValueTree;
 use super::rig::{Rig, runner, shapes_to_draw};
 use crate::check::{ShapeChoices, Subject, ValueChoices, Values};
 use crate::codegen::{Candidate, Product};
-use crate::spec::{Format, Operation, Variant};
+use crate::spec::{Format, Kind, Operation, Variant};
 
 pub type Kernel = (Product, Candidate);
 
@@ -70,12 +70,19 @@ pub fn check_all(rig: &Rig, kernels: &[Kernel], cases: u32) {
     );
 }
 
-fn every_format_and_variant(rig: &Rig) {
+/// Matrix products that need features beyond `mma.sync` take each `stride`th format.
+fn every_format_and_variant(rig: &Rig, stride: usize) {
     rig.checker().prepare(rig.specs.formats()).unwrap();
     let mut kernels = Vec::new();
     for variant in rig.variants() {
         let before = kernels.len();
-        for format in rig.specs.formats() {
+        let is_special = variant.kind == Kind::Gemm && !variant.features.is_empty();
+        for format in rig
+            .specs
+            .formats()
+            .iter()
+            .step_by(if is_special { stride } else { 1 })
+        {
             kernels.extend(draw_kernels(
                 rig,
                 format,
@@ -91,7 +98,8 @@ fn every_format_and_variant(rig: &Rig) {
 
 #[test]
 fn every_format_and_variant_matches_the_reference_in_the_emulator() {
-    every_format_and_variant(&Rig::emulated());
+    // wgmma is slow to emulate, and shares its decoders with mma.sync.
+    every_format_and_variant(&Rig::emulated(), 4);
 }
 
 #[test]
@@ -110,7 +118,7 @@ fn four_bit_activations_match_the_reference_in_the_emulator() {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_format_and_variant_matches_the_reference_on_the_gpu() {
-    every_format_and_variant(&Rig::gpu());
+    every_format_and_variant(&Rig::gpu(), 1);
 }
 
 /// Small enough to run under `compute-sanitizer`.
@@ -138,7 +146,7 @@ fn each_kind_of_kernel_runs_once_for_the_sanitizer_gpu() {
 fn the_three_row_variants_of_gate_and_up_give_the_same_bits() {
     use crate::kernels::ProductKernel;
     use crate::report::Silent;
-    use crate::spec::{Input, Kind, Operation, ShapeCase};
+    use crate::spec::{Input, Operation, ShapeCase};
     use crate::tune::{Case, Fixture};
 
     let rig = Rig::emulated();
