@@ -200,13 +200,18 @@ fn a_models_strings_cannot_drive_the_terminal() {
 }
 
 #[test]
-fn a_template_that_doubles_a_string_is_stopped() {
-    let mut model = support::llama();
-    let doubling = "{% set it = namespace(text='a') %}\
-        {% for _ in range(33) %}{% set it.text = it.text ~ it.text %}{% endfor %}";
-    model.set("tokenizer.chat_template", doubling);
-    let output = kgen(workspace(&model).path(), "", "run tiny.gguf -p a -n 1").output();
-    assert!(expect(output, 1).contains("the chat template needs more than"));
+fn a_template_that_prints_an_endless_value_is_stopped() {
+    for template in [
+        "{% set it = namespace(list=[]) %}\
+         {% for _ in range(60) %}{% set it.list = [it.list, it.list] %}{% endfor %}{{ it | tojson }}",
+        "{% set it = namespace() %}{% set it.itself = it %}{{ it }}",
+    ] {
+        let mut model = support::llama();
+        model.set("tokenizer.chat_template", template);
+        let output = kgen(workspace(&model).path(), "", "run tiny.gguf -p a -n 1").output();
+        let error = expect(output, 1);
+        assert!(error.contains("template needs more than"), "{error}");
+    }
 }
 
 #[test]

@@ -57,23 +57,7 @@ impl ChatTemplate {
         if source.len() > MOST_SOURCE_BYTES {
             return Err(failed(refusal("it is over the limit of 1 MiB")));
         }
-        let mut environment = Environment::new();
-        environment.set_fuel(Some(MOST_STEPS));
-        let syntax = SyntaxConfig::builder()
-            .trim_blocks(true)
-            .lstrip_blocks(true)
-            .build();
-        environment.set_syntax(syntax.map_err(failed)?);
-        environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment
-            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", json::to_json);
-        environment.add_test("iterable", is_iterable);
-        environment.add_function("raise_exception", raise_exception);
-        environment.add_function("strftime_now", strftime_now);
-        environment
-            .add_template_owned(NAME, plain_jinja(source))
-            .map_err(failed)?;
+        let environment = bounded(|| compile(source)).map_err(failed)?;
         Ok(Self {
             environment,
             special_tokens,
@@ -104,20 +88,45 @@ impl ChatTemplate {
         variables["messages"] = messages;
         variables["tools"] = tools;
         variables["add_generation_prompt"] = true.into();
-        let (template, mut prompt) = (self.environment.get_template(NAME)?, Prompt::default());
-        match watched(|| {
-            template
-                .render_captured_to(Serde(variables), &mut prompt)
-                .map(drop)
-        }) {
-            Ok(()) => Ok(String::from_utf8_lossy(&prompt.0).into_owned()),
-            Err(error) => Err(match error.kind() {
-                ErrorKind::WriteFailure => refusal("its prompt is over the limit of 64 MiB"),
-                ErrorKind::OutOfFuel => refusal("it is over the limit of 5 million steps"),
-                _ => error,
-            }),
-        }
+        let template = self.environment.get_template(NAME)?;
+        bounded(|| {
+            let mut prompt = Prompt::default();
+            template.render_captured_to(Serde(&variables), &mut prompt)?;
+            Ok(String::from_utf8_lossy(&prompt.0).into_owned())
+        })
     }
+}
+
+fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
+    let mut environment = Environment::new();
+    environment.set_fuel(Some(MOST_STEPS));
+    // Otherwise an error would carry the template's values out of their bounds.
+    environment.set_debug(false);
+    let syntax = SyntaxConfig::builder()
+        .trim_blocks(true)
+        .lstrip_blocks(true)
+        .build();
+    environment.set_syntax(syntax?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", json::to_json);
+    environment.add_test("iterable", is_iterable);
+    environment.add_function("raise_exception", raise_exception);
+    environment.add_function("strftime_now", strftime_now);
+    environment.add_template_owned(NAME, plain_jinja(source))?;
+    Ok(environment)
+}
+
+/// Names the limit that `work` passes.
+fn bounded<T: Send>(
+    work: impl Fn() -> Result<T, minijinja::Error> + Sync,
+) -> Result<T, minijinja::Error> {
+    let result = watched(work).map_err(|error| refusal(&format!("it got no thread: {error}")))?;
+    result.map_err(|error| match error.kind() {
+        ErrorKind::WriteFailure => refusal("its prompt is over the limit of 64 MiB"),
+        ErrorKind::OutOfFuel => refusal("it is over the limit of 5 million steps"),
+        _ => error,
+    })
 }
 
 #[derive(Default)]

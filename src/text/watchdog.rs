@@ -1,9 +1,10 @@
-//! The last bound on a chat template. Fuel counts its steps, but one step can double a string.
+//! The last bound on a chat template. Fuel pays for steps and for most data, but printing or dropping a
+//! value is free, and a value can share its parts, nest without end or contain itself.
 
 use std::io::{self, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::{panic, process, thread};
 
 use crate::host::resident_bytes;
 
@@ -11,10 +12,22 @@ const MOST_TIME: Duration = Duration::from_secs(10);
 const MOST_BYTES: usize = 1 << 30;
 const TICK: Duration = Duration::from_millis(20);
 
-/// Ends the process if `render` passes a limit, since a thread cannot be stopped.
-pub fn watched<T>(render: impl FnOnce() -> T) -> T {
-    let (running, ended) = mpsc::channel::<()>();
-    let watch = move || {
+/// Only reserved. With the first, endless recursion meets the limit on memory before it overflows.
+/// The second is for machines that refuse so much.
+const STACK_BYTES: [usize; 2] = [2 * MOST_BYTES, 8 << 20];
+
+/// Ends the process if `work` passes a limit, since a thread cannot be stopped.
+pub fn watched<T: Send>(work: impl Fn() -> T + Sync) -> io::Result<T> {
+    let work = &work;
+    thread::scope(|scope| {
+        let (running, ended) = mpsc::channel::<()>();
+        let start = |bytes| {
+            let running = running.clone();
+            let builder = thread::Builder::new().stack_size(bytes);
+            builder.spawn_scoped(scope, move || (work(), running).0)
+        };
+        let worker = start(STACK_BYTES[0]).or_else(|_| start(STACK_BYTES[1]))?;
+        drop(running);
         let (started, mut before) = (Instant::now(), None);
         while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
             let now = resident_bytes().unwrap_or(0);
@@ -25,10 +38,6 @@ pub fn watched<T>(render: impl FnOnce() -> T) -> T {
                 process::exit(1);
             }
         }
-    };
-    // With no thread to spare, fuel is still a bound.
-    thread::Builder::new().spawn(watch).ok();
-    let result = render();
-    drop(running);
-    result
+        Ok((worker.join()).unwrap_or_else(|cause| panic::resume_unwind(cause)))
+    })
 }

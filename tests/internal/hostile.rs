@@ -169,8 +169,11 @@ fn a_random_expression_gives_candidates_or_an_error() {
 #[test]
 fn a_chat_template_is_bounded() {
     let forever = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
+    let doubling = "{% set it = namespace(text='a') %}\
+        {% for _ in range(33) %}{% set it.text = it.text ~ it.text %}{% endfor %}";
     for (source, limit) in [
         (forever, "5 million steps"),
+        (doubling, "5 million steps"),
         (
             "{% for a in range(9999) %}{{ 'a' * 999999 }}{% endfor %}",
             "64 MiB",
@@ -188,6 +191,17 @@ fn a_chat_template_is_bounded() {
             error.contains(limit) && error.contains("--chat-template"),
             "{error}"
         );
+    }
+}
+
+#[test]
+fn deep_expressions_and_values_do_not_overflow_the_stack() {
+    let sum = format!("{{{{ {}0 }}}}", "messages|length+".repeat(20_000));
+    let nested = "{% set it = namespace(list=[]) %}\
+        {% for _ in range(99999) %}{% set it.list = [it.list] %}{% endfor %}{{ it.list | length }}";
+    for (source, prompt) in [(&*sum, "0"), (nested, "1")] {
+        let template = ChatTemplate::new(source, Default::default()).unwrap();
+        assert_eq!(template.render(&[], None).unwrap(), prompt);
     }
 }
 
