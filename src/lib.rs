@@ -51,10 +51,12 @@ mod report;
 #[cfg(feature = "engine")]
 mod server;
 mod spec;
+mod state_digest;
 #[cfg(feature = "engine")]
 mod text;
 mod text_file;
 mod tune;
+mod whole_file;
 
 #[cfg(all(test, feature = "engine"))]
 #[path = "../tests/internal/mod.rs"]
@@ -63,8 +65,9 @@ mod tests;
 pub use cudarc;
 pub use library::{
     Batch, Blocks, Effort, Error, ErrorKind, Indexed, Input, InputRows, Library, Matmul, MoeDown,
-    MoeGateUp, Options, Quantized, StateDigest, StatePart, Weights,
+    MoeGateUp, Options, Quantized, Weights,
 };
+pub use state_digest::{StateDigest, StatePart};
 #[cfg(feature = "wgpu")]
 pub use {library::webgpu, wgpu};
 

@@ -200,17 +200,27 @@ fn a_models_strings_cannot_drive_the_terminal() {
 }
 
 #[test]
-fn a_template_that_prints_an_endless_value_is_stopped() {
-    for template in [
-        "{% set it = namespace(list=[]) %}\
-         {% for _ in range(60) %}{% set it.list = [it.list, it.list] %}{% endfor %}{{ it | tojson }}",
-        "{% set it = namespace() %}{% set it.itself = it %}{{ it }}",
+fn a_template_with_a_deep_or_endless_value_never_aborts() {
+    let grown = |times, list| {
+        format!(
+            "{{% set it = namespace(list=[]) %}}{{% for _ in range({times}) %}}\
+             {{% set it.list = {list} %}}{{% endfor %}}"
+        )
+    };
+    let stopped = (1, "template needs more than");
+    for (template, (status, message)) in [
+        (grown(99_999, "[it.list]") + "a", (0, "generated: 1")),
+        (grown(1, "it") + "{{ it }}", stopped),
+        (
+            grown(60, "[it.list, it.list]") + "{{ it | tojson }}",
+            stopped,
+        ),
     ] {
         let mut model = support::llama();
-        model.set("tokenizer.chat_template", template);
+        model.set("tokenizer.chat_template", &*template);
         let output = kgen(workspace(&model).path(), "", "run tiny.gguf -p a -n 1").output();
-        let error = expect(output, 1);
-        assert!(error.contains("template needs more than"), "{error}");
+        let text = expect(output, status);
+        assert!(text.contains(message), "{text}");
     }
 }
 

@@ -6,7 +6,7 @@ pub mod gpu;
 
 pub use crate::codegen::{KvType, MOST_DRAFTS, PAGE};
 use crate::error::{Error, Result};
-use crate::library::StateDigest;
+use crate::state_digest::StateDigest;
 
 /// Prefill may round differently from decode, so a token's phase never depends on its batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
@@ -160,9 +160,7 @@ pub trait Backend {
     fn logits(&mut self) -> Result<Vec<f32>>;
 
     /// One output row of [`Self::logits`], which has `vocabulary` of them.
-    fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>> {
-        Ok(self.logits()?[row * vocabulary..][..vocabulary].to_vec())
-    }
+    fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>>;
 
     /// Since the last call. `None` unless some experts are in host memory.
     fn take_expert_reads(&mut self) -> Option<ExpertReads> {
@@ -189,32 +187,19 @@ pub trait Backend {
     /// Undoes the last `count` rows of a slot's last decode step in its recurrent state, without
     /// reading weights. They must be drafts: not the sequence's first row in that step, and at
     /// most [`Capacity::drafts`]. Keys and values need no undoing: they are written over.
-    fn take_back(&mut self, _slot: u32, _count: usize) -> Result<()> {
-        Err(unsupported(self.device_name(), "--draft with this model"))
-    }
+    fn take_back(&mut self, slot: u32, count: usize) -> Result<()>;
 
     /// The plan's blocks that draft tokens. Every `run` keeps their KV caches up to date.
-    fn draft_blocks(&self) -> usize {
-        0
-    }
+    fn draft_blocks(&self) -> usize;
 
     /// Draws the token after each row, as a draft block predicts it; [`Self::logits`] then gives
     /// the block's. A sequence has one row: in step 0 the token that it will decode next, and in
     /// each further step the one just drawn. Nothing that a `run` reads changes.
-    fn draft(&mut self, _step: usize, _rows: &[Row], _: &[Sampling]) -> Result<Vec<u32>> {
-        Err(unsupported(self.device_name(), "--draft mtp"))
-    }
+    fn draft(&mut self, step: usize, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>>;
 
     /// Adds all that is stored for the sequence that ends with `last`: the logits and the hidden
-    /// row of its `output` row in the last `run`, then each layer's live KV or state. A back end
-    /// that does not cover all its storage must refuse.
-    fn digest(&mut self, _last: &Row, _output: Option<usize>, _: &mut StateDigest) -> Result<()> {
-        Err(unsupported(self.device_name(), "--digest"))
-    }
-}
-
-fn unsupported(device: &str, what: &str) -> Error {
-    Error::Usage(format!("{device} does not support {what}"))
+    /// row of its `output` row in the last `run`, then each layer's live KV or state.
+    fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()>;
 }
 
 /// A single draft block serves every step. Of several, each serves one.

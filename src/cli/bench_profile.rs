@@ -8,7 +8,7 @@ use serde_json::json;
 use super::console::print_to_stderr;
 use crate::device::Span;
 use crate::error::Result;
-use crate::jit::write_atomically;
+use crate::whole_file::write_whole;
 
 /// The launches of one kernel, summed over a step, in microseconds.
 #[derive(Default)]
@@ -108,7 +108,7 @@ pub fn write_trace(spans: &[Span], path: &Path) -> Result<()> {
             }));
         }
     }
-    write_atomically(
+    write_whole(
         path,
         json!({ "traceEvents": events }).to_string().as_bytes(),
     )

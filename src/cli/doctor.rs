@@ -14,9 +14,10 @@ use crate::backend::gpu::{Comparison, compare_with_cpu};
 use crate::check::{Checker, Subject};
 use crate::device::{Card, adapters, find_adapter};
 use crate::error::{Error, Result};
-use crate::jit::{cache_folder, cache_limit, write_atomically};
+use crate::jit::{cache_folder, cache_limit};
 use crate::model;
 use crate::report::Silent;
+use crate::whole_file::write_whole;
 
 #[derive(Args)]
 pub struct DoctorArgs {
@@ -97,7 +98,7 @@ pub fn doctor(session: &Session, args: &DoctorArgs) -> Result<()> {
 fn try_cache() -> Result<String> {
     let (folder, limit) = (cache_folder()?, cache_limit()?);
     let path = folder.join(format!("doctor-{}", std::process::id()));
-    write_atomically(&path, b"written")
+    write_whole(&path, b"written")
         .and_then(|()| std::fs::remove_file(&path).map_err(Error::io("remove", &path)))
         .map_err(|error| Error::Usage(format!("{error}; set KGEN_CACHE to a writable folder")))?;
     let megabytes = limit / 1_000_000;

@@ -11,10 +11,10 @@ use super::shapes::ShapeArgs;
 use crate::codegen::{Candidate, Generator, Product};
 use crate::device::{Card, find_adapter};
 use crate::error::{Error, Result};
-use crate::jit::write_atomically;
 use crate::report::Report;
 use crate::spec::Arch;
 use crate::tune::{Field, TuneOptions, distinct};
+use crate::whole_file::write_whole;
 
 #[derive(Args)]
 pub struct ExportArgs {
@@ -65,7 +65,7 @@ pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
         session.report.note(&format!("{product}: {candidate}"));
         for (name, text) in files {
             let path = args.out.join(name);
-            write_atomically(&path, text.as_bytes())?;
+            write_whole(&path, text.as_bytes())?;
             print_line(path.display())?;
         }
     }

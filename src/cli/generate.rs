@@ -10,8 +10,8 @@ use super::shapes::{Shape, product_of, variant_for};
 use crate::codegen::Generator;
 use crate::device::Card;
 use crate::error::{Error, Result};
-use crate::jit::write_atomically;
 use crate::spec::Operation;
+use crate::whole_file::write_whole;
 
 /// For when there is no card to ask.
 const DEFAULT_ARCH: &str = "sm_90a";
@@ -72,7 +72,7 @@ pub fn generate(session: &Session, args: &GenArgs) -> Result<()> {
         false => source.to_file(),
     };
     match &args.out {
-        Some(path) => write_atomically(path, text.as_bytes()),
+        Some(path) => write_whole(path, text.as_bytes()),
         None => print(text),
     }
 }

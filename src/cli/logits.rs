@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::load::DeviceArgs;
-use super::whole_file::WholeFile;
+use super::output::create_output;
 use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Phase};
 use crate::error::{Error, Result};
@@ -38,7 +38,7 @@ pub fn logits(session: &Session, args: &LogitsArgs) -> Result<()> {
     let checkpoint = session.open_checkpoint(&args.model)?;
     let plan = model::plan(&checkpoint, &session.report)?;
     let write_error = || Error::io("write", &args.out);
-    let mut out = WholeFile::create(&args.out).map_err(write_error())?;
+    let mut out = create_output(&args.out).map_err(write_error())?;
     let capacity = Capacity {
         context: Some(args.tokens.len()),
         kv: loader.kv,

@@ -14,6 +14,7 @@ mod gpu;
 mod inspect;
 mod load;
 mod logits;
+mod output;
 mod perplexity;
 mod pinned;
 mod quantize;
@@ -22,7 +23,6 @@ mod serve;
 mod shapes;
 mod tokenize;
 mod tune;
-mod whole_file;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -30,10 +30,13 @@ use std::time::Instant;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::backend::Draft;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::model::{self, Plan};
 use crate::report::Report;
 use crate::spec::Specs;
+use crate::text::TextSettings;
 use console::Console;
 
 const MODEL_HELP: &str =
@@ -102,7 +105,17 @@ struct Session {
 
 impl Session {
     fn open_checkpoint(&self, model: &str) -> Result<Checkpoint> {
-        crate::model::open(model, &self.specs, self.offline, &self.report)
+        model::open(model, &self.specs, self.offline, &self.report)
+    }
+
+    /// A model's name, plan and text settings. The faults of all show together, before a back end opens.
+    fn open_with_text(&self, model: &str, draft: Draft) -> Result<(String, Plan, TextSettings)> {
+        let checkpoint = model::open_partly(model, &self.specs, self.offline, &self.report)?;
+        let text = TextSettings::load(checkpoint.metadata());
+        let mut survey = model::Survey::new(&checkpoint, draft == Draft::Mtp);
+        (survey.problems).extend(text.as_ref().err().map(ToString::to_string));
+        let plan = survey.into_plan(&self.report)?;
+        Ok((checkpoint.name().to_owned(), plan, text?))
     }
 }
 

@@ -9,7 +9,7 @@ use regex::Regex;
 
 use super::Session;
 use super::console::{is_closed_stdout, print_line};
-use super::whole_file::WholeFile;
+use super::output::create_output;
 use crate::checkpoint::{GgufMetadata, Metadata, hub_config};
 use crate::error::{Error, Result};
 use crate::quantize::{self, Choices, Encoder, Errors, Importance, Job, Recipe};
@@ -56,7 +56,7 @@ pub fn quantize(session: &Session, args: &QuantizeArgs) -> Result<()> {
     check_output(args, metadata)?;
     let recipe = Recipe::new(&checkpoint, &choices, specs, report)?;
 
-    let mut out = WholeFile::create(&args.out).map_err(Error::io("write", &args.out))?;
+    let mut out = create_output(&args.out).map_err(Error::io("write", &args.out))?;
     let names = checkpoint.tensors().map(|tensor| tensor.name.len());
     let mut table = Table::new(names.max().unwrap_or(0));
     let target = (&mut out.file, args.out.as_path());

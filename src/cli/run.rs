@@ -1,6 +1,5 @@
 //! `kgen run`: one answer, or a chat.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -13,9 +12,10 @@ use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Draft, Sampling};
 use crate::engine::{Conversation, DraftStatistics, Engine, Finish, Generation, Request};
 use crate::error::{Error, Result};
-use crate::model;
 use crate::report::Report;
-use crate::text::{ChatTemplate, Message, Role, SamplingChoices, TextSettings, TextStream};
+use crate::text::{
+    self, ChatFormat, Piece, ReplyParser, SamplingChoices, TextSettings, TextStream, Turn,
+};
 use crate::text_file::{plain, read_text};
 
 #[derive(Args)]
@@ -97,22 +97,16 @@ impl SamplingArgs {
             min_p: self.min_p,
         };
         // Nine digits are enough to vary answers, and few enough to type again.
-        let random = || RandomState::new().hash_one(()) % 1_000_000_000;
+        let random = || fastrand::u64(..1_000_000_000);
         user.resolve(model, self.seed.unwrap_or_else(random))
     }
 }
 
 pub fn run(session: &Session, args: &RunArgs) -> Result<()> {
     let loader = args.device.resolve(session)?;
-    let report = &session.report;
-    let checkpoint = model::open_partly(&args.model, &session.specs, session.offline, report)?;
-    // Faults in the text settings show with the model's, and before the back end opens.
-    let text = TextSettings::load(checkpoint.metadata());
-    let mut survey = model::Survey::new(&checkpoint, args.draft == Draft::Mtp);
-    (survey.problems).extend(text.as_ref().err().map(ToString::to_string));
-    let (plan, text) = (survey.into_plan(report)?, text?);
+    let (_, plan, mut text) = session.open_with_text(&args.model, args.draft)?;
     let sampling = args.sampling.resolve(text.sampling)?;
-    let chat = (!args.raw).then(|| Chat::new(session, args, &text));
+    let chat = (!args.raw).then(|| Chat::new(session, args, &mut text));
     let chat = chat.transpose()?;
 
     let capacity = Capacity {
@@ -152,13 +146,12 @@ pub fn run(session: &Session, args: &RunArgs) -> Result<()> {
 }
 
 struct Chat {
-    template: ChatTemplate,
-    think: Option<bool>,
-    messages: Vec<Message>,
+    format: ChatFormat,
+    history: text::Conversation,
 }
 
 impl Chat {
-    fn new(session: &Session, args: &RunArgs, text: &TextSettings) -> Result<Self> {
+    fn new(session: &Session, args: &RunArgs, text: &mut TextSettings) -> Result<Self> {
         let source = match &args.chat_template {
             Some(path) => read_text(path)?,
             None => text.chat_template.clone().ok_or_else(|| {
@@ -173,27 +166,37 @@ impl Chat {
             let warning = "--think has no effect: the chat template does not use enable_thinking";
             session.report.note(warning);
         }
-        let system = args.system.clone().map(|content| Message {
-            role: Role::System,
-            content,
-        });
+        let think = |switch| ("enable_thinking".into(), (switch == Switch::On).into());
         Ok(Self {
-            template: ChatTemplate::new(&source, text.special_tokens.clone())?,
-            think: args.think.map(|switch| switch == Switch::On),
-            messages: Vec::from_iter(system),
+            format: ChatFormat::new(&source, text)?,
+            history: text::Conversation {
+                turns: Vec::from_iter(args.system.clone().map(Turn::System)),
+                options: args.think.map(think).into_iter().collect(),
+                ..Default::default()
+            },
         })
     }
 
     fn turn(&mut self, speaker: &mut Speaker, question: String) -> Result<()> {
-        self.messages.push(Message {
-            role: Role::User,
-            content: question,
-        });
-        let prompt = self.template.render(&self.messages, self.think)?;
+        self.history.turns.push(Turn::User(question));
+        let (prompt, thinking) = self.format.render(&self.history).map_err(|error| {
+            Error::Model(format!(
+                "{error}; pass another with --chat-template FILE, or use --raw"
+            ))
+        })?;
         let answer = speaker.answer(&prompt, TextStream::message(&speaker.text.tokenizer))?;
-        self.messages.push(Message {
-            role: Role::Assistant,
-            content: answer,
+        let (mut reasoning, mut content) = (String::new(), String::new());
+        for piece in ReplyParser::new(thinking, self.format.syntax(), Vec::new()).finish(&answer) {
+            match piece {
+                Piece::Reasoning(text) => reasoning += &text,
+                Piece::Content(text) => content += &text,
+                Piece::Call(_) => unreachable!("no tools were offered"),
+            }
+        }
+        self.history.turns.push(Turn::Assistant {
+            reasoning,
+            content,
+            calls: Vec::new(),
         });
         Ok(())
     }

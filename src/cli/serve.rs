@@ -11,7 +11,7 @@ use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Draft};
 use crate::engine::Scheduler;
 use crate::error::Result;
-use crate::model::{self, Plan};
+use crate::model::Plan;
 use crate::report::Report;
 use crate::server::{Access, Model, Server};
 use crate::text::{ChatFormat, SamplingChoices, TextSettings};
@@ -64,11 +64,7 @@ pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
         report.note("anyone who can reach this machine can use the server; --api-key guards it");
     }
 
-    let checkpoint = model::open_partly(&args.model, &session.specs, session.offline, report)?;
-    let text = TextSettings::load(checkpoint.metadata());
-    let mut survey = model::Survey::new(&checkpoint, args.draft == Draft::Mtp);
-    (survey.problems).extend(text.as_ref().err().map(ToString::to_string));
-    let (plan, mut text) = (survey.into_plan(report)?, text?);
+    let (name, plan, mut text) = session.open_with_text(&args.model, args.draft)?;
     // A default out of range would otherwise fail each request that leaves it open.
     if let Err(error) = SamplingChoices::default().resolve(text.sampling, 0) {
         report.note(&format!("{error} in each request"));
@@ -82,7 +78,6 @@ pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
     let load_time = session.started.elapsed().as_secs_f64();
     report.note(&format!("loaded in {load_time:.2} s"));
     report.note(&format!("serving at http://{}/v1", server.address()));
-    let name = checkpoint.name().to_owned();
     server.run(Model { name, text, format }, scheduler, signals)
 }
 

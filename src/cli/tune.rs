@@ -68,7 +68,10 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
     }
     let open = |model| model::plan(&session.open_checkpoint(model)?, &session.report);
     let plan = args.model.as_deref().map(open).transpose()?;
-    let shapes = args.shapes.products(session, "35b")?;
+    let shapes = match plan {
+        Some(_) => Vec::new(),
+        None => args.shapes.products(session, "35b")?,
+    };
     let products_on = |arch: &Arch| match &plan {
         Some(plan) => products_of(plan, arch, Capacity::default()),
         None => Ok(shapes.clone()),

@@ -1,7 +1,8 @@
 //! A device of which only part of the memory may be used.
 
-use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::{Address, Buffer, Device, DeviceInfo, Function, Graph, Launch};
 use crate::codegen::Source;
@@ -16,18 +17,18 @@ const CONTEXT_BYTES_PER_SM: usize = 2560 << 10;
 pub struct Limited {
     device: Rc<dyn Device>,
     /// What may still be allocated.
-    left: Rc<Cell<usize>>,
+    left: Arc<AtomicUsize>,
 }
 
 /// Gives a buffer's bytes back when it is freed.
 struct Loan {
     buffer: Buffer,
-    left: Rc<Cell<usize>>,
+    left: Arc<AtomicUsize>,
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.left.set(self.left.get() + self.buffer.bytes);
+        self.left.fetch_add(self.buffer.bytes, Relaxed);
     }
 }
 
@@ -37,7 +38,7 @@ impl Limited {
         let left = bytes.saturating_sub(Self::driver_bytes(device.info()));
         Self {
             device,
-            left: Rc::new(Cell::new(left)),
+            left: Arc::new(left.into()),
         }
     }
 
@@ -46,16 +47,16 @@ impl Limited {
     }
 
     fn lend(&self, bytes: usize, allocate: impl FnOnce() -> Result<Buffer>) -> Result<Buffer> {
-        if bytes > self.left.get() {
+        if bytes > self.left.load(Relaxed) {
             return Err(Error::Device(format!(
                 "{:.1} MB more are needed on the GPU, and --gpu-memory leaves {:.1} MB; raise it",
                 bytes as f64 / 1e6,
-                self.left.get() as f64 / 1e6
+                self.left.load(Relaxed) as f64 / 1e6
             )));
         }
         let buffer = allocate()?;
         let left = self.left.clone();
-        left.set(left.get().saturating_sub(buffer.bytes));
+        left.store(left.load(Relaxed).saturating_sub(buffer.bytes), Relaxed);
         Ok(Buffer {
             address: buffer.address,
             bytes: buffer.bytes,
@@ -70,7 +71,7 @@ impl Device for Limited {
     }
 
     fn free_bytes(&self) -> Result<usize> {
-        Ok(self.device.free_bytes()?.min(self.left.get()))
+        Ok(self.device.free_bytes()?.min(self.left.load(Relaxed)))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

@@ -58,7 +58,7 @@ pub struct DeviceInfo {
 pub struct Buffer {
     pub address: Address,
     pub bytes: usize,
-    pub _owner: Box<dyn Any>,
+    pub _owner: Box<dyn Any + Send + Sync>,
 }
 
 /// A compiled kernel, loaded on the device that made it.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::{Engine, Sequence};
 use crate::backend::PAGE;
 use crate::error::{Error, Result};
-use crate::library::StateDigest;
+use crate::state_digest::StateDigest;
 
 /// A sequence as it was. It holds its KV pages, and one of [`Capacity::captures`] if the model
 /// [needs them](Engine::needs_captures), until it is dropped.

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cubin, digest, mark_used, write_atomically};
+use super::{Cubin, digest, mark_used};
 use crate::codegen::Source;
 use crate::error::Result;
+use crate::whole_file::write_whole;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -53,8 +54,8 @@ impl Entry {
 
     pub fn store(&self, cubin: &Cubin) -> Result<()> {
         let sidecar = serde_json::to_vec(&self.sidecar(cubin)).expect("its fields are plain");
-        write_atomically(&self.path, &cubin.image)?;
-        write_atomically(&self.sidecar_path(), &sidecar)
+        write_whole(&self.path, &cubin.image)?;
+        write_whole(&self.sidecar_path(), &sidecar)
     }
 
     fn sidecar_path(&self) -> PathBuf {

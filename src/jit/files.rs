@@ -1,8 +1,7 @@
-//! What all of kgen's caches share: their folder, their digests and their way of writing.
+//! What all of kgen's caches share: their folder and their digests.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::env;
+use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 
@@ -25,19 +24,4 @@ pub fn digest(parts: &[&[u8]]) -> String {
         hasher.update(part);
     }
     format!("{:.32x}", hasher.finalize())
-}
-
-/// Creates the file's folder if need be. A reader finds the old contents or the new, never a part.
-pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
-    let folder = path.parent().unwrap_or(Path::new(""));
-    fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
-    // Left to itself, tempfile makes a file that only its owner can read.
-    tempfile::Builder::new()
-        .make_in(folder, |name| fs::File::create_new(name))
-        .and_then(|mut file| {
-            file.as_file_mut().write_all(bytes)?;
-            file.persist(path)?;
-            Ok(())
-        })
-        .map_err(Error::io("write", path))
 }

@@ -20,7 +20,7 @@ use crate::report::Report;
 use crate::spec::Arch;
 use cache::Entry;
 
-pub use files::{cache_folder, digest, write_atomically};
+pub use files::{cache_folder, digest};
 pub use locate::{LOADER_VARIABLE, find_or_install, install_pinned};
 pub use nvrtc::Nvrtc;
 pub use usage::{CachePart, cache_limit, mark_used, trim_cache};

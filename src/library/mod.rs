@@ -1,7 +1,6 @@
 //! The public kernel library. This file and `operations` are a thin shell over cudarc's types; the
 //! logic is in `workshop` and `operator`, which run on any device.
 
-mod digest;
 macro_rules! opaque_debug {
     ($($name:ty),*) => {$(
         impl fmt::Debug for $name {
@@ -31,7 +30,6 @@ use crate::kernels::{from_device, to_device};
 use operator::{Span, wrong};
 use workshop::{Matrices, Piece, Workshop};
 
-pub use digest::{StateDigest, StatePart};
 pub use error::{Error, ErrorKind};
 pub use operations::{Indexed, Input, InputRows, Matmul, MoeDown, MoeGateUp, Quantized};
 pub use options::{Batch, Effort, Options};
@@ -50,16 +48,8 @@ struct Shared {
     stream: Arc<CudaStream>,
     workshop: Mutex<Workshop>,
     /// A `u32` that kernels set when they meet an id out of range.
-    fault: OnCard<Buffer>,
+    fault: Buffer,
 }
-
-/// Holds buffers that a [`Card`] or a WebGPU adapter made.
-struct OnCard<T>(T);
-
-// SAFETY: only the type-erased owner of a `Buffer` keeps what is wrapped here from being `Send` and
-// `Sync`, and the owners that those two make are both.
-unsafe impl<T> Send for OnCard<T> {}
-unsafe impl<T> Sync for OnCard<T> {}
 
 /// Whole matrices of GGUF blocks, row after row, for [`Library::weights`].
 #[derive(Clone, Copy)]
@@ -99,7 +89,7 @@ impl<'a> Blocks<'a> {
 /// One matrix, or one for each expert, on the device in kgen's layout. Clones share the memory.
 #[derive(Clone)]
 pub struct Weights {
-    matrices: Arc<OnCard<Matrices>>,
+    matrices: Arc<Matrices>,
     library: Library,
 }
 
@@ -111,7 +101,7 @@ impl Library {
             let (specs, tuning, cache) = options.resolve()?;
             let card = Card::beside(stream, &specs, &cache)?;
             let workshop = Workshop::new(specs, tuning, cache, card.info())?;
-            let fault = OnCard(to_device(&card, &[0u32])?);
+            let fault = to_device(&card, &[0u32])?;
             card.wait()?;
             Ok(Self(Arc::new(Shared {
                 card,
@@ -149,7 +139,7 @@ impl Library {
             (self.workshop()).matrices(&self.0.card, format, shape, &pieces, scales)
         };
         Ok(Weights {
-            matrices: Arc::new(OnCard(repack().map_err(Error)?)),
+            matrices: Arc::new(repack().map_err(Error)?),
             library: self.clone(),
         })
     }
@@ -157,7 +147,7 @@ impl Library {
     /// Whether any call has met an expert id out of range since this last returned `true`. It waits
     /// for the stream. Such an id reads nothing out of bounds, but its token's results are unspecified.
     pub fn take_id_fault(&self) -> Result<bool, Error> {
-        let take = |()| take_fault(&self.0.card, &self.0.fault.0);
+        let take = |()| take_fault(&self.0.card, &self.0.fault);
         self.synchronize().and_then(take).map_err(Error)
     }
 

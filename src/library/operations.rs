@@ -4,7 +4,7 @@ use cudarc::driver::{DevicePtr, DevicePtrMut};
 
 use super::operator::{Activations, Call, Operator, Rows};
 use super::workshop::Request;
-use super::{Access, Batch, Error, Library, OnCard, Weights};
+use super::{Access, Batch, Error, Library, Weights};
 use crate::error::Result as Inner;
 use crate::spec::Operation;
 
@@ -34,7 +34,7 @@ impl<'a> From<&'a Quantized> for Input<'a> {
 /// Rows of activations, rounded to int8 once for any number of operations that were made with
 /// [`Batch::quantized`], whatever their formats.
 pub struct Quantized {
-    activations: OnCard<Activations>,
+    activations: Activations,
     library: Library,
 }
 
@@ -42,7 +42,7 @@ impl Quantized {
     /// Queues the replacement of its contents by the rows in `x`. It neither allocates nor waits.
     pub fn fill(&mut self, x: &impl DevicePtr<f32>) -> Result<(), Error> {
         let mut access = Access::new(&self.library);
-        let launches = (access.read("the input", x)).and_then(|x| self.activations.0.fill(x));
+        let launches = (access.read("the input", x)).and_then(|x| self.activations.fill(x));
         launches.and_then(|it| access.launch(&it)).map_err(Error)
     }
 }
@@ -59,7 +59,7 @@ pub enum InputRows {
 
 /// An operator with all that its addresses point into.
 struct Bound {
-    operator: OnCard<Operator>,
+    operator: Operator,
     library: Library,
     _weights: Vec<Weights>,
 }
@@ -78,15 +78,15 @@ impl Bound {
                 Form::Floats(x) => Rows::Floats(access.read("the input", x)?),
                 Form::Quantized(x) => {
                     self.library.owns("the activations", &x.library)?;
-                    Rows::Quantized(&x.activations.0)
+                    Rows::Quantized(&x.activations)
                 }
             },
             ids: ids.map(|it| access.read("the ids", it)).transpose()?,
             shares: shares.map(|it| access.read("the shares", it)).transpose()?,
             output: access.write("the output", out)?,
-            fault: self.library.0.fault.0.address,
+            fault: self.library.0.fault.address,
         };
-        access.launch(&self.operator.0.launches(&call)?)
+        access.launch(&self.operator.launches(&call)?)
     }
 }
 
@@ -136,7 +136,7 @@ impl Library {
     pub fn quantized(&self, rows: usize, k: usize) -> Result<Quantized, Error> {
         let activations = self.workshop().activations(&self.0.card, rows, k);
         Ok(Quantized {
-            activations: OnCard(activations.map_err(Error)?),
+            activations: activations.map_err(Error)?,
             library: self.clone(),
         })
     }
@@ -145,10 +145,10 @@ impl Library {
         for weights in weights {
             self.owns("the weights", &weights.library).map_err(Error)?;
         }
-        let matrices: Vec<_> = weights.iter().map(|it| &it.matrices.0).collect();
+        let matrices: Vec<_> = weights.iter().map(|it| &*it.matrices).collect();
         let operator = self.workshop().operator(&self.0.card, request, &matrices);
         Ok(Bound {
-            operator: OnCard(operator.map_err(Error)?),
+            operator: operator.map_err(Error)?,
             library: self.clone(),
             _weights: weights.iter().copied().cloned().collect(),
         })

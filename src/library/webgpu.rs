@@ -29,7 +29,7 @@ use wgpu::{BufferSlice, BufferUsages, ComputePass};
 
 use super::operator::{Call, Operator, Rows, Span, wrong};
 use super::workshop::{Matrices, Piece, Request, Workshop};
-use super::{Batch, Error, InputRows, OnCard, Options, take_fault};
+use super::{Batch, Error, InputRows, Options, take_fault};
 use crate::device::{Adapter, Buffer, Device};
 use crate::error::Result as Inner;
 use crate::kernels::to_device;
@@ -45,19 +45,19 @@ struct Shared {
     adapter: Adapter,
     workshop: Mutex<Workshop>,
     /// A `u32` that kernels set when they meet an id out of range.
-    fault: OnCard<Buffer>,
+    fault: Buffer,
 }
 
 /// One matrix for each expert, on the device in kgen's layout. Clones share the memory.
 #[derive(Clone)]
 pub struct Weights {
-    matrices: Arc<OnCard<Matrices>>,
+    matrices: Arc<Matrices>,
     library: Library,
 }
 
 /// The indexed MoE product: `out[t, s] = weights[ids[t, s]] · x[t]`, or `· x[t, s]`.
 pub struct Indexed {
-    operator: OnCard<Operator>,
+    operator: Operator,
     weights: Weights,
 }
 
@@ -73,7 +73,7 @@ impl Library {
             let adapter = Adapter::beside(device, queue)?;
             Ok(Self(Arc::new(Shared {
                 workshop: Mutex::new(Workshop::new(specs, tuning, cache, adapter.info())?),
-                fault: OnCard(to_device(&adapter, &[0u32])?),
+                fault: to_device(&adapter, &[0u32])?,
                 adapter,
             })))
         };
@@ -94,7 +94,7 @@ impl Library {
         let pieces: Vec<_> = blocks.iter().copied().map(Piece::Host).collect();
         let matrices = (self.workshop()).matrices(&self.0.adapter, format, shape, &pieces, scales);
         Ok(Weights {
-            matrices: Arc::new(OnCard(matrices.map_err(Error)?)),
+            matrices: Arc::new(matrices.map_err(Error)?),
             library: self.clone(),
         })
     }
@@ -116,10 +116,10 @@ impl Library {
         } else if batch.quantized {
             wrong("WGSL operations take f32 activations only; drop Batch::quantized")
         } else {
-            (self.workshop()).operator(&self.0.adapter, request, &[&weights.matrices.0])
+            (self.workshop()).operator(&self.0.adapter, request, &[&weights.matrices])
         };
         Ok(Indexed {
-            operator: OnCard(operator.map_err(Error)?),
+            operator: operator.map_err(Error)?,
             weights: weights.clone(),
         })
     }
@@ -127,7 +127,7 @@ impl Library {
     /// Whether any submitted call has met an expert id out of range since this last returned `true`.
     /// Such an id reads nothing out of bounds, but its token's results are unspecified.
     pub fn take_id_fault(&self) -> Result<bool, Error> {
-        take_fault(&self.0.adapter, &self.0.fault.0).map_err(Error)
+        take_fault(&self.0.adapter, &self.0.fault).map_err(Error)
     }
 
     fn workshop(&self) -> MutexGuard<'_, Workshop> {
@@ -170,12 +170,12 @@ impl Indexed {
                 library.adopt("the ids", ids)?,
                 library.adopt("the output", out)?,
             );
-            let launches = self.operator.0.launches(&Call {
+            let launches = self.operator.launches(&Call {
                 input: Rows::Floats(x.1),
                 ids: Some(ids.1),
                 shares: None,
                 output: out.1,
-                fault: library.0.fault.0.address,
+                fault: library.0.fault.address,
             })?;
             library.0.adapter.encode(&launches, pass)
         };

@@ -25,6 +25,8 @@ use super::refusal::{Refusal, Result};
 use super::service::Service;
 
 const BODY_LIMIT: usize = 8 << 20;
+/// A value of two bytes takes hundreds on its way through a chat template.
+const MOST_VALUES: usize = 500_000;
 const BODY_TIME: Duration = Duration::from_secs(60);
 /// A stream that has been silent this long gets a comment, so that proxies keep it open.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -124,11 +126,7 @@ async fn answer<P: Protocol>(shared: &Shared, body: Body) -> Result<Response> {
     let turn = Arc::clone(&shared.preparations).acquire_owned().await;
     let preparation = tokio::task::spawn_blocking(move || -> Result<_> {
         let _turn = turn;
-        let body: Value = serde_json::from_slice(&bytes)
-            .map_err(|error| Refusal::invalid(format!("the body is not JSON: {error}")))?;
-        if !body.is_object() {
-            return Err(Refusal::invalid("the body must be a JSON object"));
-        }
+        let body = parse(&bytes)?;
         let body = Field::root(&body);
         let streams = body.at("stream").flag()? == Some(true);
         let (request, protocol) = P::read(&body, &service.model.name)?;
@@ -160,6 +158,25 @@ async fn read(body: Body) -> Result<Vec<u8>> {
     tokio::spawn(timeout(BODY_TIME, discard));
     let message = format!("the body is over the limit of {} MiB", BODY_LIMIT >> 20);
     Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message))
+}
+
+fn parse(bytes: &[u8]) -> Result<Value> {
+    // Outside strings, each key and value follows one of a few marks.
+    let (mut quoted, mut escaped, mut values) = (false, false, 0);
+    for &byte in bytes {
+        quoted ^= byte == b'"' && !escaped;
+        escaped = quoted && byte == b'\\' && !escaped;
+        values += usize::from(!quoted && b"[{:,".contains(&byte));
+    }
+    if values > MOST_VALUES {
+        let message = format!("the body is over the limit of {MOST_VALUES} keys and values");
+        return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+    }
+    match serde_json::from_slice(bytes) {
+        Ok(body @ Value::Object(_)) => Ok(body),
+        Ok(_) => Err(Refusal::invalid("the body must be a JSON object")),
+        Err(error) => Err(Refusal::invalid(format!("the body is not JSON: {error}"))),
+    }
 }
 
 async fn whole(mut protocol: impl Protocol, mut updates: Updates) -> Result<Response> {

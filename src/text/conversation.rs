@@ -3,11 +3,12 @@
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
+use super::TextSettings;
 use super::calls::{CLOSE_CALL, CallSyntax, OPEN_CALL, Tool, ToolCall};
 use super::json::spaced;
 use super::reply::{CLOSE_THOUGHT, OPEN_THOUGHT, Thinking};
+use super::template::ChatTemplate;
 use super::tokenizer::NAME_BREAK;
-use super::{ChatTemplate, TextSettings};
 use crate::error::{Error, Result};
 
 pub enum Turn {
@@ -97,7 +98,7 @@ impl ChatFormat {
         let options = (conversation.options.iter())
             .map(|(name, value)| (name.clone(), self.defused(value.clone())))
             .collect();
-        let rendered = (self.template).render_json(messages, tools.into(), options);
+        let rendered = (self.template).render(messages, tools.into(), options);
         let prompt = rendered.map_err(|error| {
             Error::Usage(format!("the chat template refused the messages: {error}"))
         })? + &self.defused_text(&conversation.opening);
@@ -210,7 +211,7 @@ fn takes_late_system(template: &ChatTemplate) -> bool {
     const PROBE: &str = "a late instruction";
     let turns = [("user", "a"), ("system", PROBE), ("user", "b")];
     let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
-    let prompt = template.render_json(json!(messages), Value::Null, Map::new());
+    let prompt = template.render(json!(messages), Value::Null, Map::new());
     prompt.is_ok_and(|prompt| prompt.contains(PROBE))
 }
 

@@ -57,12 +57,12 @@ impl Grammars {
     }
 
     pub fn compile(&self, grammar: &Grammar) -> Result<Matcher> {
-        let lark = grammar.lark();
-        if lark.len() > MOST_BYTES || lark.matches("\"$ref\"").count() > MOST_REFERENCES {
-            return Err(Error::Usage(format!(
+        let has_few_references = |it: &String| it.matches("\"$ref\"").count() <= MOST_REFERENCES;
+        let lark = grammar.lark().filter(has_few_references).ok_or_else(|| {
+            Error::Usage(format!(
                 "the schemas are over the limit of 4 MiB or {MOST_REFERENCES} references"
-            )));
-        }
+            ))
+        })?;
         let compile = || Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
         let matcher = thread::scope(|scope| {
             let builder = thread::Builder::new().stack_size(STACK_BYTES);
@@ -86,6 +86,7 @@ impl Grammars {
 #[derive(Default)]
 struct Rules {
     lines: Vec<String>,
+    /// Of the rules, and of the schemas that were read to make them. Many arguments may refer to one.
     bytes: usize,
 }
 
@@ -130,6 +131,9 @@ impl Rules {
             .into_iter()
             .flatten()
         {
+            if self.bytes > MOST_BYTES {
+                break;
+            }
             let head = literal(&format!("<parameter={key}>\n"));
             let value = self.xml_value(tool, tool.argument(key));
             let needed = required.contains(key.as_str());
@@ -146,11 +150,12 @@ impl Rules {
                 |it: &Value| literal(&(it.as_str().map_or(it.to_string(), Into::into) + END));
             return self.add(choices.iter().map(spelt).collect::<Vec<_>>().join(" | "));
         }
+        let text = schema.to_string();
         if takes_type(schema, "string") {
+            self.bytes += text.len();
             return "text_value".into();
         }
-        // Each copy of the definitions counts, and beyond the limit the grammar is refused anyway.
-        let refers = self.bytes <= MOST_BYTES && schema.to_string().contains("\"$ref\"");
+        let refers = text.contains("\"$ref\"");
         let mut schema = schema.as_object().cloned().unwrap_or_default();
         for key in ["$defs", "definitions"].into_iter().filter(|_| refers) {
             schema.extend(tool.parameters.get(key).map(|it| (key.into(), it.clone())));
@@ -160,7 +165,8 @@ impl Rules {
 }
 
 impl Grammar<'_> {
-    fn lark(&self) -> String {
+    /// `None` if it would be over [`MOST_BYTES`].
+    fn lark(&self) -> Option<String> {
         let mut rules = Rules::default();
         let mut bodies = Vec::from_iter(self.schema.map(|schema| rules.json(schema, false)));
         if !self.tools.is_empty() {
@@ -178,7 +184,7 @@ impl Grammar<'_> {
             format!("thought[lazy]: {}", until(CLOSE_THOUGHT)),
             format!("text_value[lazy]: {}", until(r"\n</parameter>\n")),
         ];
-        [&fixed[..], &rules.lines].concat().join("\n")
+        (rules.bytes <= MOST_BYTES).then(|| [&fixed[..], &rules.lines].concat().join("\n"))
     }
 
     fn calls(&self, rules: &mut Rules) -> String {

@@ -5,6 +5,9 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
+/// Indentation can multiply a value's size many times.
+const MOST_BYTES: usize = 64 << 20;
+
 pub(super) fn to_json(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let mut value = serde_json::to_value(value).map_err(|error| invalid(error.to_string()))?;
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
@@ -25,18 +28,24 @@ pub(super) fn to_json(value: &minijinja::Value, options: Kwargs) -> Result<Strin
         comma,
         colon,
     };
-    let text = layout.write(&value, 0);
+    let mut text = String::new();
+    layout.write(&mut text, &value, 0);
+    if text.len() > MOST_BYTES {
+        return Err(invalid("tojson's text is over the limit of 64 MiB".into()));
+    }
     Ok(if ascii { escape_to_ascii(&text) } else { text })
 }
 
-/// On one line, as `tojson` writes it by default.
+/// On one line, as `tojson` writes it by default. The value is a request's, and so far below the limit.
 pub(super) fn spaced(value: &Value) -> String {
     let layout = Layout {
         indent: None,
         comma: ", ",
         colon: ": ",
     };
-    layout.write(value, 0)
+    let mut text = String::new();
+    layout.write(&mut text, value, 0);
+    text
 }
 
 struct Layout<'a> {
@@ -46,29 +55,38 @@ struct Layout<'a> {
 }
 
 impl Layout<'_> {
-    fn write(&self, value: &Value, depth: usize) -> String {
-        let nested = |value| self.write(value, depth + 1);
+    /// Stops soon after `text` has passed [`MOST_BYTES`].
+    fn write(&self, text: &mut String, value: &Value, depth: usize) {
         let (open, items, close): (_, Vec<_>, _) = match value {
             Value::Array(items) if !items.is_empty() => {
-                ('[', items.iter().map(nested).collect(), ']')
+                ('[', items.iter().map(|it| (None, it)).collect(), ']')
             }
             Value::Object(entries) if !entries.is_empty() => {
-                let entries = entries.iter().map(|(key, value)| {
-                    format!("{}{}{}", Value::from(&**key), self.colon, nested(value))
-                });
+                let entries = entries.iter().map(|(key, it)| (Some(key), it));
                 ('{', entries.collect(), '}')
             }
-            leaf => return leaf.to_string(),
+            leaf => return *text += &leaf.to_string(),
         };
-        let (inside, outside) = (self.line_break(depth + 1), self.line_break(depth));
-        let items = items.join(&[self.comma, &inside].concat());
-        format!("{open}{inside}{items}{outside}{close}")
+        text.push(open);
+        for (index, (key, item)) in items.into_iter().enumerate() {
+            if text.len() > MOST_BYTES {
+                return;
+            }
+            *text += if index > 0 { self.comma } else { "" };
+            self.break_line(text, depth + 1);
+            if let Some(key) = key {
+                *text += &format!("{}{}", Value::from(&**key), self.colon);
+            }
+            self.write(text, item, depth + 1);
+        }
+        self.break_line(text, depth);
+        text.push(close);
     }
 
-    fn line_break(&self, depth: usize) -> String {
-        match self.indent {
-            Some(width) => format!("\n{}", " ".repeat(usize::from(width) * depth)),
-            None => String::new(),
+    fn break_line(&self, text: &mut String, depth: usize) {
+        if let Some(width) = self.indent {
+            text.push('\n');
+            *text += &" ".repeat(usize::from(width) * depth);
         }
     }
 }

@@ -28,7 +28,7 @@ pub use reply::{Piece, ReplyParser, Thinking};
 pub use sampling::SamplingChoices;
 pub use stops::StopStrings;
 pub use stream::TextStream;
-pub use template::{ChatTemplate, Message, Role, SpecialTokens};
+pub use template::SpecialTokens;
 pub use tokenizer::Tokenizer;
 
 /// What a model's files say about text.

@@ -20,20 +20,6 @@ const MOST_SOURCE_BYTES: usize = 1 << 20;
 const MOST_STEPS: u64 = 5_000_000;
 const MOST_PROMPT_BYTES: usize = 64 << 20;
 
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    System,
-    User,
-    Assistant,
-}
-
-#[derive(Serialize)]
-pub struct Message {
-    pub role: Role,
-    pub content: String,
-}
-
 /// The names of special tokens, as templates know them. An absent one is undefined.
 #[derive(Clone, Default, Serialize)]
 pub struct SpecialTokens {
@@ -64,17 +50,9 @@ impl ChatTemplate {
         })
     }
 
-    /// The prompt for the assistant's next message. `think` sets `enable_thinking`.
-    pub fn render(&self, messages: &[Message], think: Option<bool>) -> Result<String> {
-        let think = think.map(|think| ("enable_thinking".into(), think.into()));
-        let options = Map::from_iter(think);
-        self.render_json(json!(messages), Json::Null, options)
-            .map_err(failed)
-    }
-
     /// `options` are further variables. Absent `tools` are `None`, as are `documents`: that is how
     /// transformers passes them, and templates can tell it from undefined.
-    pub(super) fn render_json(
+    pub fn render(
         &self,
         messages: Json,
         tools: Json,

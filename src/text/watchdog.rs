@@ -3,7 +3,7 @@
 
 use std::io::{self, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{panic, process, thread};
 
 use crate::host::resident_bytes;
@@ -28,10 +28,12 @@ pub fn watched<T: Send>(work: impl Fn() -> T + Sync) -> io::Result<T> {
         };
         let worker = start(STACK_BYTES[0]).or_else(|_| start(STACK_BYTES[1]))?;
         drop(running);
-        let (started, mut before) = (Instant::now(), None);
+        // Ticks are counted, since a clock would go on while the process is suspended.
+        let (mut waited, mut before) = (Duration::ZERO, None);
         while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
             let now = resident_bytes().unwrap_or(0);
-            if started.elapsed() > MOST_TIME || now > *before.get_or_insert(now) + MOST_BYTES {
+            waited += TICK;
+            if waited > MOST_TIME || now > *before.get_or_insert(now) + MOST_BYTES {
                 let message = "error: the chat template needs more than 10 s or 1 GiB; \
                                pass another with --chat-template FILE";
                 writeln!(io::stderr(), "{message}").ok();

@@ -50,7 +50,11 @@ impl<'a> Fixture<'a> {
             Layout::new(&matrix.format).matrix_bytes(matrix.n, product.k)
         };
         let copy_bytes = (0..product.matrices.len()).map(|index| slabs(index) * slab_bytes(index));
-        let copies = (cold_bytes.div_ceil(copy_bytes.sum())).clamp(1, MOST_COPIES);
+        let copies = match copy_bytes.sum::<usize>() {
+            // Copies that all stay in L2 would only make graphs long.
+            bytes if bytes * MOST_COPIES < device.info().l2_bytes => 1,
+            bytes => cold_bytes.div_ceil(bytes).clamp(1, MOST_COPIES),
+        };
 
         let mut buffers = Vec::new();
         let mut keep = |buffer: Result<Buffer>| -> Result<Address> {

@@ -12,9 +12,9 @@ use super::{Effort, Outcome, Survey};
 use crate::codegen::{Candidate, Pace, Product};
 use crate::device::DeviceInfo;
 use crate::error::{Error, Result};
-use crate::jit::write_atomically;
 use crate::report::Report;
 use crate::text_file::read_text;
+use crate::whole_file::write_whole;
 
 const VERSION: u32 = 1;
 
@@ -144,7 +144,7 @@ impl Profile {
 
     pub fn write(&self, path: &Path) -> Result<()> {
         let text = toml::to_string(self).map_err(|error| Error::Tune(error.to_string()))?;
-        write_atomically(path, text.as_bytes())
+        write_whole(path, text.as_bytes())
     }
 
     /// The entry from a contest among all variants, or only among `forced`.

@@ -1,6 +1,6 @@
 //! Starting from a profile that was measured on the same kind of card.
 
-use super::{Case, Entrant, Fixture, Profile, Tuner};
+use super::{Entrant, Profile, Tuner};
 use crate::codegen::Product;
 use crate::error::Result;
 use crate::kernels::ProductKernel;
@@ -32,19 +32,7 @@ impl Tuner<'_> {
         for ((product, entry, entrant), kernel) in offers.into_iter().zip(kernels) {
             // A faulty one is left to the tuner, which meets it again and reports it.
             let Ok(kernel) = kernel else { continue };
-            let case = Case::for_tuning(product);
-            let fixture = Fixture::new(
-                self.device,
-                self.field.generator,
-                case,
-                &[&kernel],
-                0,
-                self.report,
-            )?;
-            if fixture
-                .check(&kernel, entrant.candidate.variant.precision())?
-                .is_ok()
-            {
+            if self.check(product, &entrant.candidate, &kernel)?.is_ok() {
                 let mut entry = entry.clone();
                 entry.source = self.field.digest(product, &entrant.source);
                 self.store.add(entry);

@@ -88,6 +88,7 @@ impl Survey {
         let spills = entries
             .iter()
             .map(|(candidate, kernel)| (candidate, spill(kernel)));
+        let any_compiled = !kernels.is_empty();
         let spills_needlessly = needless_spills(&Vec::from_iter(spills));
         let case = Case::for_tuning(product);
         let fixture = Fixture::new(
@@ -172,6 +173,13 @@ impl Survey {
                 if let Outcome::Dropped(reason) = outcome {
                     faults += &format!("\n  {candidate}: {reason}");
                 }
+            }
+            if !any_compiled {
+                return Error::Tune(format!(
+                    "no candidate for {product} compiles with {}:{faults}\n\
+                     Mend the variant's template, or choose another with --variant",
+                    info.compiler
+                ));
             }
             let message = format!(
                 "no candidate for {product} gives the right result on {} ({}) with {}:{faults}\n\

@@ -13,6 +13,21 @@ use crate::kernels::ProductKernel;
 /// How many of the cheapest twins are timed.
 const CONTENDERS: usize = 8;
 
+enum Contenders {
+    /// The stored winner, or a default that cannot or need not be checked.
+    Settled(Box<Entrant>),
+    Open(Vec<Entrant>),
+}
+
+impl Contenders {
+    fn entrants(&self) -> &[Entrant] {
+        match self {
+            Self::Settled(entrant) => std::slice::from_ref(entrant),
+            Self::Open(entrants) => entrants,
+        }
+    }
+}
+
 impl Tuner<'_> {
     /// For each product, the fastest kernel with the [order](Candidate::order) of the one beside it.
     pub fn twins(&mut self, pairs: &[(Product, &ProductKernel)]) -> Result<Vec<ProductKernel>> {
@@ -22,18 +37,19 @@ impl Tuner<'_> {
                 contest.insert((product, &kernel.order, self.contenders(product, kernel)?));
             }
         }
-        let entrants = contests.values().flat_map(|(_, _, entrants)| entrants);
+        let entrants = contests.values().flat_map(|(_, _, it)| it.entrants());
         let sources: Vec<_> = entrants.map(|it| &it.source).collect();
         let mut kernels = ProductKernel::compile_all(self.device, &sources, self.report);
-        let (mut twins, timed) = (HashMap::new(), sources.len() > contests.len());
-        for (done, (name, (product, order, entrants))) in contests.iter().enumerate() {
-            let twin = match entrants.len() {
-                1 => kernels.remove(0)?,
-                count => {
+        let (mut twins, mut timed) = (HashMap::new(), false);
+        for (done, (name, (product, order, contenders))) in contests.iter().enumerate() {
+            let twin = match contenders {
+                Contenders::Settled(_) => kernels.remove(0)?,
+                Contenders::Open(entrants) => {
+                    timed = true;
                     let total = contests.len() as u64;
                     self.report
                         .progress("tuning for drafts", done as u64, total);
-                    self.race(product, order, entrants, kernels.drain(..count))?
+                    self.race(product, order, entrants, kernels.drain(..entrants.len()))?
                 }
             };
             twins.insert(name, twin);
@@ -46,8 +62,8 @@ impl Tuner<'_> {
         Ok(pairs.iter().map(twin).collect())
     }
 
-    /// The stored winner, or those worth timing. Any of them gives the same bits.
-    fn contenders(&self, product: &Product, narrow: &ProductKernel) -> Result<Vec<Entrant>> {
+    /// Any of them gives the same bits.
+    fn contenders(&self, product: &Product, narrow: &ProductKernel) -> Result<Contenders> {
         let (field, options) = (&self.field, self.field.options);
         let mut candidates = field.candidates(product)?;
         candidates.retain(|it| it.order() == narrow.order);
@@ -67,19 +83,25 @@ impl Tuner<'_> {
         {
             let entrant = enter(candidate, entry.pace)?;
             if field.digest(product, &entrant.source) == entry.source {
-                return Ok(vec![entrant]);
+                return Ok(Contenders::Settled(entrant.into()));
             }
         }
         // The model is on the card by now, and timing needs copies of the weights beside it.
         let needed = 2 * product.weight_bytes() * product.m + 4 * self.device.info().l2_bytes;
-        let has_room = needed < self.device.free_bytes()?;
-        let count = match options.effort > Effort::Off && has_room {
-            true => CONTENDERS,
-            false => 1,
-        };
-        (candidates.iter().take(count))
-            .map(|candidate| enter(candidate, narrow.pace))
-            .collect()
+        if options.effort > Effort::Off {
+            if needed < self.device.free_bytes()? {
+                let cheapest = candidates.iter().take(CONTENDERS);
+                let entrants = cheapest.map(|candidate| enter(candidate, narrow.pace));
+                return entrants.collect::<Result<_>>().map(Contenders::Open);
+            }
+            self.report.note(&format!(
+                "drafts take an unchecked kernel for {product}: the GPU has no room to test it; \
+                 a smaller --ctx makes some"
+            ));
+        }
+        Ok(Contenders::Settled(
+            enter(&candidates[0], narrow.pace)?.into(),
+        ))
     }
 
     /// Stores the winner as that of a contest that was forced to `order`.

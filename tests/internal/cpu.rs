@@ -160,6 +160,11 @@ fn greedy_sampling_takes_the_first_largest() {
     assert_eq!(sample(&[f32::NAN, 1.0, 3.0, 3.0], &GREEDY, 0), 2);
     assert_eq!(sample(&[f32::NAN; 3], &GREEDY, 0), 0);
     assert!(sample(&[f32::NAN; 3], &PLAIN, 0) < 3);
+    let cold = Sampling {
+        temperature: 1e-40,
+        ..PLAIN
+    };
+    assert_eq!(sample(&[1.0, 3.0, 2.0], &cold, 0), 1);
 }
 
 #[test]

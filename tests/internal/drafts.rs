@@ -115,12 +115,13 @@ fn drafts_change_no_bit(rig: &Rig) {
 #[ignore = "needs a GPU"]
 fn tuned_twins_of_every_variant_change_no_bit_on_the_gpu() {
     let (rig, gguf, prompt) = (Rig::gpu(), support::step35_mtp(), tokens(3, 5));
+    let cache = tempfile::tempdir().unwrap();
     for name in ["dp4a", "mma", "row", "v", "w8h2v"] {
-        let (cache, mut options) = (tempfile::tempdir().unwrap(), options(Effort::Quick));
+        let mut options = options(Effort::Quick);
         let variant = rig.specs.variants().iter().find(|it| it.name == name);
         let forced = |&operation: &Operation| (operation, variant.unwrap().clone());
         options.forced = variant.unwrap().operations.iter().map(forced).collect();
-        // The first engine tunes on a cold cache, and the others find it warm.
+        // The first engine tunes the variant, and the others find it stored.
         let [cold, warm, plain] = [Draft::Mtp, Draft::Mtp, Draft::None].map(|draft| {
             let (plan, capacity) = (plan_of(&gguf, draft).unwrap(), alone(draft));
             let tuner = &mut rig.tuner(&options, cache.path());

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use crate::StateDigest;
 use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row, Sampling};
 use crate::engine::{Conversation, Engine, Finish, Generation, Request};
 use crate::error::Result;
@@ -70,6 +71,26 @@ impl Backend for Recorder {
 
     fn logits(&mut self) -> Result<Vec<f32>> {
         Ok(Vec::new())
+    }
+
+    fn logits_of(&mut self, _: usize, _: usize) -> Result<Vec<f32>> {
+        Ok(Vec::new())
+    }
+
+    fn take_back(&mut self, _: u32, _: usize) -> Result<()> {
+        unreachable!("it is given no drafts")
+    }
+
+    fn draft_blocks(&self) -> usize {
+        0
+    }
+
+    fn draft(&mut self, _: usize, _: &[Row], _: &[Sampling]) -> Result<Vec<u32>> {
+        unreachable!("it has no draft blocks")
+    }
+
+    fn digest(&mut self, _: &Row, _: Option<usize>, _: &mut StateDigest) -> Result<()> {
+        unreachable!("no test asks for it")
     }
 
     fn copy_slot(&mut self, _: u32, _: u32) -> Result<()> {

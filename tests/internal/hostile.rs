@@ -8,6 +8,7 @@ use fastrand::Rng;
 use super::plans::rows;
 use super::rig::{Rig, shapes_to_draw};
 use super::support;
+use super::text::render;
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::gpu::footprint;
 use crate::backend::{Backend, Capacity, Output, Phase};
@@ -16,7 +17,7 @@ use crate::error::Result;
 use crate::model;
 use crate::report::Silent;
 use crate::spec::{Format, Operation, ShapeCase, Specs};
-use crate::text::{ChatFormat, ChatTemplate, TextSettings};
+use crate::text::{ChatFormat, TextSettings};
 use crate::text_file::read_text;
 
 /// All that `run` and `serve` do with a file, up to a first token.
@@ -171,9 +172,11 @@ fn a_chat_template_is_bounded() {
     let forever = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
     let doubling = "{% set it = namespace(text='a') %}\
         {% for _ in range(33) %}{% set it.text = it.text ~ it.text %}{% endfor %}";
+    let indented = "{{ [[[[range(99999) | list]]]] | tojson(indent=255) | length }}";
     for (source, limit) in [
         (forever, "5 million steps"),
         (doubling, "5 million steps"),
+        (indented, "64 MiB"),
         (
             "{% for a in range(9999) %}{{ 'a' * 999999 }}{% endfor %}",
             "64 MiB",
@@ -184,24 +187,8 @@ fn a_chat_template_is_bounded() {
         ),
         (&"a".repeat(2 << 20), "1 MiB"),
     ] {
-        let rendered =
-            ChatTemplate::new(source, Default::default()).and_then(|it| it.render(&[], None));
-        let error = rendered.unwrap_err().to_string();
-        assert!(
-            error.contains(limit) && error.contains("--chat-template"),
-            "{error}"
-        );
-    }
-}
-
-#[test]
-fn deep_expressions_and_values_do_not_overflow_the_stack() {
-    let sum = format!("{{{{ {}0 }}}}", "messages|length+".repeat(20_000));
-    let nested = "{% set it = namespace(list=[]) %}\
-        {% for _ in range(99999) %}{% set it.list = [it.list] %}{% endfor %}{{ it.list | length }}";
-    for (source, prompt) in [(&*sum, "0"), (nested, "1")] {
-        let template = ChatTemplate::new(source, Default::default()).unwrap();
-        assert_eq!(template.render(&[], None).unwrap(), prompt);
+        let error = render(source, None).unwrap_err().to_string();
+        assert!(error.contains(limit), "{error}");
     }
 }
 

@@ -11,6 +11,7 @@ use crate::error::Error;
 use crate::jit::{self, Compiler, CompilerOptions, Cubin};
 use crate::report::{Report, Silent};
 use crate::spec::Arch;
+use crate::whole_file::write_whole;
 
 pub fn arch(capability: (u32, u32)) -> Arch {
     Arch {
@@ -247,12 +248,17 @@ fn the_version_is_that_of_the_library_that_cudarc_got() {
 fn atomic_writes_replace_files_and_give_ordinary_permissions() {
     let folder = tempdir().unwrap();
     let (atomic, ordinary) = (folder.path().join("a/b"), folder.path().join("c"));
-    jit::write_atomically(&atomic, b"the first").unwrap();
-    jit::write_atomically(&atomic, b"second").unwrap();
+    write_whole(&atomic, b"the first").unwrap();
+    write_whole(&atomic, b"second").unwrap();
     fs::write(&ordinary, b"").unwrap();
     assert_eq!(fs::read(&atomic).unwrap(), b"second");
     let permissions = |path: &Path| fs::metadata(path).unwrap().permissions();
     assert_eq!(permissions(&atomic), permissions(&ordinary));
+
+    let link = folder.path().join("link");
+    std::os::unix::fs::symlink(&atomic, &link).unwrap();
+    write_whole(&link, b"third").unwrap();
+    assert!(link.is_symlink() && fs::read(&atomic).unwrap() == b"third");
 }
 
 /// The emulator's compiler takes some C++ that NVRTC refuses, and knows no limits.

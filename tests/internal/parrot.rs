@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use super::support::{self, END_OF_TURN, VOCABULARY};
 use super::text::load;
-use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row};
+use crate::StateDigest;
+use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row, Sampling};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::text::{ChatFormat, TextSettings};
@@ -115,6 +116,26 @@ impl Backend for Parrot {
     fn logits(&mut self) -> Result<Vec<f32>> {
         let row = |&due| (0..VOCABULARY as u32).map(move |it| if it == due { 20.0 } else { 0.0 });
         Ok(self.said.iter().flat_map(row).collect())
+    }
+
+    fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>> {
+        Ok(self.logits()?[row * vocabulary..][..vocabulary].to_vec())
+    }
+
+    fn take_back(&mut self, _: u32, _: usize) -> Result<()> {
+        unreachable!("it is given no drafts")
+    }
+
+    fn draft_blocks(&self) -> usize {
+        0
+    }
+
+    fn draft(&mut self, _: usize, _: &[Row], _: &[Sampling]) -> Result<Vec<u32>> {
+        unreachable!("it has no draft blocks")
+    }
+
+    fn digest(&mut self, _: &Row, _: Option<usize>, _: &mut StateDigest) -> Result<()> {
+        unreachable!("no test asks for it")
     }
 
     fn copy_slot(&mut self, from: u32, to: u32) -> Result<()> {

@@ -468,6 +468,30 @@ fn a_long_chain_of_references_is_compiled_or_refused() {
 }
 
 #[test]
+fn a_definition_counts_for_each_argument_that_refers_to_it() {
+    let grammars = Grammars::new(&chat_model(TEMPLATE).0, VOCABULARY).unwrap();
+    for kind in ["string", "integer"] {
+        let large = json!({"type": kind, "description": " ".repeat(1 << 20)});
+        let mut parameters = json!({"$defs": {"large": large}});
+        for index in 0..20_000 {
+            parameters["properties"][format!("a{index}")] = json!({"$ref": "#/$defs/large"});
+        }
+        let grammar = Grammar {
+            thinking: Thinking::No,
+            schema: None,
+            tools: &[Tool {
+                parameters,
+                ..tools().remove(0)
+            }],
+            syntax: CallSyntax::Xml,
+            several_calls: false,
+        };
+        let error = grammars.compile(&grammar).map(drop).unwrap_err();
+        assert!(error.to_string().contains("4 MiB"), "{error}");
+    }
+}
+
+#[test]
 fn a_past_call_keeps_its_marker_even_if_that_is_a_control_token() {
     let mut gguf = super::support::llama();
     let super::support::Value::Array(names) =

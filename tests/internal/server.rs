@@ -201,6 +201,18 @@ fn bad_requests_are_refused_while_another_runs() {
     for (path, body, status, cause) in [
         (CHAT, "{\"messages\": [".into(), 400, "not JSON"),
         (CHAT, "[".repeat(100_000), 400, "not JSON"),
+        (
+            CHAT,
+            format!(r#"["\\"{}]"#, ",0".repeat(500_000)),
+            413,
+            "keys and values",
+        ),
+        (
+            CHAT,
+            format!(r#"["\"{}"]"#, ",0".repeat(500_000)),
+            400,
+            "JSON object",
+        ),
         (CHAT, "[]".into(), 400, "JSON object"),
         (CHAT, " ".repeat((8 << 20) + 1), 413, "8 MiB"),
         ("/v1/completions", r#"{"prompt": ""}"#.into(), 400, "empty"),
@@ -229,7 +241,7 @@ fn bad_requests_are_refused_while_another_runs() {
     }
     drop(stall);
     assert!(receive(running).body.ends_with("data: [DONE]\n\n"));
-    assert!(served.has_metric("kgen_responses_total{status=\"413\"} 1"));
+    assert!(served.has_metric("kgen_responses_total{status=\"413\"} 2"));
 }
 
 #[test]

@@ -10,9 +10,9 @@ use crate::backend::{
 };
 use crate::engine::{Engine, Request, Sequence, Turn};
 use crate::kernels::from_device;
-use crate::library::{StateDigest, StatePart};
 use crate::model::Plan;
 use crate::report::Silent;
+use crate::state_digest::{StateDigest, StatePart};
 
 /// Two sequences, a capture, and room for drafts.
 pub const CAPACITY: Capacity = Capacity {

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::report::Silent;
 use crate::spec::Specs;
 use crate::text::{
-    ChatTemplate, Message, Role, SamplingChoices, SpecialTokens, TextSettings, TextStream,
+    ChatFormat, Conversation, SamplingChoices, SpecialTokens, TextSettings, TextStream, Turn,
 };
 
 /// A byte-level vocabulary's name for some bytes.
@@ -317,17 +317,21 @@ fn sampling_comes_from_the_user_then_the_model_then_kgen() {
     assert!(refusal(resolve(None, json!({"top_p": 7}))).contains("pass --top-p"));
 }
 
-fn render(source: &str, think: Option<bool>) -> Result<String> {
-    let special_tokens = SpecialTokens {
+pub fn render(source: &str, think: Option<bool>) -> Result<String> {
+    let mut text = load(&support::llama()).unwrap();
+    text.special_tokens = SpecialTokens {
         eos_token: Some("</s>".into()),
         ..Default::default()
     };
-    let messages = [(Role::System, "Be brief."), (Role::User, " a<b ")];
-    let messages = messages.map(|(role, content)| Message {
-        role,
-        content: content.into(),
-    });
-    ChatTemplate::new(source, special_tokens)?.render(&messages, think)
+    let conversation = Conversation {
+        turns: vec![Turn::System("Be brief.".into()), Turn::User(" a<b ".into())],
+        options: think
+            .map(|it| ("enable_thinking".into(), it.into()))
+            .into_iter()
+            .collect(),
+        ..Default::default()
+    };
+    Ok(ChatFormat::new(source, &mut text)?.render(&conversation)?.0)
 }
 
 #[test]

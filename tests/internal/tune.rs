@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::rig::{Rig, options};
 use crate::codegen::{Product, Source};
 use crate::device::{Address, Buffer, Device, DeviceInfo, Function, Graph, Launch};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernels::{ProductKernel, ProductOperands, Weights};
 use crate::report::Report;
 use crate::spec::{Operation, ShapeCase, Specs};
@@ -231,15 +231,14 @@ fn a_variant_that_always_spills_still_beats_a_slow_one() {
 
 #[test]
 fn with_no_right_candidate_the_tune_fails() {
-    let (bench, cache) = (bench(&[("b_us1", WRONG)]), TempDir::new().unwrap());
-    let error = bench
-        .choose(768, &options(Effort::Quick), cache.path())
-        .unwrap_err();
-    assert!(
-        error
-            .to_string()
-            .contains("no candidate for matmul Q4_0 m=1 n=20 k=768 gives the right result")
-    );
+    let failure = |variant| {
+        let cache = TempDir::new().unwrap();
+        (bench(&[variant]).choose(768, &options(Effort::Quick), cache.path())).unwrap_err()
+    };
+    let wrong = "no candidate for matmul Q4_0 m=1 n=20 k=768 gives the right result";
+    assert!(matches!(failure(("b_us1", WRONG)), Error::Miscompiled(it) if it.contains(wrong)));
+    // Another compiler would not help.
+    assert!(matches!(failure(("c_us1", BROKEN)), Error::Tune(it) if it.contains("compiles with")));
 }
 
 #[test]
@@ -472,6 +471,14 @@ fn a_pinned_profile_stands_until_the_specs_drop_its_variant() {
             .choose(768, &pinned, cache.path())
             .unwrap(),
         chosen("a_us900", true)
+    );
+
+    let wrong = bench(&[("a_us900", SOUND), ("e_us895", WRONG)]).choose(768, &pinned, cache.path());
+    assert!(
+        wrong
+            .unwrap_err()
+            .to_string()
+            .contains("which is wrong here")
     );
 
     let refusal = |text: String| pinning(&text).err().unwrap().to_string();

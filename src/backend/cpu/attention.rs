@@ -11,8 +11,8 @@ use super::pages::{Head, Holds, Pages};
 use super::simd::{LANES, Simd};
 use super::vector::{add_scaled, odds, rms_norm};
 use crate::backend::{KvType, PAGE, Row};
-use crate::library::{StateDigest, StatePart};
 use crate::model::{Attention, Norm, RopeStyle};
+use crate::state_digest::{StateDigest, StatePart};
 
 /// Enough to keep many threads busy on a model with few KV heads.
 const MOST_STRETCHES: usize = 8;

@@ -6,8 +6,8 @@ use super::pool::Pool;
 use super::vector::{add_scaled, dot, rms_norm, sigmoid, silu};
 use crate::backend::{Capacity, Row, not_drafts, runs};
 use crate::error::Result;
-use crate::library::{StateDigest, StatePart};
 use crate::model::DeltaNet;
+use crate::state_digest::{StateDigest, StatePart};
 
 /// Channels of the convolution in one thread's task.
 const TASK_CHANNELS: usize = 512;

@@ -27,9 +27,9 @@ use super::{
 };
 use crate::error::{Error, Result};
 use crate::host::free_host_bytes;
-use crate::library::{StateDigest, StatePart};
 use crate::model::{Op, Plan, Value};
 use crate::report::Report;
+use crate::state_digest::{StateDigest, StatePart};
 use attention::KvCache;
 use cores::Cores;
 use delta_net::States;

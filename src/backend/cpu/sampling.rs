@@ -1,6 +1,6 @@
 //! Draws a token as [`Sampling`] describes. Each filter comes down to a least logit to keep.
 
-use super::vector::{comparable, largest, odds};
+use super::vector::{comparable, largest};
 use crate::backend::Sampling;
 
 /// SplitMix64's increment.
@@ -8,18 +8,19 @@ const GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
 
 /// `position` is that of the row that gave the logits.
 pub fn sample(logits: &[f32], sampling: &Sampling, position: usize) -> u32 {
-    if sampling.temperature <= 0.0 {
+    let top = largest(logits);
+    if sampling.temperature <= 0.0 || !top.is_finite() {
         return best((0..).zip(logits.iter().copied().map(comparable)));
     }
+    // From the top down, so that a tiny temperature cannot lift several logits to infinity.
     let scaled: Vec<f32> = (logits.iter())
-        .map(|logit| comparable(logit / sampling.temperature))
+        .map(|logit| comparable((logit - top) / sampling.temperature))
         .collect();
-    let largest = largest(&scaled);
     let least = top_k_bound(&scaled, sampling.top_k as usize);
-    let least = top_p_bound(&scaled, least, largest, sampling.top_p);
+    let least = top_p_bound(&scaled, least, sampling.top_p);
     let key = draw(sampling.seed, position as u64);
     let kept = ((0..).zip(scaled))
-        .filter(|&(_, logit)| logit >= least && odds(logit, largest) >= sampling.min_p.min(1.0));
+        .filter(|&(_, logit)| logit >= least && logit.exp() >= sampling.min_p.min(1.0));
     best(kept.map(|(token, logit)| (token, logit + gumbel(draw(key, token.into())))))
 }
 
@@ -37,13 +38,13 @@ fn top_k_bound(logits: &[f32], top_k: usize) -> f32 {
     *(logits.select_nth_unstable_by(top_k - 1, |a, b| b.total_cmp(a))).1
 }
 
-/// Shares are among the logits from `least` up.
-fn top_p_bound(logits: &[f32], least: f32, largest: f32, top_p: f32) -> f32 {
+/// Shares are among the logits from `least` up to the largest, which is 0.
+fn top_p_bound(logits: &[f32], least: f32, top_p: f32) -> f32 {
     if top_p >= 1.0 {
         return least;
     }
     let mut kept: Vec<(f32, f64)> = (logits.iter().filter(|&&logit| logit >= least))
-        .map(|&logit| (logit, odds(logit, largest).into()))
+        .map(|&logit| (logit, logit.exp().into()))
         .collect();
     let total: f64 = kept.iter().map(|(_, odds)| odds).sum();
     let mut missing = f64::from(top_p.max(0.0)) * total;
@@ -51,7 +52,7 @@ fn top_p_bound(logits: &[f32], least: f32, largest: f32, top_p: f32) -> f32 {
     let negligible = (total - missing) / kept.len() as f64;
     kept.retain(|&(_, odds)| odds >= negligible);
     kept.sort_unstable_by(|(a, _), (b, _)| b.total_cmp(a));
-    let mut bound = largest;
+    let mut bound = 0.0;
     for (logit, odds) in kept {
         if missing <= 0.0 {
             break;

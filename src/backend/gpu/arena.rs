@@ -1,8 +1,7 @@
 //! The back end as the tuner's last round sees it.
 
-use super::program::StepKernel;
+use super::program::{StepKernel, buckets, product_of};
 use super::{GpuBackend, Reach};
-use crate::backend::fuse::Step;
 use crate::backend::{PAGE, Phase, Row};
 use crate::error::Result;
 use crate::kernels::ProductKernel;
@@ -34,19 +33,34 @@ impl GpuBackend {
 
 impl Arena for GpuBackend {
     fn install(&mut self, product: &str, kernel: &ProductKernel) -> Result<bool> {
-        let mut used = false;
-        for (step, own) in self.steps.all.iter().zip(&mut self.programs.decode) {
-            if matches!(step, Step::Product(fused) if fused.product(self.capacity.sequences).to_string() == product)
+        let (arch, width) = (&self.device.info().arch, self.capacity.sequences);
+        let mut most_rows = 0;
+        for (index, step) in self.steps.all.iter().enumerate() {
+            let is_it = |phase, rows| {
+                product_of(step, phase, rows, arch).is_some_and(|it| it.to_string() == product)
+            };
+            if !is_it(Phase::Decode, width) {
+                continue;
+            }
+            self.programs.decode[index] = StepKernel::Product(kernel.clone());
+            most_rows = most_rows.max(width);
+            // A prompt's product may be the very same, and a later start would give it this kernel.
+            for (kernels, &rows) in
+                (self.programs.prefill.iter_mut()).zip(buckets(arch, self.chunk))
             {
-                *own = StepKernel::Product(kernel.clone());
-                used = true;
+                if let Some(own) = kernels
+                    .get_mut(index)
+                    .filter(|_| is_it(Phase::Prefill, rows))
+                {
+                    *own = StepKernel::Product(kernel.clone());
+                    most_rows = most_rows.max(self.chunk);
+                }
             }
         }
-        let scratch = kernel.scratch_bytes(self.capacity.sequences);
-        if used && scratch > self.memory.staged.bytes {
-            self.memory.staged = self.device.allocate(scratch)?;
+        if most_rows > 0 && kernel.scratch_bytes(most_rows) > self.memory.staged.bytes {
+            self.memory.staged = self.device.allocate(kernel.scratch_bytes(most_rows))?;
         }
-        Ok(used)
+        Ok(most_rows > 0)
     }
 
     fn time(&mut self) -> Result<f64> {

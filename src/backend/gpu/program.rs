@@ -29,7 +29,7 @@ pub fn most_rows(arch: &Arch) -> usize {
 
 /// The buckets for chunks of up to `chunk` rows. WGSL has no tensor cores, so its prompts take
 /// kernels for a few tokens, over and over.
-fn buckets(arch: &Arch, chunk: usize) -> &'static [usize] {
+pub fn buckets(arch: &Arch, chunk: usize) -> &'static [usize] {
     match arch.is_wgsl() {
         true => &[PAGE],
         false => &BUCKETS[..=bucket_of(chunk)],
@@ -75,16 +75,19 @@ fn jobs<'a>(
 /// The products that an engine needs for decode steps of `width` and prompts in chunks of `chunk`,
 /// with repeats.
 pub fn products(steps: &Steps, arch: &Arch, width: usize, chunk: usize) -> Vec<Product> {
-    let product = |(step, phase, rows): (&Step, _, _)| match step {
+    jobs(steps, width, buckets(arch, chunk))
+        .filter_map(|(step, phase, rows)| product_of(step, phase, rows, arch))
+        .collect()
+}
+
+pub fn product_of(step: &Step, phase: Phase, rows: usize, arch: &Arch) -> Option<Product> {
+    match step {
         Step::Product(fused) => Some(Product {
             prefill: phase == Phase::Prefill && !arch.is_wgsl(),
             ..fused.product(rows)
         }),
         _ => None,
-    };
-    jobs(steps, width, buckets(arch, chunk))
-        .filter_map(product)
-        .collect()
+    }
 }
 
 /// The scratch memory that a chunk of `rows` takes, whichever kernels are chosen.

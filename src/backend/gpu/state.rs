@@ -9,8 +9,8 @@ use crate::backend::{PAGE, Row};
 use crate::device::Address;
 use crate::error::Result;
 use crate::kernels::{DeltaNetOperands, DeviceRow, from_device};
-use crate::library::{StateDigest, StatePart};
 use crate::model::{Attention, DeltaNet};
+use crate::state_digest::{StateDigest, StatePart};
 
 /// How the memory that a step keeps is divided, with the bytes of one share.
 enum Shares {

@@ -9,16 +9,14 @@
 mod choice;
 mod http;
 
+use std::env;
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::{env, io};
-
-use tempfile::NamedTempFile;
 
 use super::folder::{self, CONFIG, INDEX, WEIGHTS};
 use crate::error::{Error, Result};
 use crate::report::Report;
+use crate::whole_file::write_whole;
 use choice::Choice;
 use http::{Client, Remote};
 
@@ -144,7 +142,7 @@ impl<'a> Snapshot<'a> {
             Some(remote) => remote.commit,
             None => self.fetch_list(BRANCH)?.0,
         };
-        write_whole(&reference, &commit)?;
+        write_whole(&reference, commit.as_bytes())?;
         Ok(commit)
     }
 
@@ -241,7 +239,7 @@ impl<'a> Snapshot<'a> {
     fn fetch_list(&self, revision: &str) -> Result<(String, Vec<String>)> {
         let list = self.client.as_ref().map(|client| client.list(revision));
         let (commit, files) = (list.transpose()?.flatten()).ok_or_else(|| self.missing("model"))?;
-        write_whole(&self.list_path(&commit), &files.join("\n"))?;
+        write_whole(&self.list_path(&commit), files.join("\n").as_bytes())?;
         Ok((commit, files))
     }
 
@@ -289,7 +287,7 @@ impl<'a> Snapshot<'a> {
         };
         let remote = client.describe(&self.commit, file)?;
         if remote.is_none() {
-            write_whole(&absent, "")?;
+            write_whole(&absent, b"")?;
         }
         Ok(remote)
     }
@@ -345,24 +343,11 @@ fn is_plain_name(name: &str) -> bool {
     !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
 }
 
-/// Writes by rename, so that another process never reads half.
-fn write_whole(path: &Path, text: &str) -> Result<()> {
-    let write = || {
-        let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-        fs::create_dir_all(folder)?;
-        let mut file = NamedTempFile::new_in(folder)?;
-        file.write_all(text.as_bytes())?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().map_err(Error::io("write", path))
-}
-
 #[cfg(unix)]
 use std::os::unix::fs::symlink;
 
 /// Elsewhere links need privileges, so snapshots hold the files themselves.
 #[cfg(not(unix))]
-fn symlink(_: PathBuf, _: &Path) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
+fn symlink(_: PathBuf, _: &Path) -> std::io::Result<()> {
+    Err(std::io::ErrorKind::Unsupported.into())
 }

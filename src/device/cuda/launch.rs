@@ -4,7 +4,8 @@ use std::ffi::{CString, c_void};
 use std::sync::Arc;
 use std::{mem, ptr};
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::result::{self, stream::StreamKind};
+use cudarc::driver::sys;
 
 use super::driver::{Event, Stream, failed_to};
 use crate::codegen::Source;
@@ -145,8 +146,18 @@ impl Recording {
     }
 }
 
+/// On a stream of its own: another thread that waited for the usual one would spoil the capture.
 fn capture(stream: &Stream, launches: &[Launch], overlap: bool) -> Result<sys::CUgraphExec> {
-    let raw = stream.enter()?;
+    stream.enter()?;
+    let raw =
+        result::stream::create(StreamKind::NonBlocking).map_err(failed_to("create a stream"))?;
+    let executable = capture_on(raw, launches, overlap);
+    // SAFETY: the stream is live, and nothing else knows it.
+    unsafe { result::stream::destroy(raw) }.ok();
+    executable
+}
+
+fn capture_on(raw: sys::CUstream, launches: &[Launch], overlap: bool) -> Result<sys::CUgraphExec> {
     // The default mode would forbid other threads to allocate meanwhile.
     let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
     // SAFETY: the stream is live, and its capture is ended even if a launch fails. The executable

@@ -1,6 +1,7 @@
 //! The emulator's memory: poisoned at first, and laid out so that an overrun faults.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{io, ptr, slice};
 
 use crate::device::Address;
@@ -26,6 +27,9 @@ pub struct Region {
     /// It stands for host memory, and takes none of the device's.
     pub is_pinned: bool,
 }
+
+// SAFETY: the mapping is this region's own, and belongs to no thread.
+unsafe impl Send for Region {}
 
 impl Region {
     pub fn new(bytes: usize) -> Result<Self> {
@@ -85,6 +89,15 @@ impl Drop for Region {
 #[derive(Default)]
 pub struct Heap {
     pub regions: BTreeMap<Address, Region>,
+}
+
+#[derive(Clone, Default)]
+pub struct SharedHeap(Arc<Mutex<Heap>>);
+
+impl SharedHeap {
+    pub fn lock(&self) -> MutexGuard<'_, Heap> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Heap {

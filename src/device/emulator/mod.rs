@@ -8,9 +8,7 @@ mod kernel;
 mod memory;
 mod toolchain;
 
-use std::cell::RefCell;
 use std::path::Path;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -21,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::report::Report;
 use crate::spec::Arch;
 use kernel::Kernel;
-use memory::{Heap, Region};
+use memory::{Heap, Region, SharedHeap};
 use toolchain::Toolchain;
 
 const PINNABLE_BYTES: usize = 1 << 30;
@@ -30,7 +28,7 @@ pub struct Emulator {
     info: DeviceInfo,
     toolchain: &'static Toolchain,
     capacity: usize,
-    heap: Rc<RefCell<Heap>>,
+    heap: SharedHeap,
 }
 
 impl Emulator {
@@ -47,7 +45,7 @@ impl Emulator {
             },
             toolchain,
             capacity: 8 << 30,
-            heap: Rc::default(),
+            heap: SharedHeap::default(),
         })
     }
 
@@ -55,7 +53,7 @@ impl Emulator {
         let mut region = Region::new(bytes)?;
         region.is_pinned = is_pinned;
         let address = region.start as Address;
-        self.heap.borrow_mut().regions.insert(address, region);
+        self.heap.lock().regions.insert(address, region);
         let heap = self.heap.clone();
         Ok(Buffer {
             address,
@@ -77,7 +75,7 @@ impl Device for Emulator {
     }
 
     fn free_bytes(&self) -> Result<usize> {
-        Ok(self.capacity - self.heap.borrow().used_bytes())
+        Ok(self.capacity - self.heap.lock().used_bytes())
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
@@ -99,14 +97,14 @@ impl Device for Emulator {
     }
 
     fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()> {
-        let to = self.heap.borrow().resolve(to, bytes)?;
+        let to = self.heap.lock().resolve(to, bytes)?;
         // SAFETY: a resolved range lies within a live buffer.
         unsafe { to.write_bytes(byte, bytes) };
         Ok(())
     }
 
     fn write(&self, to: Address, data: &[u8]) -> Result<()> {
-        let to = self.heap.borrow().resolve(to, data.len())?;
+        let to = self.heap.lock().resolve(to, data.len())?;
         // SAFETY: as in `fill`.
         unsafe { to.copy_from(data.as_ptr(), data.len()) };
         Ok(())
@@ -116,7 +114,7 @@ impl Device for Emulator {
         if to.abs_diff(from) < bytes as u64 {
             return Err(Error::Device("the two ranges of a copy overlap".into()));
         }
-        let heap = self.heap.borrow();
+        let heap = self.heap.lock();
         let (to, from) = (heap.resolve(to, bytes)?, heap.resolve(from, bytes)?);
         // SAFETY: as in `fill`.
         unsafe { to.copy_from(from, bytes) };
@@ -124,7 +122,7 @@ impl Device for Emulator {
     }
 
     fn read(&self, from: Address, data: &mut [u8]) -> Result<()> {
-        let from = self.heap.borrow().resolve(from, data.len())?;
+        let from = self.heap.lock().resolve(from, data.len())?;
         // SAFETY: as in `fill`.
         unsafe { from.copy_to(data.as_mut_ptr(), data.len()) };
         Ok(())
@@ -146,7 +144,7 @@ impl Device for Emulator {
     }
 
     fn launch(&self, launches: &[Launch]) -> Result<()> {
-        run_all(launches, &self.heap.borrow())
+        run_all(launches, &self.heap.lock())
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
@@ -165,24 +163,24 @@ fn run_all(launches: &[Launch], heap: &Heap) -> Result<()> {
 }
 
 struct Allocation {
-    heap: Rc<RefCell<Heap>>,
+    heap: SharedHeap,
     address: Address,
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.heap.borrow_mut().regions.remove(&self.address);
+        self.heap.lock().regions.remove(&self.address);
     }
 }
 
 struct Recording {
     launches: Vec<Launch>,
-    heap: Rc<RefCell<Heap>>,
+    heap: SharedHeap,
 }
 
 impl Graph for Recording {
     fn replay(&self) -> Result<()> {
-        run_all(&self.launches, &self.heap.borrow())
+        run_all(&self.launches, &self.heap.lock())
     }
 
     fn time(&self) -> Result<f64> {

@@ -11,7 +11,8 @@ use libloading::Library;
 
 use crate::codegen::Source;
 use crate::error::{Error, Result};
-use crate::jit::{cache_limit, digest, mark_used, trim_cache, write_atomically};
+use crate::jit::{cache_limit, digest, mark_used, trim_cache};
+use crate::whole_file::write_whole;
 
 const FILES: [(&str, &str); 5] = [
     ("twin.h", include_str!("twin.h")),
@@ -67,7 +68,7 @@ impl Toolchain {
         let runtime = folder.join("runtime.so");
         if !runtime.exists() {
             for (name, text) in FILES {
-                write_atomically(&folder.join(name), text.as_bytes())?;
+                write_whole(&folder.join(name), text.as_bytes())?;
             }
             let mut compile = command(&format!("{shared_command} {RUNTIME_FLAGS}"));
             build(compile.arg(folder.join("runtime.cpp")), &runtime)?;
@@ -96,7 +97,7 @@ impl Toolchain {
         let _turn = turn.lock().unwrap_or_else(PoisonError::into_inner);
         if !object.exists() {
             let file = object.with_extension("cpp");
-            write_atomically(&file, text.as_bytes())?;
+            write_whole(&file, text.as_bytes())?;
             let mut compile = command(&format!("{} {KERNEL_FLAGS}", self.command));
             compile.arg("-include").arg(self.folder.join("twin.h"));
             compile.arg(file).arg(self.folder.join("runtime.so"));

@@ -1,14 +1,14 @@
-//! Output files, written under a temporary name and renamed when complete.
+//! Files that are written under a temporary name, and renamed when complete.
 
 use std::fs::{self, File};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::{io, process, thread};
 
-use futures_util::FutureExt;
 use tempfile::TempPath;
-use tokio::runtime::Builder;
 
-/// A file that appears whole or not at all.
+use crate::error::{Error, Result};
+
+/// A reader finds the old contents or the new, never a part.
 pub struct WholeFile {
     pub file: File,
     /// The temporary name and the final one. Pipes and devices are written in place.
@@ -24,13 +24,17 @@ impl WholeFile {
         // A link keeps pointing at the file that it names.
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let folder = path.parent().unwrap_or(&path);
+        // Left to itself, tempfile makes a file that only its owner can read.
         let temporary = tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?;
         let (file, name) = temporary.into_parts();
-        remove_at_interrupt(name.to_path_buf())?;
         Ok(Self {
             file,
             rename: Some((name, path)),
         })
+    }
+
+    pub fn temporary_path(&self) -> Option<&Path> {
+        self.rename.as_ref().map(|(name, _)| &**name)
     }
 
     pub fn finish(self) -> io::Result<()> {
@@ -42,19 +46,10 @@ impl WholeFile {
     }
 }
 
-/// Ctrl-C runs no destructors.
-fn remove_at_interrupt(path: PathBuf) -> io::Result<()> {
-    let runtime = Builder::new_current_thread().enable_all().build()?;
-    let mut interrupt = Box::pin(tokio::signal::ctrl_c());
-    // The first poll installs the handler.
-    if let Some(outcome) = runtime.block_on(async { (&mut interrupt).now_or_never() }) {
-        return outcome.and(Err(io::ErrorKind::Interrupted.into()));
-    }
-    let watch = move || {
-        if runtime.block_on(interrupt).is_ok() {
-            fs::remove_file(path).ok();
-            process::exit(130);
-        }
-    };
-    thread::Builder::new().spawn(watch).map(drop)
+/// Creates the file's folder if need be.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let folder = path.parent().unwrap_or(Path::new(""));
+    fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
+    let write = |mut whole: WholeFile| whole.file.write_all(bytes).and_then(|()| whole.finish());
+    (WholeFile::create(path).and_then(write)).map_err(Error::io("write", path))
 }
