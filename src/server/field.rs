@@ -31,9 +31,17 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// The first of `names` that is present, or else the last.
-    pub fn either(&self, names: [&str; 2]) -> Self {
-        (self.at(names[0]).present()).unwrap_or_else(|| self.at(names[1]))
+    /// The first of `names` that is present, if any is.
+    pub fn first_of(&self, names: &[&str]) -> Self {
+        let present = names.iter().find_map(|name| self.at(name).present());
+        present.unwrap_or_else(|| self.at(names[0]))
+    }
+
+    pub fn required(self) -> Result<Self> {
+        match self.value.is_null() {
+            true => Err(self.refusal("is required")),
+            false => Ok(self),
+        }
     }
 
     pub fn present(self) -> Option<Self> {

@@ -172,7 +172,7 @@ fn parse(bytes: &[u8]) -> Result<Value> {
         let message = format!("the body is over the limit of {MOST_VALUES} keys and values");
         return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
     }
-    match serde_json::from_slice(bytes) {
+    match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)) {
         Ok(body @ Value::Object(_)) => Ok(body),
         Ok(_) => Err(Refusal::invalid("the body must be a JSON object")),
         Err(error) => Err(Refusal::invalid(format!("the body is not JSON: {error}"))),

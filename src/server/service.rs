@@ -129,6 +129,13 @@ impl Service {
             let fault = "asks for a function that is not among `tools`";
             return Err(Refusal::field("tool_choice".into(), fault));
         }
+        let is_constrained = must_call || chat.schema.is_some();
+        if is_constrained && !chat.conversation.opening.is_empty() {
+            return Err(Refusal::invalid(
+                "a schema or a required call cannot continue the assistant's message; end \
+                 `messages` with the user's",
+            ));
+        }
         let several_calls = chat.several_calls && !matches!(chat.tool_choice, ToolChoice::Named(_));
         let grammar = Grammar {
             thinking,
@@ -137,7 +144,7 @@ impl Service {
             syntax: format.syntax(),
             several_calls,
         };
-        let matcher = (must_call || chat.schema.is_some()).then(|| self.compile(&grammar));
+        let matcher = is_constrained.then(|| self.compile(&grammar));
         let reply = Reply {
             is_message: chat.conversation.opening.is_empty(),
             parser: ReplyParser::new(thinking, format.syntax(), tools),

@@ -1,7 +1,7 @@
 //! Parts a reply, as it arrives, into reasoning, content and tool calls. The parts are the same
 //! however the text was cut up.
 
-use super::calls::{CallSyntax, Tool, ToolCall};
+use super::calls::{CallSyntax, OPEN_CALL, Tool, ToolCall};
 use super::stops::start_of_doubt;
 
 pub(super) const OPEN_THOUGHT: &str = "<think>";
@@ -107,6 +107,12 @@ impl ReplyParser {
                     syntax,
                     searched: 0,
                 }),
+                // Granite often spells out this tag in place of its own marker.
+                Some(CallSyntax::List(_)) if start.starts_with(OPEN_CALL) => Some(State::Call {
+                    syntax: CallSyntax::Json,
+                    searched: 0,
+                }),
+                Some(CallSyntax::List(_)) if OPEN_CALL.starts_with(start) && !self.ended => None,
                 _ => Some(State::Content),
             },
             State::Content => self.content(),

@@ -54,7 +54,7 @@ fn chat_completions_part_reasoning_content_and_calls() {
             {"role": "assistant", "content": "Wait.", "reasoning_content": "So.", "tool_calls": [call]},
             {"role": "tool", "tool_call_id": "1", "content": "Done"},
         ],
-        "tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}],
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}, {"type": "web_search"}],
         "stream_options": {"include_usage": true}, "unknown": [1], "stop": null,
     });
     let (whole, events) = both(&served, CHAT, body.clone());
@@ -113,6 +113,8 @@ fn an_answer_ends_at_a_stop_string_a_limit_or_the_context() {
     for (fields, content, reason) in [
         (json!({}), "a🦀 stop here", "stop"),
         (json!({"stop": ["🦀 stay", "top h"]}), "a🦀 s", "stop"),
+        (json!({"stop_sequences": ["top"]}), "a🦀 s", "stop"),
+        (json!({"max_output_tokens": 1}), "a", "length"),
         (json!({"stop": "here!"}), "a🦀 stop here", "stop"),
         (
             json!({"max_completion_tokens": 3, "max_tokens": 9}),
@@ -155,6 +157,15 @@ fn logprobs_cover_each_token_once() {
 }
 
 #[test]
+fn a_character_in_several_tokens_counts_once_in_the_offsets() {
+    let body = json!({"prompt": "a", "logprobs": 0, "temperature": 0});
+    let whole = Served::new("aéb").post("/v1/completions", body).json();
+    let choice = &whole["choices"][0];
+    assert_eq!(choice["text"], "aéb");
+    assert_eq!(choice["logprobs"]["text_offset"], json!([0, 1, 2, 2]));
+}
+
+#[test]
 fn a_schema_or_a_named_tool_overrules_the_model() {
     let served = Served::new("No JSON from me.");
     let schema = json!({"type": "object", "properties": {"a": {"const": 7}}, "required": ["a"], "additionalProperties": false});
@@ -167,8 +178,10 @@ fn a_schema_or_a_named_tool_overrules_the_model() {
         fields["temperature"] = 0.into();
         served.post(CHAT, hello(fields)).json()["choices"][0]["message"].take()
     };
-    let content = ask(json!({"response_format": format}))["content"].take();
-    assert_eq!(content.as_str().unwrap().trim(), "{\"a\": 7}");
+    for format in [format, json!({"type": "json_object", "schema": schema})] {
+        let content = ask(json!({"response_format": format}))["content"].take();
+        assert_eq!(content.as_str().unwrap().trim(), "{\"a\": 7}");
+    }
     let called = ask(json!({"tools": tools, "tool_choice": {"function": {"name": "g"}}}));
     assert_eq!(
         called["tool_calls"][0]["function"],

@@ -88,6 +88,7 @@ fn two_calls_survive_a_split_at_any_place_in_every_syntax() {
             "a < b",
         ),
         (LIST, format!("<|tool_call|>[{write}, {now}]"), ""),
+        (LIST, format!("<tool_call>[{write}, {now}]"), ""),
         (CallSyntax::Bare, format!("{write}\n{now}"), ""),
     ] {
         let expected = json!([
@@ -114,6 +115,8 @@ fn what_is_not_a_call_stays_content() {
         ),
         (CallSyntax::Bare, "{\"name\": \"Ada\"}"),
         (LIST, "<|tool_call|>[]"),
+        (LIST, " <tool_call>[oops"),
+        (LIST, " <tool_ca"),
     ] {
         assert_parses(Thinking::No, syntax, text, json!(["", text, []]));
     }

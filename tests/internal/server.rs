@@ -188,6 +188,7 @@ fn bad_requests_are_refused_while_another_runs() {
         (json!({"temperature": -1}), "`temperature` must be a number"),
         (json!({"max_tokens": 0}), "`max_tokens` must be"),
         (json!({"n": 2}), "not supported"),
+        (json!({"top_logprobs": 2}), "needs `\"logprobs\": true`"),
         (
             json!({"logit_bias": {"999": 1}}),
             "outside the model's vocabulary",
@@ -197,6 +198,33 @@ fn bad_requests_are_refused_while_another_runs() {
         (schema(json!({"$ref": "#/nowhere"})), "cannot be enforced"),
     ] {
         served.post(CHAT, hello(fields)).assert_refused(400, cause);
+    }
+    let mute = json!([{"role": "user"}]);
+    for path in [CHAT, "/v1/messages", "/v1/responses"] {
+        let body = json!({"messages": mute, "input": mute});
+        (served.post(path, body)).assert_refused(400, "[0].content` is required");
+    }
+    let any_json = json!({"type": "json_object"});
+    let begun = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "{"}]);
+    let foreign_tool = json!({"type": "function", "function": {"name": "f"}});
+    for (path, fields, cause) in [
+        (
+            "/v1/completions",
+            json!({"prompt": "a", "response_format": any_json}),
+            "not supported",
+        ),
+        (
+            "/v1/messages",
+            json!({"messages": begun, "output_format": any_json}),
+            "cannot continue",
+        ),
+        (
+            "/v1/messages",
+            json!({"tools": [foreign_tool]}),
+            "`tools[0].name` is required",
+        ),
+    ] {
+        served.post(path, hello(fields)).assert_refused(400, cause);
     }
     for (path, body, status, cause) in [
         (CHAT, "{\"messages\": [".into(), 400, "not JSON"),
@@ -213,7 +241,7 @@ fn bad_requests_are_refused_while_another_runs() {
             400,
             "JSON object",
         ),
-        (CHAT, "[]".into(), 400, "JSON object"),
+        (CHAT, "\u{feff}[]".into(), 400, "JSON object"),
         (CHAT, " ".repeat((8 << 20) + 1), 413, "8 MiB"),
         ("/v1/completions", r#"{"prompt": ""}"#.into(), 400, "empty"),
         (

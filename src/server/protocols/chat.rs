@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::completions::{Envelope, finish_reason};
 use super::{
-    Events, MOST_ALTERNATIVES, Protocol, append, content, controls, format_schema, past_call,
-    refuse_unless, require_some, template_options, tool, tool_choice, wants_thought,
+    Events, MOST_ALTERNATIVES, Protocol, append, content, controls, format_schema, is_function,
+    past_call, refuse_unless, require_some, template_options, tool, tool_choice, wants_thought,
 };
 use crate::server::field::Field;
 use crate::server::refusal::Result;
@@ -23,7 +23,8 @@ pub struct Chat {
 }
 
 fn turn(message: Field) -> Result<Turn> {
-    let text = content(&message.at("content"))?;
+    let text = || content(&message.at("content"));
+    let required_text = || content(&message.at("content").required()?);
     let call = |call: Field| {
         let function = call.at("function");
         past_call(
@@ -33,11 +34,11 @@ fn turn(message: Field) -> Result<Turn> {
         )
     };
     Ok(match message.at("role").required_text()? {
-        "system" | "developer" => Turn::System(text),
-        "user" => Turn::User(text),
+        "system" | "developer" => Turn::System(required_text()?),
+        "user" => Turn::User(required_text()?),
         "assistant" => Turn::Assistant {
-            reasoning: content(&message.either(["reasoning_content", "reasoning"]))?,
-            content: text,
+            reasoning: content(&message.first_of(&["reasoning_content", "reasoning"]))?,
+            content: text()?,
             calls: (message.at("tool_calls").items()?.map(call)).collect::<Result<_>>()?,
         },
         "tool" => Turn::ToolResult {
@@ -46,7 +47,7 @@ fn turn(message: Field) -> Result<Turn> {
                 .text()?
                 .unwrap_or_default()
                 .into(),
-            content: text,
+            content: text()?,
         },
         _ => {
             let fault = "must be `system`, `developer`, `user`, `assistant` or `tool`";
@@ -59,7 +60,7 @@ fn read_chat(body: &Field) -> Result<request::Chat> {
     let messages = body.at("messages");
     let turns: Vec<_> = messages.items()?.map(turn).collect::<Result<_>>()?;
     require_some(&turns, &messages)?;
-    let tools = body.at("tools").items()?;
+    let tools = body.at("tools").items()?.filter(is_function);
     let tools = tools.map(|entry| tool(&entry.at("function"), "parameters"));
     let (choice, format) = (body.at("tool_choice"), body.at("response_format"));
     Ok(request::Chat {
@@ -103,10 +104,14 @@ impl Protocol for Chat {
     fn read(body: &Field, model: &str) -> Result<(Request, Self)> {
         refuse_unless(body.at("n"), json!(1), "send a request for each choice")?;
         refuse_unless(body.at("functions"), json!([]), "use `tools`")?;
-        let limit = body.either(["max_completion_tokens", "max_tokens"]);
-        let mut controls = controls(body, limit, body.at("stop"))?;
+        let mut controls = controls(body)?;
         let alternatives = body.at("top_logprobs").whole(0..=MOST_ALTERNATIVES)?;
         let wants_odds = body.at("logprobs").flag()? == Some(true);
+        if alternatives > Some(0) && !wants_odds {
+            return Err(body
+                .at("top_logprobs")
+                .refusal("needs `\"logprobs\": true`"));
+        }
         controls.alternatives = wants_odds.then_some(alternatives.unwrap_or(0) as usize);
         let chat = Self {
             envelope: Envelope::new(body, model, "chatcmpl-", "chat.completion.chunk")?,

@@ -133,7 +133,9 @@ impl Protocol for Completions {
         refuse_unless(body.at("echo"), json!(false), "leave it out")?;
         let remedy = "write the model's fill-in-the-middle tokens into `prompt`";
         refuse_unless(body.at("suffix"), json!(""), remedy)?;
-        let mut controls = controls(body, body.at("max_tokens"), body.at("stop"))?;
+        let format = body.at("response_format");
+        refuse_unless(format, json!({"type": "text"}), "use /v1/chat/completions")?;
+        let mut controls = controls(body)?;
         let alternatives = body.at("logprobs").whole(0..=MOST_ALTERNATIVES)?;
         controls.alternatives = alternatives.map(|count| count as usize);
         let completions = Self {
@@ -162,7 +164,9 @@ impl Protocol for Completions {
                 for odds in likeliest {
                     (step.likeliest.entry(name(&odds))).or_insert(odds.logprob.into());
                 }
-                self.offset += step.token.chars().count();
+                // A token may hold part of a character, which counts where it starts.
+                let starts = chosen.bytes.iter().filter(|&byte| byte & 0xC0 != 0x80);
+                self.offset += starts.count();
                 self.odds.get_or_insert_default().push(step);
             }
             Update::Piece(Piece::Content(text)) => self.chunk(&text, events),

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Events, Protocol, append, content, controls, format_schema, new_id, part_text, past_call,
-    require_some, template_options, tool,
+    Events, Protocol, append, content, controls, format_schema, is_function, new_id, part_text,
+    past_call, require_some, template_options, tool,
 };
 use crate::server::field::Field;
 use crate::server::refusal::{Refusal, Result};
@@ -20,7 +20,7 @@ pub struct Messages {
 /// A message's tool results become turns of their own, before its text.
 fn read_message(message: &Field, turns: &mut Vec<Turn>) -> Result<()> {
     let (mut texts, mut thoughts, mut calls) = (Vec::new(), Vec::new(), Vec::new());
-    let (blocks, earlier) = (message.at("content"), turns.len());
+    let (blocks, earlier) = (message.at("content").required()?, turns.len());
     match blocks.value.as_str() {
         Some(text) => texts.push(text),
         None => {
@@ -80,13 +80,11 @@ fn read_chat(body: &Field) -> Result<Chat> {
     if let Some(system) = body.at("system").present() {
         turns.insert(0, Turn::System(content(&system)?));
     }
-    // The tools of other types are built into Anthropic's models or servers.
-    let is_function = |tool: &Field| tool.value["type"].as_str().is_none_or(|it| it == "custom");
-    let tools = body.at("tools").items()?.filter(is_function);
-    let (choice, format) = (
-        body.at("tool_choice"),
-        body.at("output_config").at("format"),
-    );
+    let tools = body.at("tools").items()?;
+    let tools = tools.filter(|tool| is_function(tool) || tool.value["type"] == "custom");
+    let format = body.at("output_config").at("format").present();
+    let format = format.unwrap_or_else(|| body.at("output_format"));
+    let choice = body.at("tool_choice");
     choice.object()?;
     Ok(Chat {
         conversation: Conversation {
@@ -161,7 +159,7 @@ impl Protocol for Messages {
     fn read(body: &Field, model: &str) -> Result<(Request, Self)> {
         let request = Request {
             input: Input::Chat(Box::new(read_chat(body)?)),
-            controls: controls(body, body.at("max_tokens"), body.at("stop_sequences"))?,
+            controls: controls(body)?,
         };
         let message = json!({
             "id": new_id("msg_"), "type": "message", "role": "assistant", "model": model,

@@ -92,8 +92,9 @@ fn append(text: &mut Value, more: &str) {
     }
 }
 
-/// Every API takes every sampling field; only `limit` and `stop` go by different names.
-fn controls(body: &Field, limit: Field, stop: Field) -> Result<Controls> {
+/// Every API takes every sampling field, by any of its names.
+fn controls(body: &Field) -> Result<Controls> {
+    let limit = body.first_of(&["max_completion_tokens", "max_output_tokens", "max_tokens"]);
     let penalty = |name| Ok::<_, Refusal>(body.at(name).number(-2.0..=2.0)?.unwrap_or(0.0));
     let top_k = body.at("top_k").whole(-1..=u32::MAX.into())?;
     let seed = body.at("seed");
@@ -117,7 +118,7 @@ fn controls(body: &Field, limit: Field, stop: Field) -> Result<Controls> {
             bias: bias(&body.at("logit_bias"))?,
         },
         alternatives: None,
-        stops: stops(&stop)?,
+        stops: stops(&body.first_of(&["stop", "stop_sequences"]))?,
     })
 }
 
@@ -170,6 +171,11 @@ fn part_text<'a>(part: &Field<'a>) -> Result<&'a str> {
         "refusal" => part.at("refusal").required_text(),
         other => Err(part.refusal(&format!("has the type `{other}`, but kgen reads only text"))),
     }
+}
+
+/// Tools of other types are built into a vendor's models or servers.
+fn is_function(tool: &Field) -> bool {
+    (tool.value["type"].as_str()).is_none_or(|kind| kind == "function")
 }
 
 fn tool(function: &Field, schema: &str) -> Result<Tool> {
@@ -226,7 +232,11 @@ fn format_schema(format: &Field, schema: &Field) -> Result<Option<Value>> {
     }
     match format.at("type").required_text()? {
         "text" => Ok(None),
-        "json_object" => Ok(Some(json!({"type": "object"}))),
+        // llama.cpp's clients give their schema here.
+        "json_object" => Ok(Some(match format.at("schema").object()? {
+            Some(schema) => schema.clone().into(),
+            None => json!({"type": "object"}),
+        })),
         "json_schema" => match schema.object()? {
             Some(_) => Ok(Some(schema.value.clone())),
             None => Err(schema.refusal("is required")),

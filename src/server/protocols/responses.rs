@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Events, Protocol, content, controls, format_schema, new_id, now, past_call, refuse_unless,
-    require_some, template_options, tool, tool_choice, wants_thought,
+    Events, Protocol, content, controls, format_schema, is_function, new_id, now, past_call,
+    refuse_unless, require_some, template_options, tool, tool_choice, wants_thought,
 };
 use crate::server::field::Field;
 use crate::server::refusal::{Refusal, Result};
@@ -80,10 +80,11 @@ fn add_to_reply(turns: &mut Vec<Turn>, thought: String, text: String, call: Opti
 
 fn read_item(item: &Field, turns: &mut Vec<Turn>) -> Result<()> {
     let (text, none) = (|| content(&item.at("content")), String::new);
+    let required_text = || content(&item.at("content").required()?);
     match item.at("type").text()?.unwrap_or("message") {
         "message" => match item.at("role").required_text()? {
-            "system" | "developer" => turns.push(Turn::System(text()?)),
-            "user" => turns.push(Turn::User(text()?)),
+            "system" | "developer" => turns.push(Turn::System(required_text()?)),
+            "user" => turns.push(Turn::User(required_text()?)),
             "assistant" => add_to_reply(turns, none(), text()?, None),
             _ => {
                 let fault = "must be `system`, `developer`, `user` or `assistant`";
@@ -114,8 +115,7 @@ fn read_chat(body: &Field) -> Result<Chat> {
     if let Some(instructions) = body.at("instructions").text()? {
         turns.insert(0, Turn::System(instructions.into()));
     }
-    // The tools of other types are built into OpenAI's models or servers.
-    let tools = (body.at("tools").items()?).filter(|tool| tool.value["type"] == "function");
+    let tools = body.at("tools").items()?.filter(is_function);
     let (choice, format) = (body.at("tool_choice"), body.at("text").at("format"));
     Ok(Chat {
         conversation: Conversation {
@@ -244,7 +244,7 @@ impl Protocol for Responses {
         refuse_unless(body.at("background"), json!(false), "use `stream`")?;
         let request = Request {
             input: Input::Chat(Box::new(read_chat(body)?)),
-            controls: controls(body, body.at("max_output_tokens"), body.at("stop"))?,
+            controls: controls(body)?,
         };
         let echo = |name, default| {
             body.at(name)
