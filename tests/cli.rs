@@ -260,6 +260,8 @@ fn a_model_without_a_template_runs_only_raw() {
     let workspace = Workspace::with(&model);
     workspace.kgen("run tiny.gguf -p hi").failed(1, "--raw");
     workspace.kgen("run tiny.gguf -p hi -n 1 --raw").succeeded();
+    fs::write(workspace.path("empty"), "\n").unwrap();
+    (workspace.kgen("run tiny.gguf -p hi --chat-template empty")).failed(1, "it is empty");
 }
 
 #[test]
@@ -271,6 +273,13 @@ fn a_closed_stdout_is_no_error() {
         let output = command.stdout(Stdio::from(writer)).output().unwrap();
         assert!(!Outcome::from(output).succeeded().stderr.contains("error"));
     }
+    let mut export = Command::new(env!("CARGO_BIN_EXE_kgen"));
+    export.args("export --out kernels --arch sm_80 --format Q4_0 --shape 1,64,256".split(' '));
+    let export = export
+        .current_dir(&workspace.0)
+        .stdout(io::pipe().unwrap().1);
+    Outcome::from(export.output().unwrap()).succeeded();
+    assert_eq!(fs::read_dir(workspace.path("kernels")).unwrap().count(), 2);
 }
 
 #[test]
@@ -308,6 +317,23 @@ fn failed_logits_leave_the_folder_as_it_was() {
         .failed(1, "cannot write absent/new");
     assert_eq!(fs::read(workspace.path("old")).unwrap(), b"kept");
     assert_eq!(fs::read_dir(&workspace.0).unwrap().count(), 2);
+}
+
+#[test]
+fn no_output_replaces_its_model() {
+    let workspace = Workspace::new();
+    Folder::of(&support::llama()).write(workspace.path("folder"));
+    for (command, file) in [
+        ("logits tiny.gguf --tokens 1 --out", "folder/../tiny.gguf"),
+        ("logits folder --tokens 1 --out", "folder/model.safetensors"),
+        ("bench folder --trace", "folder/config.json"),
+        ("tune tiny.gguf --device cuda --out", "tiny.gguf"),
+    ] {
+        let before = fs::read(workspace.path(file)).unwrap();
+        let outcome = workspace.kgen(&format!("{command} {file}"));
+        outcome.failed(2, "would overwrite the input");
+        assert!(fs::read(workspace.path(file)).unwrap() == before);
+    }
 }
 
 #[test]
@@ -433,9 +459,21 @@ fn bad_flags_are_usage_errors() {
         ("bench tiny.gguf --test 'tg8 draft=all'", "ngram or mtp"),
         ("bench tiny.gguf --test pp64 --ctx 8", "needs 64 positions"),
         ("bench tiny.gguf --ctx 8", "no standard test fits"),
+        ("bench tiny.gguf --format Q4_0", "cannot be used with"),
+        ("perplexity text tiny.gguf", "give the model first"),
+        ("serve absent --port -1", "0..=65535"),
+        ("serve absent --port 0 --api-key é", "printable ASCII"),
+        ("serve absent --port 0 --allow-origin a.example", "a scheme"),
+        (
+            "serve absent --port 0 --allow-origin http://a.example/b",
+            "a scheme",
+        ),
     ] {
         workspace.kgen(line).failed(2, cause);
     }
+    let mut serve = workspace.command("serve absent --port 0 --allow-origin http://a.example/");
+    let output = serve.env("KGEN_API_KEY", "\r").output().unwrap();
+    Outcome::from(output).failed(2, "in KGEN_API_KEY, the key is empty");
 }
 
 #[test]
@@ -473,6 +511,7 @@ fn export_writes_a_header_and_kernels_that_follow_the_tuning_file() {
     };
     let read = |file: &str| fs::read_to_string(workspace.path(file)).unwrap();
     export("--op matmul").failed(1, "--arch sm_90a");
+    export("--arch sm_120a --variant matmul=fp4").failed(1, "needs --activations fp4");
     for operation in ["gate_up", "moe_gate_up", "moe_down", "moe_matmul"] {
         let outcome = export(&format!("--arch sm_80 --op {operation}")).succeeded();
         let files = outcome.noted("exporting the defaults").stdout;

@@ -129,6 +129,8 @@ fn doctor_names_what_is_missing_and_fails_on_what_is_broken() {
         assert!(report.contains(line), "{report}");
     }
     assert!(!report.contains(" ok "), "{report}");
+    let report = expect(kgen(folder.path(), "", "doctor --device wgpu").output(), 1);
+    assert!(report.contains("adapter  FAILED"), "{report}");
     let refusal = expect(
         kgen(folder.path(), "", "doctor --model tiny.gguf").output(),
         1,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use memmap2::Mmap;
@@ -21,6 +21,13 @@ use crate::text_file::read_text;
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
+pub(super) const OPTIONAL_FILES: [&str; 5] = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+];
 
 /// A safetensors file opens with the length of its JSON header, in this many bytes.
 const LENGTH_BYTES: usize = 8;
@@ -182,4 +189,12 @@ fn stated_size(file: &[u8]) -> Option<usize> {
     };
     let header: safetensors::tensor::Metadata = serde_json::from_slice(header).ok()?;
     data_start.checked_add(header.data_len())
+}
+
+/// The paths that a model in this folder may be read from.
+pub(super) fn files(path: &Path) -> Vec<PathBuf> {
+    let shards = shards(&path.join(INDEX)).unwrap_or_default();
+    let names = [CONFIG, WEIGHTS, INDEX].into_iter().chain(OPTIONAL_FILES);
+    let names = names.chain(shards.iter().map(String::as_str));
+    names.map(|name| path.join(name)).collect()
 }

@@ -89,6 +89,13 @@ impl Checkpoint {
         &self.metadata
     }
 
+    pub fn files(&self) -> Vec<PathBuf> {
+        match &self.metadata {
+            Metadata::Gguf(metadata) => metadata.shards.clone(),
+            Metadata::Folder { path, .. } => folder::files(path),
+        }
+    }
+
     /// One line for each reason why tensors were left out.
     pub fn problems(&self) -> &[String] {
         &self.problems

@@ -12,6 +12,7 @@ use super::bench_test::Test;
 use super::console::print_line;
 use super::gpu::Gpu;
 use super::load::DeviceArgs;
+use super::output::spare_inputs;
 use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
 use crate::backend::gpu::products_of;
@@ -23,7 +24,7 @@ use crate::report::{Report, Silent};
 
 #[derive(Args)]
 pub struct BenchArgs {
-    #[arg(help = MODEL_HELP, required_unless_present = "ops", conflicts_with_all = ["shapes", "shape"])]
+    #[arg(help = MODEL_HELP, required_unless_present = "ops", conflicts_with_all = ["shapes", "shape", "format", "op"])]
     model: Option<String>,
     /// Time single operations on the GPU, not a model [default shapes: targets]
     #[arg(long, conflicts_with_all = ["model", "tests", "ctx", "kv"])]
@@ -97,6 +98,7 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
         );
     };
     let checkpoint = session.open_checkpoint(model)?;
+    spare_inputs(args.trace.as_deref(), &checkpoint.files())?;
     let plan = model::plan(&checkpoint, &session.report)?;
     let tests = match args.tests.as_slice() {
         [] => default_tests(loader.context.unwrap_or(plan.context), &session.report),

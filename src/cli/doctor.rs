@@ -7,7 +7,7 @@ use fastrand::Rng;
 
 use super::console::print_line;
 use super::gpu::Gpu;
-use super::load::{DeviceArgs, Loader};
+use super::load::{Device, DeviceArgs, Loader};
 use super::{MODEL_HELP, Session};
 use crate::backend::cpu::simd::Simd;
 use crate::backend::gpu::{Comparison, compare_with_cpu};
@@ -27,7 +27,7 @@ pub struct DoctorArgs {
     device: DeviceArgs,
 }
 
-/// Prints a line for each finding. What is absent is no failure: kgen runs without it.
+/// Prints a line for each finding. What is absent is no failure, unless `--device` names it.
 #[derive(Default)]
 struct Findings {
     failures: usize,
@@ -37,6 +37,13 @@ impl Findings {
     fn line(&self, subject: &str, verdict: &str, detail: impl Display) -> Result<()> {
         let detail = detail.to_string().replace('\n', &format!("\n{:16}", ""));
         print_line(format_args!("{subject:<9}{verdict:<7}{detail}"))
+    }
+
+    fn absent(&mut self, subject: &str, is_wanted: bool, error: Error) -> Result<()> {
+        match is_wanted {
+            true => self.verdict(subject, Err(error)),
+            false => self.line(subject, "none", error),
+        }
     }
 
     fn verdict(&mut self, subject: &str, outcome: Result<String>) -> Result<()> {
@@ -56,9 +63,9 @@ pub fn doctor(session: &Session, args: &DoctorArgs) -> Result<()> {
     let mut findings = Findings::default();
     findings.line("CPU", "found", Simd::best().name())?;
     findings.verdict("cache", try_cache())?;
+    let wants_cuda = matches!(loader.device, Device::Cuda);
     match Card::probe() {
-        Err(error) if Card::has_driver() => findings.verdict("driver", Err(error))?,
-        Err(error) => findings.line("driver", "none", error)?,
+        Err(error) => findings.absent("driver", wants_cuda || Card::has_driver(), error)?,
         Ok(probe) => {
             findings.line("driver", "found", format!("CUDA {}", probe.driver_major))?;
             for (index, name) in probe.all_names()?.iter().enumerate() {
@@ -69,7 +76,7 @@ pub fn doctor(session: &Session, args: &DoctorArgs) -> Result<()> {
                 findings.line("card", "found", format!("{name}{remark}"))?;
             }
             match Card::supported(&session.specs).map(|_| Gpu::open(session)) {
-                Err(error) => findings.line("CUDA", "none", error)?,
+                Err(error) => findings.absent("CUDA", wants_cuda, error)?,
                 Ok(Ok(gpu)) => {
                     findings.line("NVRTC", "found", &gpu.card.info().compiler)?;
                     findings.verdict("CUDA", try_kernels(session, &gpu))?;
@@ -87,7 +94,7 @@ pub fn doctor(session: &Session, args: &DoctorArgs) -> Result<()> {
             let gpu = Gpu::on_adapter(session, &adapter, None);
             findings.verdict("wgpu", gpu.and_then(|gpu| try_kernels(session, &gpu)))?;
         }
-        Err(error) => findings.line("adapter", "none", error)?,
+        Err(error) => findings.absent("adapter", matches!(loader.device, Device::Wgpu), error)?,
     }
     match findings.failures {
         0 => Ok(()),

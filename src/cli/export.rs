@@ -54,6 +54,7 @@ pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
         }
         _ => timed(Gpu::open(session)?, &options, &products)?,
     };
+    let mut paths = Vec::new();
     for (product, candidate) in products.iter().zip(&candidates) {
         let files = if generator.is_wgsl() {
             generator.export_wgsl(product, candidate)?
@@ -66,10 +67,11 @@ pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
         for (name, text) in files {
             let path = args.out.join(name);
             write_whole(&path, text.as_bytes())?;
-            print_line(path.display())?;
+            paths.push(path);
         }
     }
-    Ok(())
+    // Last, because a closed stdout ends the command as a success.
+    paths.iter().try_for_each(|path| print_line(path.display()))
 }
 
 fn timed(

@@ -100,7 +100,7 @@ fn size(text: &str) -> Result<usize, String> {
 }
 
 #[derive(Clone, Copy)]
-enum Device {
+pub enum Device {
     /// A GPU if there is one, and otherwise the CPU.
     Auto,
     Cuda,
@@ -111,7 +111,7 @@ enum Device {
 /// What [`DeviceArgs`] resolves to.
 pub struct Loader<'a> {
     session: &'a Session,
-    device: Device,
+    pub device: Device,
     options: TuneOptions,
     threads: Option<usize>,
     gpu_memory: Option<usize>,

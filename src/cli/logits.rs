@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::load::DeviceArgs;
-use super::output::create_output;
+use super::output::{create_output, spare_inputs};
 use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Phase};
 use crate::error::{Error, Result};
@@ -36,6 +36,7 @@ pub struct LogitsArgs {
 pub fn logits(session: &Session, args: &LogitsArgs) -> Result<()> {
     let loader = args.device.resolve(session)?;
     let checkpoint = session.open_checkpoint(&args.model)?;
+    spare_inputs(Some(&args.out), &checkpoint.files())?;
     let plan = model::plan(&checkpoint, &session.report)?;
     let write_error = || Error::io("write", &args.out);
     let mut out = create_output(&args.out).map_err(write_error())?;

@@ -1,4 +1,4 @@
-//! Output files that take long to write, and leave nothing behind after Ctrl-C.
+//! Output files, which replace no input and leave nothing behind after Ctrl-C.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io, process, thread};
@@ -6,7 +6,22 @@ use std::{fs, io, process, thread};
 use futures_util::FutureExt;
 use tokio::runtime::Builder;
 
+use crate::error::{Error, Result};
 use crate::whole_file::WholeFile;
+
+pub fn spare_inputs(out: Option<&Path>, inputs: &[PathBuf]) -> Result<()> {
+    let Some(Ok(out)) = out.map(fs::canonicalize) else {
+        return Ok(());
+    };
+    let is_output = |input: &&PathBuf| fs::canonicalize(input).is_ok_and(|input| input == out);
+    match inputs.iter().find(is_output) {
+        Some(input) => Err(Error::Usage(format!(
+            "the output would overwrite the input {}; write to another file",
+            input.display()
+        ))),
+        None => Ok(()),
+    }
+}
 
 pub fn create_output(path: &Path) -> io::Result<WholeFile> {
     let whole = WholeFile::create(path)?;

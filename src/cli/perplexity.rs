@@ -45,6 +45,12 @@ pub struct PerplexityArgs {
 
 pub fn perplexity(session: &Session, args: &PerplexityArgs) -> Result<()> {
     let loader = args.device.resolve_for_measuring(session)?;
+    if args.file.is_dir() || args.file.extension().is_some_and(|it| it == "gguf") {
+        return Err(Error::Usage(format!(
+            "{} is not a text; give the model first, and then the text",
+            args.file.display()
+        )));
+    }
     let text = read_text(&args.file)?;
     let model = Model::open(session, &args.model)?;
     let base = (args.against.as_ref().map(|base| Model::open(session, base))).transpose()?;

@@ -1,6 +1,5 @@
 //! `kgen quantize`: a GGUF in, and the same model in other formats out.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,8 +8,8 @@ use regex::Regex;
 
 use super::Session;
 use super::console::{is_closed_stdout, print_line};
-use super::output::create_output;
-use crate::checkpoint::{GgufMetadata, Metadata, hub_config};
+use super::output::{create_output, spare_inputs};
+use crate::checkpoint::{Metadata, hub_config};
 use crate::error::{Error, Result};
 use crate::quantize::{self, Choices, Encoder, Errors, Importance, Job, Recipe};
 use crate::report::Report;
@@ -53,7 +52,9 @@ pub fn quantize(session: &Session, args: &QuantizeArgs) -> Result<()> {
     let Metadata::Gguf(metadata) = checkpoint.metadata() else {
         return Err(not_gguf(&args.model));
     };
-    check_output(args, metadata)?;
+    let mut inputs = checkpoint.files();
+    inputs.extend(args.imatrix.clone());
+    spare_inputs(Some(&args.out), &inputs)?;
     let recipe = Recipe::new(&checkpoint, &choices, specs, report)?;
 
     let mut out = create_output(&args.out).map_err(Error::io("write", &args.out))?;
@@ -92,21 +93,6 @@ fn not_gguf(model: &str) -> Error {
         "{model} is not a GGUF file, which quantize needs; convert a safetensors folder with \
          llama.cpp's `convert_hf_to_gguf.py FOLDER --outtype bf16`"
     ))
-}
-
-fn check_output(args: &QuantizeArgs, metadata: &GgufMetadata) -> Result<()> {
-    let Ok(out) = fs::canonicalize(&args.out) else {
-        return Ok(());
-    };
-    let mut inputs = metadata.shards.iter().chain(&args.imatrix);
-    let is_output = |input: &Path| fs::canonicalize(input).is_ok_and(|input| input == out);
-    match inputs.find(|input| is_output(input)) {
-        Some(input) => Err(Error::Usage(format!(
-            "the output would overwrite the input {}; give -o another file",
-            input.display()
-        ))),
-        None => Ok(()),
-    }
 }
 
 /// A line for each tensor that is encoded, and one for the whole model.

@@ -3,14 +3,14 @@
 use std::env;
 use std::path::PathBuf;
 
+use axum::http::Uri;
 use clap::Args;
-use clap::builder::NonEmptyStringValueParser;
 
 use super::load::{DeviceArgs, Loader};
 use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Draft};
 use crate::engine::Scheduler;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::Plan;
 use crate::report::Report;
 use crate::server::{Access, Model, Server};
@@ -29,16 +29,16 @@ pub struct ServeArgs {
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// The port to listen on; 0 takes a free one
-    #[arg(long, default_value_t = 8080)]
+    #[arg(long, default_value_t = 8080, allow_negative_numbers = true)]
     port: u16,
     /// The most requests that run at once; each has a context of its own
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..=64))]
     parallel: u8,
     /// Refuse requests without this key [default: $KGEN_API_KEY, or none]
-    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "KEY", value_parser = key)]
     api_key: Option<String>,
     /// Let web pages from this origin use the server; * is any. May be repeated
-    #[arg(long, value_name = "ORIGIN")]
+    #[arg(long, value_name = "ORIGIN", value_parser = origin)]
     allow_origin: Vec<String>,
     /// A Jinja template to use in place of the model's
     #[arg(long, value_name = "FILE")]
@@ -50,11 +50,39 @@ pub struct ServeArgs {
     device: DeviceArgs,
 }
 
+/// No client could send any other key in a header.
+fn key(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("the key is empty".into()),
+        key if key.bytes().all(|byte| matches!(byte, b' '..=b'~')) => Ok(key.into()),
+        _ => Err("the key must be printable ASCII".into()),
+    }
+}
+
+fn key_from_environment() -> Result<Option<String>> {
+    let found = env::var_os("KGEN_API_KEY").map(|text| key(&text.to_string_lossy()));
+    (found.transpose())
+        .map_err(|fault| Error::Usage(format!("in KGEN_API_KEY, {fault}; change or unset it")))
+}
+
+/// As a browser writes it.
+fn origin(text: &str) -> Result<String, String> {
+    let text = text.trim_end_matches('/').to_ascii_lowercase();
+    let is_origin =
+        |uri: Uri| uri.scheme().is_some() && uri.path_and_query().is_some_and(|it| it == "/");
+    match text == "*" || text == "null" || text.parse().is_ok_and(is_origin) {
+        true => Ok(text),
+        false => Err("expected * or a scheme and host, such as http://localhost:3000".into()),
+    }
+}
+
 pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
     let (loader, report) = (args.device.resolve(session)?, &session.report);
-    let from_environment = || env::var("KGEN_API_KEY").ok().filter(|key| !key.is_empty());
     let access = Access {
-        api_key: args.api_key.clone().or_else(from_environment),
+        api_key: match &args.api_key {
+            Some(key) => Some(key.clone()),
+            None => key_from_environment()?,
+        },
         origins: args.allow_origin.clone(),
     };
     let is_open = access.api_key.is_none();

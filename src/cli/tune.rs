@@ -6,6 +6,7 @@ use clap::Args;
 
 use super::console::print_line;
 use super::gpu::{EffortArgs, Gpu, GpuFlag};
+use super::output::spare_inputs;
 use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
 use crate::backend::Capacity;
@@ -66,7 +67,11 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
             "give a model or shapes, not both: a model has its own".into(),
         ));
     }
-    let open = |model| model::plan(&session.open_checkpoint(model)?, &session.report);
+    let open = |model| {
+        let checkpoint = session.open_checkpoint(model)?;
+        spare_inputs(args.out.as_deref(), &checkpoint.files())?;
+        model::plan(&checkpoint, &session.report)
+    };
     let plan = args.model.as_deref().map(open).transpose()?;
     let shapes = match plan {
         Some(_) => Vec::new(),

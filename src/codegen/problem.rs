@@ -121,10 +121,24 @@ impl Product {
 
     /// Whether variants of this kind and input may run it, whatever their shapes.
     pub fn admits(&self, variant: &Variant) -> bool {
-        variant.operations.contains(&self.operation)
-            && self.fp4 == (variant.input == Input::Fp4)
-            && (!self.quantized || variant.input == Input::Int8)
-            && (!self.prefill || variant.kind == Kind::Gemm)
+        self.objection(variant).is_none()
+    }
+
+    /// Why it does not admit a variant, worded to follow the variant's name.
+    pub fn objection(&self, variant: &Variant) -> Option<&'static str> {
+        if !variant.operations.contains(&self.operation) {
+            Some("lacks this operation")
+        } else if !self.fp4 && variant.input == Input::Fp4 {
+            Some("needs --activations fp4, which only tune, bench and perplexity take")
+        } else if self.fp4 && variant.input != Input::Fp4 {
+            Some("takes no 4-bit activations")
+        } else if self.quantized && variant.input != Input::Int8 {
+            Some("takes no quantized activations")
+        } else if self.prefill && variant.kind != Kind::Gemm {
+            Some("is not of the kind gemm, which prefill needs")
+        } else {
+            None
+        }
     }
 
     pub fn steps(&self) -> usize {

@@ -67,7 +67,11 @@ impl Generator {
         variants: &[Arc<Variant>],
         sms: usize,
     ) -> Result<Vec<Candidate>> {
-        let (candidates, obstacles) = self.fitting(product, variants, sms)?;
+        let (candidates, mut obstacles) = self.fitting(product, variants, sms)?;
+        if obstacles.is_empty() {
+            let named = |it: &Arc<Variant>| Some(format!("{} {}", it.name, product.objection(it)?));
+            obstacles.extend(variants.iter().filter_map(named));
+        }
         if candidates.is_empty() {
             return Err(Error::Tune(format!(
                 "no variant can run {product} on {} ({})",

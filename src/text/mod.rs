@@ -44,9 +44,11 @@ pub struct TextSettings {
 
 impl TextSettings {
     pub fn load(metadata: &Metadata) -> Result<Self> {
-        match metadata {
-            Metadata::Gguf(metadata) => gguf::load(metadata),
-            Metadata::Folder { path, config } => folder::load(path, config),
-        }
+        let mut settings = match metadata {
+            Metadata::Gguf(metadata) => gguf::load(metadata)?,
+            Metadata::Folder { path, config } => folder::load(path, config)?,
+        };
+        (settings.chat_template).take_if(|source| source.trim().is_empty());
+        Ok(settings)
     }
 }

@@ -40,6 +40,9 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     pub fn new(source: &str, special_tokens: SpecialTokens) -> Result<Self> {
+        if source.trim().is_empty() {
+            return Err(failed(refusal("it is empty")));
+        }
         if source.len() > MOST_SOURCE_BYTES {
             return Err(failed(refusal("it is over the limit of 1 MiB")));
         }
@@ -162,6 +165,6 @@ fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
 
 fn failed(error: minijinja::Error) -> Error {
     Error::Model(format!(
-        "the chat template failed: {error}; pass another with --chat-template FILE, or use --raw"
+        "the chat template failed: {error}; pass another with --chat-template FILE"
     ))
 }

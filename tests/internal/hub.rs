@@ -312,6 +312,7 @@ fn a_tag_picks_one_gguf() {
     assert_error(mock.fetch_tagged(":Q8_0"), "several GGUFs for Q8_0");
     assert_error(mock.fetch_tagged(""), "a-q8_0, b-q8_0, tiny-bf16, tiny-q4");
     assert_eq!(mock.state.lock().unwrap().store_requests.len(), 3);
+    assert_error(Mock::with_ggufs(&[]).fetch_tagged(":Q4_0"), "alone");
 }
 
 #[test]

@@ -13,7 +13,7 @@ use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use super::folder::{self, CONFIG, INDEX, WEIGHTS};
+use super::folder::{self, CONFIG, INDEX, OPTIONAL_FILES, WEIGHTS};
 use crate::error::{Error, Result};
 use crate::report::Report;
 use crate::whole_file::write_whole;
@@ -22,13 +22,6 @@ use http::{Client, Remote};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const BRANCH: &str = "main";
-const OPTIONAL_FILES: [&str; 5] = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wanted {
@@ -197,7 +190,13 @@ impl<'a> Snapshot<'a> {
     fn fetch_gguf(&self, wanted: Wanted) -> Result<PathBuf> {
         let choices = Choice::all(&self.files()?);
         if choices.is_empty() {
-            return Err(self.missing("model"));
+            let repository = self.repository;
+            return Err(match self.tag.and(self.client.as_ref()) {
+                Some(_) => Error::Usage(format!(
+                    "hf:{repository} has no GGUF for a tag to choose; write hf:{repository} alone"
+                )),
+                None => self.missing("model"),
+            });
         }
         let chosen = choice::choose(&choices, self.tag).map_err(|fitting| {
             let (problem, listed) = match self.tag {
