@@ -69,8 +69,9 @@ def completions(client: openai.OpenAI) -> None:
     text = client.completions.create(**common).choices[0].text
     assert text == " 4, 5, 6, "
     assert "".join(chunk.choices[0].text for chunk in client.completions.create(stream=True, **common)) == text
+    context: Any = client.models.list().data[0].to_dict()["max_model_len"]
     try:
-        client.completions.create(model="any", prompt=[1] * 2_000_000)
+        client.completions.create(model="any", prompt=[1] * (context + 1))
     except openai.BadRequestError as error:
         assert error.code == "context_length_exceeded"
     else:
