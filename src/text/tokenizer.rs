@@ -1,7 +1,7 @@
 //! Text to tokens, and a token to its bytes.
 
 use tokenizers::{
-    DecoderWrapper, Encoding, Model, ModelWrapper, NormalizerWrapper, OffsetType,
+    DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType,
     PostProcessorWrapper, PreTokenizer, TokenizerImpl,
 };
 
@@ -59,14 +59,12 @@ impl Tokenizer {
     }
 
     pub fn encode_without_bos(&self, text: &str) -> Result<Vec<u32>> {
-        let encoding = self
-            .encoding(text)
-            .map_err(|error| Error::Model(format!("cannot tokenize the prompt: {error}")))?;
-        Ok(encoding.get_ids().to_vec())
+        self.tokens(text)
+            .map_err(|error| Error::Model(format!("cannot tokenize the prompt: {error}")))
     }
 
     /// The library's own steps, with [`NAME_BREAK`] removed once the names have been found.
-    fn encoding(&self, text: &str) -> tokenizers::Result<Encoding> {
+    fn tokens(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
         let added = self.inner.get_added_vocabulary();
         let mut pieces = added.extract_and_normalize(self.inner.get_normalizer(), text);
         if text.contains(NAME_BREAK) {
@@ -78,8 +76,17 @@ impl Tokenizer {
         if let Some(splitter) = self.inner.get_pre_tokenizer() {
             splitter.pre_tokenize(&mut pieces)?;
         }
-        pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
-        pieces.into_encoding(None, 0, OffsetType::None)
+        // The library's `Encoding` would also keep every token's name and place.
+        let mut ids = Vec::new();
+        for (piece, _, named) in pieces.get_splits(OffsetReferential::Original, OffsetType::None) {
+            match named {
+                Some(tokens) => ids.extend(tokens.iter().map(|it| it.id)),
+                None => {
+                    ids.extend((self.inner.get_model().tokenize(piece)?.iter()).map(|it| it.id))
+                }
+            }
+        }
+        Ok(ids)
     }
 
     /// No token stands for more bytes of text than this.
