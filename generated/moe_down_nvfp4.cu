@@ -519,7 +519,8 @@ struct Core {
 
   // Feeds each step to `add`, and each finished tile's first row to `finish`.
   template <class F, class Add, class Finish> DEVICE void walk(Add add, Finish finish) {
-#pragma unroll 1
+    // In a loop, the compiler would unpack in advance the slots that are never refilled, and spill them.
+#pragma unroll(MOST_ITEMS < 2 * DEPTH<F> ? 2 : 1)
     for (u32 base = 0; base < MOST_ITEMS; base += DEPTH<F>) {
 #pragma unroll
       for (int i = 0; i < DEPTH<F>; ++i) {

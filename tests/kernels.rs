@@ -82,6 +82,24 @@ fn tune_compiles_every_candidate_for_an_absent_card_and_times_none() {
 }
 
 #[test]
+fn no_candidate_for_step37_spills_on_sm_120a() {
+    let listing = stdout_of("tune --arch sm_120a --shapes step37");
+    assert!(listing.contains("\n  fp4 "), "{listing}");
+    for line in listing.lines().filter(|line| line.starts_with("  ")) {
+        assert!(line.contains(" 0 spilled"), "{line}");
+    }
+}
+
+/// Each warp has five steps, so three of the ring's four slots are never refilled.
+#[test]
+fn a_ring_that_is_refilled_only_in_part_stays_in_registers() {
+    let listing = stdout_of("tune --arch sm_90a --format NVFP4 --shape 1,4096,5120");
+    let wanted = |line: &&str| line.contains("dp4a slices=8 teams=2 depth=4 waves=1 inline=1");
+    let line = listing.lines().find(wanted).expect(&listing);
+    assert!(line.contains(" 0 spilled"), "{line}");
+}
+
+#[test]
 fn every_architecture_compiles_each_kind_of_core() {
     for arch in ["75", "80", "86", "89", "90a", "100a", "120a", "121a"] {
         for (variant, shape) in [

@@ -255,6 +255,7 @@ impl Product {
             widest_words: most(Layout::pair_words) as i64,
             planes: most(Layout::planes) as i64,
             sms: sms as i64,
+            extra_registers: 0,
             gemm: GemmFacts {
                 factors: self.factors() as i64,
                 pool: self.pool() as i64,
@@ -268,6 +269,7 @@ impl Product {
 
     pub fn facts_on(&self, arch: &Arch, sms: usize) -> Facts {
         let mut facts = self.facts(sms);
+        facts.extra_registers = arch.extra_registers.into();
         facts.gemm.shared_limit = arch.shared_bytes_per_block as i64;
         facts
     }

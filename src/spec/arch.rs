@@ -42,6 +42,8 @@ pub struct Arch {
     pub shared_bytes_per_block: usize,
     /// Multiprocessors of a typical card, for when none is present.
     pub typical_sms: usize,
+    /// What its compiler needs beyond the variants' estimates of a thread's registers.
+    pub extra_registers: u8,
 }
 
 #[derive(Deserialize)]
@@ -52,6 +54,8 @@ struct RawArch {
     features: Vec<Spanned<String>>,
     shared_bytes_per_block: Spanned<u32>,
     typical_sms: Spanned<u32>,
+    #[serde(default)]
+    extra_registers: u8,
 }
 
 impl Arch {
@@ -77,6 +81,7 @@ impl Arch {
             features: read_features(&source, &raw.features)?,
             shared_bytes_per_block: positive(&raw.shared_bytes_per_block)?,
             typical_sms: positive(&raw.typical_sms)?,
+            extra_registers: raw.extra_registers,
         })
     }
 
@@ -89,6 +94,7 @@ impl Arch {
             features: features.into_iter().map(str::to_owned).collect(),
             shared_bytes_per_block: shared_bytes,
             typical_sms: 32,
+            extra_registers: 0,
         }
     }
 
@@ -136,6 +142,7 @@ impl Arch {
                 .cloned()
                 .collect(),
             typical_sms: self.typical_sms,
+            extra_registers: self.extra_registers,
         }
     }
 }

@@ -13,6 +13,9 @@ const MAX_COMBINATIONS: usize = 1 << 16;
 /// Bounds the search's recursion.
 const MAX_STEPS: usize = 256;
 
+/// Facts that are younger than version 1, whose specs may give these names to values of their own.
+const YIELDING_FACTS: [&str; 1] = ["extra_registers"];
+
 const REQUIRED: [&str; 3] = ["threads", "rows", "slices"];
 const DEFAULTS: [(&str, i64); 5] = [
     ("columns", 1),
@@ -102,6 +105,9 @@ impl Rules {
         let mut facts = named_facts(&Facts::default());
         let of_gemm = named_facts(&GemmFacts::default());
         facts.retain(|fact| kind == Kind::Gemm || !of_gemm.contains(fact));
+        let is_own =
+            |name: &str| (axes.keys().chain(derived.keys())).any(|it| it.get_ref() == name);
+        facts.retain(|(name, _)| !(YIELDING_FACTS.contains(&name.as_str()) && is_own(name)));
         let mut known: Vec<&str> = facts.iter().map(|(name, _)| name.as_str()).collect();
         let mut steps = Vec::new();
 

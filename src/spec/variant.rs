@@ -231,6 +231,8 @@ pub struct Facts {
     pub planes: i64,
     /// Multiprocessors.
     pub sms: i64,
+    /// Registers to add to an estimate, for the architecture at hand.
+    pub extra_registers: i64,
     #[serde(flatten)]
     pub gemm: GemmFacts,
 }

@@ -74,6 +74,21 @@ fn each_reason_for_rejection_is_given_once() {
 }
 
 #[test]
+fn a_spec_may_use_extra_registers_or_keep_the_name_for_itself() {
+    let facts = Facts {
+        extra_registers: 12,
+        ..facts(1, 8)
+    };
+    let cost = |text: String| {
+        let variant = Variant::parse("sample.toml", &text).unwrap();
+        variant.configurations(&facts).unwrap()[0].values["cost"]
+    };
+    assert_eq!(cost(VARIANT.replace("each * rows", "extra_registers")), 12);
+    let own = VARIANT.replace("each ", "extra_registers ");
+    assert_eq!(cost(own), 32);
+}
+
+#[test]
 fn an_unguarded_division_names_its_line_and_values() {
     let variant = Variant::parse("sample.toml", &VARIANT.replace("split > 0", "1")).unwrap();
     let error = variant
