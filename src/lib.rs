@@ -49,6 +49,8 @@ mod model;
 mod quantize;
 mod report;
 #[cfg(feature = "engine")]
+mod sampling;
+#[cfg(feature = "engine")]
 mod server;
 mod spec;
 mod state_digest;

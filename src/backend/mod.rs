@@ -6,6 +6,7 @@ pub mod gpu;
 
 pub use crate::codegen::{KvType, MOST_DRAFTS, PAGE};
 use crate::error::{Error, Result};
+use crate::sampling::Sampling;
 use crate::state_digest::StateDigest;
 
 /// Prefill may round differently from decode, so a token's phase never depends on its batch.
@@ -29,36 +30,6 @@ pub struct Row<'a> {
     /// Holds the sequence's recurrent state and windowed KV, which position 0 starts afresh.
     /// Less than [`Capacity::sequences`]; later slots hold captures.
     pub slot: u32,
-}
-
-/// Filters apply in the order of the fields, each to what the one before has left.
-///
-/// The draw is the kept token with the largest `logit / temperature - ln(-ln(u))`. With `mix` as
-/// SplitMix64's output function and G = 0x9E3779B97F4A7C15, a row's key is
-/// `mix(seed + G * (position + 1))` and `u = ((mix(key + G * (token + 1)) >> 41) + 0.5) / 2^23`.
-/// So a seed gives the same draws on every back end and in every batch.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sampling {
-    /// 0 takes the largest logit, and of equal ones the lowest token. NaN counts as the least.
-    pub temperature: f32,
-    /// 0 keeps all. Tokens that tie with the last one kept stay too, here and for `top_p`.
-    pub top_k: u32,
-    /// Keeps the fewest tokens whose share reaches this; 1 keeps all.
-    pub top_p: f32,
-    /// Keeps tokens at least this likely, relative to the likeliest; 0 keeps all.
-    pub min_p: f32,
-    pub seed: u64,
-}
-
-impl Sampling {
-    /// The cheapest draw.
-    pub const GREEDY: Self = Self {
-        temperature: 0.0,
-        top_k: 0,
-        top_p: 1.0,
-        min_p: 0.0,
-        seed: 0,
-    };
 }
 
 #[derive(Clone, Copy, Debug)]

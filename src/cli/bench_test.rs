@@ -11,10 +11,11 @@ use std::time::{Duration, Instant};
 use clap::ValueEnum;
 
 use super::load::positive;
-use crate::backend::{Draft, MOST_DRAFTS, Output, Sampling};
+use crate::backend::{Draft, MOST_DRAFTS, Output};
 use crate::engine::{DraftStatistics, Engine, Sequence, Turn};
 use crate::error::{Error, Result};
 use crate::report::{Report, Silent};
+use crate::sampling::Sampling;
 
 const PREFILL_RUNS: usize = 5;
 const DECODE_RUNS: usize = 4;

@@ -9,10 +9,11 @@ use clap::{Args, ValueEnum};
 use super::console::{print_answer, print_to_stderr};
 use super::load::{DeviceArgs, positive};
 use super::{MODEL_HELP, Session};
-use crate::backend::{Capacity, Draft, Sampling};
+use crate::backend::{Capacity, Draft};
 use crate::engine::{Conversation, DraftStatistics, Engine, Finish, Generation, Request};
 use crate::error::{Error, Result};
 use crate::report::Report;
+use crate::sampling::Sampling;
 use crate::text::{
     self, ChatFormat, Piece, ReplyParser, SamplingChoices, TextSettings, TextStream, Turn,
 };

@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::{Capture, DraftStatistics, Engine, Sequence, Turn};
-use crate::backend::{Output, PAGE, Sampling};
+use crate::backend::{Output, PAGE};
 use crate::error::{Error, Result};
 use crate::report::Report;
+use crate::sampling::Sampling;
 
 /// A template may end a prompt with a few tokens that the next turn's lacks, such as the opening
 /// of a thought. A chat's capture stays this far before the end.

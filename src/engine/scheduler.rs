@@ -9,9 +9,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::prefixes::{Prefixes, Start};
 use super::{DraftStatistics, Engine, Finish, Sequence, Turn};
-use crate::backend::{Output, PAGE, Phase, Sampling};
+use crate::backend::{Output, PAGE, Phase};
 use crate::error::Result;
 use crate::report::Silent;
+use crate::sampling::Sampling;
 
 /// The most rows of a chunk that other jobs wait for.
 const SHARED_CHUNK: usize = 8 * PAGE;

@@ -7,8 +7,9 @@ use std::iter;
 
 use super::drafts::{DraftStatistics, look_up};
 use super::{Engine, Sequence};
-use crate::backend::{Draft, MOST_DRAFTS, Output, Sampling};
+use crate::backend::{Draft, MOST_DRAFTS, Output};
 use crate::error::{Error, Result};
+use crate::sampling::Sampling;
 
 /// One sequence's part in [`Engine::step`].
 pub struct Turn<'a> {

@@ -8,8 +8,8 @@ use llguidance::Matcher;
 use super::refusal::{Refusal, Result};
 use super::request::{Chat, Input, Request, ToolChoice};
 use super::worker::Command;
-use crate::backend::Sampling;
 use crate::engine::{Engine, Statistics};
+use crate::sampling::Sampling;
 use crate::text::{
     CallSyntax, ChatFormat, Grammar, Grammars, Picker, ReplyParser, StopStrings, TextSettings,
     Thinking,

@@ -4,9 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use llguidance::Matcher;
 
-use crate::backend::Sampling;
-use crate::backend::cpu::sample;
 use crate::error::{Error, Result};
+use crate::sampling::{Sampling, sample};
 
 /// Changes to the logits, in the order of the fields, before [`Sampling`] applies.
 #[derive(Clone, Default, PartialEq)]

@@ -1,7 +1,7 @@
 //! Sampling settings: the user's come first, then the model's, then kgen's.
 
-use crate::backend::Sampling;
 use crate::error::{Error, Result};
+use crate::sampling::Sampling;
 
 /// The settings that a user or a model states.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -2,10 +2,11 @@
 
 use super::plans::{GREEDY, backend, largest_gap, logits, plan_of, rows, tokens};
 use super::support::{self, CONTEXT, VOCABULARY};
-use crate::backend::cpu::{Activations, CpuBackend, route, sample};
-use crate::backend::{Backend, Capacity, Output, Phase, Row, Sampling};
+use crate::backend::cpu::{Activations, CpuBackend, route};
+use crate::backend::{Backend, Capacity, Output, Phase, Row};
 use crate::checkpoint::Tensor;
 use crate::model::{Matrix, Op, Plan, Routing, Scoring, Value};
+use crate::sampling::{Sampling, sample};
 use crate::spec::Specs;
 
 const PLAIN: Sampling = Sampling {

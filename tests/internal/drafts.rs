@@ -13,11 +13,12 @@ use super::state::{CAPACITY, on_the_cpu, on_the_device, prefilled, tokens, turn}
 use super::support::{self, Folder, Gguf, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::gpu::GpuBackend;
-use crate::backend::{Backend, Capacity, Draft, Output, Phase, Row, Sampling};
+use crate::backend::{Backend, Capacity, Draft, Output, Phase, Row};
 use crate::engine::{DraftStatistics, Engine, Finish, Request, Turn};
 use crate::error::Result;
 use crate::model::{Plan, Survey};
 use crate::report::Silent;
+use crate::sampling::Sampling;
 use crate::spec::Operation;
 use crate::tune::Effort;
 

@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use crate::StateDigest;
-use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row, Sampling};
+use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row};
 use crate::engine::{Conversation, Engine, Finish, Generation, Request};
 use crate::error::Result;
 use crate::report::Silent;
+use crate::sampling::Sampling;
 
 const VOCABULARY: usize = 1000;
 const CHUNK: usize = 2 * PAGE;

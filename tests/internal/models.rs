@@ -4,15 +4,16 @@ use fastrand::Rng;
 
 use super::rig::{Rig, options};
 use super::support;
-use crate::backend::cpu::{self, Activations, CpuBackend};
+use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::gpu::{Comparison, GpuBackend, compare_with_cpu};
-use crate::backend::{Backend, Capacity, KvType, Output, PAGE, Phase, Row, Sampling};
+use crate::backend::{Backend, Capacity, KvType, Output, PAGE, Phase, Row};
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::codegen::Layout;
 use crate::error::Result;
 use crate::kernels::{DeviceRow, EmbedKernel, SampleKernel, Uploader, from_device, to_device};
 use crate::model::{self, Matrix, Norm, Op, Plan, Value};
 use crate::report::Silent;
+use crate::sampling::{Sampling, sample};
 use crate::tune::{Effort, random_blocks};
 
 pub fn open(rig: &Rig, plan: &Plan, capacity: Capacity) -> Result<GpuBackend> {
@@ -191,8 +192,7 @@ fn samples_as_the_cpu_does(rig: &Rig) {
             .into_iter()
             .enumerate()
         {
-            let expected =
-                cpu::sample(&logits[at * vocabulary..][..vocabulary], &samplings[at], at);
+            let expected = sample(&logits[at * vocabulary..][..vocabulary], &samplings[at], at);
             assert_eq!(
                 token, expected,
                 "row {at} of {vocabulary} logits with {:?}",

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 use super::support::{self, END_OF_TURN, VOCABULARY};
 use super::text::load;
 use crate::StateDigest;
-use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row, Sampling};
+use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::sampling::Sampling;
 use crate::text::{ChatFormat, TextSettings};
 
 pub const CHUNK: usize = 16 * PAGE;

@@ -5,10 +5,11 @@ use serde_json::json;
 use super::checkpoint::{Notes, assert_error, open};
 use super::support::{self, Folder, Gguf, HIDDEN, Kind, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend};
-use crate::backend::{Backend, Capacity, KvType, Output, Phase, Row, Sampling};
+use crate::backend::{Backend, Capacity, KvType, Output, Phase, Row};
 use crate::error::Result;
 use crate::model::{self, Op, Plan};
 use crate::report::Silent;
+use crate::sampling::Sampling;
 
 pub const GREEDY: Sampling = Sampling::GREEDY;
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::parrot::{TEMPLATE, chat_model};
 use super::plans::GREEDY;
 use super::support::{CHAT_TEMPLATE, END_OF_TURN, VOCABULARY};
-use crate::backend::Sampling;
+use crate::sampling::Sampling;
 use crate::text::{
     Adjustments, CallSyntax, Conversation, Grammar, Grammars, Picker, Piece, ReplyParser,
     StopStrings, TextStream, Thinking, Tool, ToolCall, Turn,

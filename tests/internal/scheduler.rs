@@ -9,9 +9,9 @@ use super::plans::plan_of;
 use super::rig::Rig;
 use super::state::{on_the_cpu, on_the_device, tokens};
 use super::support::{self, END_OF_TURN, Gguf};
-use crate::backend::cpu::sample;
-use crate::backend::{Capacity, Draft, PAGE, Phase, Sampling};
+use crate::backend::{Capacity, Draft, PAGE, Phase};
 use crate::engine::{Engine, Event, Finish, Job, JobId, Scheduler};
+use crate::sampling::{Sampling, sample};
 
 const SAMPLING: Sampling = Sampling {
     temperature: 0.8,

@@ -5,13 +5,12 @@ use super::plans::GREEDY;
 use super::rig::Rig;
 use super::support::{self, Gguf, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend};
-use crate::backend::{
-    Backend, Capacity, Draft, KvType, MOST_DRAFTS, Output, PAGE, Phase, Row, Sampling,
-};
+use crate::backend::{Backend, Capacity, Draft, KvType, MOST_DRAFTS, Output, PAGE, Phase, Row};
 use crate::engine::{Engine, Request, Sequence, Turn};
 use crate::kernels::from_device;
 use crate::model::Plan;
 use crate::report::Silent;
+use crate::sampling::Sampling;
 use crate::state_digest::{StateDigest, StatePart};
 
 /// Two sequences, a capture, and room for drafts.

@@ -1,8 +1,9 @@
 //! Routing and the experts' products. A slot is one choice of an expert by one row.
 
 use super::matmul::Multiplier;
-use super::vector::{add_scaled, comparable, sigmoid, softmax};
+use super::vector::{add_scaled, sigmoid, softmax};
 use crate::model::{Experts, Routing, Scoring};
+use crate::sampling::comparable;
 
 /// Each slot's expert and weight.
 pub fn route(logits: &[f32], routing: &Routing) -> Vec<(usize, f32)> {

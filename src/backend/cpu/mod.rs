@@ -15,20 +15,18 @@ mod pages;
 mod pass;
 pub mod pool;
 pub mod recipe;
-mod sampling;
 pub mod simd;
 mod vector;
 mod weights;
 
 use std::collections::HashMap;
 
-use super::{
-    Backend, Capacity, Draft, Output, PAGE, Phase, Row, Sampling, check_rows, serving_block,
-};
+use super::{Backend, Capacity, Draft, Output, PAGE, Phase, Row, check_rows, serving_block};
 use crate::error::{Error, Result};
 use crate::host::free_host_bytes;
 use crate::model::{Op, Plan, Value};
 use crate::report::Report;
+use crate::sampling::{Sampling, sample};
 use crate::state_digest::{StateDigest, StatePart};
 use attention::KvCache;
 use cores::Cores;
@@ -38,7 +36,6 @@ use handover::Remembered;
 use matmul::Multiplier;
 pub use options::{Activations, Options};
 use pass::Pass;
-pub use sampling::sample;
 use weights::Weights;
 
 /// Enough rows that reading the weights is a small part of a batch's cost.

@@ -51,14 +51,10 @@ pub fn apply_gates(values: &mut [f32], gates: &[f32]) {
 }
 
 pub fn softmax(values: &mut [f32]) {
-    let largest = largest(values);
+    let largest = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     values.iter_mut().for_each(|x| *x = odds(*x, largest));
     let total: f32 = values.iter().sum();
     values.iter_mut().for_each(|x| *x /= total);
-}
-
-pub fn largest(values: &[f32]) -> f32 {
-    values.iter().copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
 /// `exp(logit - largest)`, which is 1 for the largest logit even if that is infinite.
@@ -67,14 +63,5 @@ pub fn odds(logit: f32, largest: f32) -> f32 {
         1.0
     } else {
         (logit - largest).exp()
-    }
-}
-
-/// Turns NaN into the least value and -0 into 0, after which `total_cmp` orders as `<` does.
-pub fn comparable(logit: f32) -> f32 {
-    if logit.is_nan() {
-        f32::NEG_INFINITY
-    } else {
-        logit + 0.0
     }
 }

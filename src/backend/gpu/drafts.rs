@@ -7,11 +7,12 @@ use std::rc::Rc;
 use super::GpuBackend;
 use super::program::StepKernel;
 use crate::backend::fuse::Step;
-use crate::backend::{Phase, Row, Sampling, serving_block};
+use crate::backend::{Phase, Row, serving_block};
 use crate::codegen::AttentionShape;
 use crate::device::Launch;
 use crate::error::Result;
 use crate::kernels::{AttentionKernel, from_device};
+use crate::sampling::Sampling;
 use crate::tune::Tuner;
 
 /// Kernels for this many sequences fill the tensor cores' columns, and serve drafts as they are.

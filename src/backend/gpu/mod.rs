@@ -19,14 +19,14 @@ use std::rc::Rc;
 
 use super::fuse::Steps;
 use super::{
-    Backend, Capacity, ExpertReads, Output, PAGE, Phase, Row, Sampling, check_rows, not_drafts,
-    runs,
+    Backend, Capacity, ExpertReads, Output, PAGE, Phase, Row, check_rows, not_drafts, runs,
 };
 use crate::codegen::Product;
 use crate::device::{Address, Buffer, Device, Graph};
 use crate::error::Result;
 use crate::kernels::{DeviceRow, SampleKernel, from_device};
 use crate::model::{Plan, Value};
+use crate::sampling::Sampling;
 use crate::spec::Arch;
 use crate::state_digest::StateDigest;
 use crate::tune::{Tuner, distinct};

@@ -1,14 +1,41 @@
-//! Draws a token as [`Sampling`] describes. Each filter comes down to a least logit to keep.
+//! How a token is drawn from logits, and the host's way of doing it.
 
-use super::vector::{comparable, largest};
-use crate::backend::Sampling;
+/// Filters apply in the order of the fields, each to what the one before has left.
+///
+/// The draw is the kept token with the largest `logit / temperature - ln(-ln(u))`. With `mix` as
+/// SplitMix64's output function and G = 0x9E3779B97F4A7C15, a row's key is
+/// `mix(seed + G * (position + 1))` and `u = ((mix(key + G * (token + 1)) >> 41) + 0.5) / 2^23`.
+/// So a seed gives the same draws on every back end and in every batch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    /// 0 takes the largest logit, and of equal ones the lowest token. NaN counts as the least.
+    pub temperature: f32,
+    /// 0 keeps all. Tokens that tie with the last one kept stay too, here and for `top_p`.
+    pub top_k: u32,
+    /// Keeps the fewest tokens whose share reaches this; 1 keeps all.
+    pub top_p: f32,
+    /// Keeps tokens at least this likely, relative to the likeliest; 0 keeps all.
+    pub min_p: f32,
+    pub seed: u64,
+}
+
+impl Sampling {
+    /// The cheapest draw.
+    pub const GREEDY: Self = Self {
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        seed: 0,
+    };
+}
 
 /// SplitMix64's increment.
 const GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
 
-/// `position` is that of the row that gave the logits.
+/// `position` is that of the row that gave the logits. Each filter comes down to a least logit to keep.
 pub fn sample(logits: &[f32], sampling: &Sampling, position: usize) -> u32 {
-    let top = largest(logits);
+    let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     if sampling.temperature <= 0.0 || !top.is_finite() {
         return best((0..).zip(logits.iter().copied().map(comparable)));
     }
@@ -22,6 +49,15 @@ pub fn sample(logits: &[f32], sampling: &Sampling, position: usize) -> u32 {
     let kept = ((0..).zip(scaled))
         .filter(|&(_, logit)| logit >= least && logit.exp() >= sampling.min_p.min(1.0));
     best(kept.map(|(token, logit)| (token, logit + gumbel(draw(key, token.into())))))
+}
+
+/// Turns NaN into the least value and -0 into 0, after which `total_cmp` orders as `<` does.
+pub fn comparable(logit: f32) -> f32 {
+    if logit.is_nan() {
+        f32::NEG_INFINITY
+    } else {
+        logit + 0.0
+    }
 }
 
 /// The first token with the largest score.
