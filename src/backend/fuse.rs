@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::codegen::{ExpertShape, MOST_SLOTS, MatrixShape, Product, Router, RoutingInput};
 use crate::error::{Error, Result};
 use crate::model::{
-    Attention, DeltaNet, Experts, Gate, Handover, Join, Matrix, Norm, Op, Plan, Routing, Scoring,
+    Attention, DeltaNet, Experts, Gate, Graph, Handover, Join, Matrix, Norm, Op, Routing, Scoring,
     Value,
 };
 use crate::spec::Operation;
@@ -166,7 +166,7 @@ pub struct DraftSteps {
 }
 
 impl Steps {
-    pub fn new(plan: &Plan) -> Result<Self> {
+    pub fn new(plan: &Graph) -> Result<Self> {
         let mut widths = plan.widths.clone();
         let (mut all, mut drafts) = (Vec::new(), Vec::new());
         let mut add = |ops: &[Op]| -> Result<Range<usize>> {

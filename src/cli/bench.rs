@@ -126,7 +126,7 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
             draft: tests[0].draft(),
             ..Capacity::default()
         };
-        let survey = model::Survey::new(&checkpoint, capacity.draft == Draft::Mtp);
+        let survey = model::Inspection::new(&checkpoint, capacity.draft == Draft::Mtp);
         let mut engine = loader.load(survey.into_plan(&Silent)?, capacity)?;
         for test in tests {
             let rate = test.measure(&mut engine, &session.report)?;

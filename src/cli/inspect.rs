@@ -13,7 +13,7 @@ use super::{MODEL_HELP, Session, console};
 use crate::backend::{Capacity, gpu};
 use crate::checkpoint::{Checkpoint, Metadata};
 use crate::error::Result;
-use crate::model::{Plan, Survey};
+use crate::model::{Graph, Inspection};
 use crate::text::TextSettings;
 
 /// How many unused tensors the text names. JSON has them all.
@@ -72,12 +72,12 @@ pub fn inspect(session: &Session, args: &InspectArgs) -> Result<()> {
         session.offline,
         &session.report,
     )?;
-    let Survey {
+    let Inspection {
         plan,
         unused,
         mut problems,
         ..
-    } = Survey::of(&checkpoint);
+    } = Inspection::of(&checkpoint);
     let memory = plan.as_ref().map(|plan| memory(plan, args)).transpose();
     let text = TextSettings::load(checkpoint.metadata());
     let errors = [memory.as_ref().err(), text.as_ref().err()];
@@ -90,7 +90,7 @@ pub fn inspect(session: &Session, args: &InspectArgs) -> Result<()> {
         model: checkpoint.name().to_owned(),
         architecture: architecture.map(Into::into),
         formats: shares(&checkpoint),
-        bytes_per_token: plan.as_ref().map(Plan::bytes_per_token),
+        bytes_per_token: plan.as_ref().map(Graph::bytes_per_token),
         memory: memory.ok().flatten(),
         unused_tensors: unused,
         unsupported: problems,
@@ -102,7 +102,7 @@ pub fn inspect(session: &Session, args: &InspectArgs) -> Result<()> {
     }
 }
 
-fn memory(plan: &Plan, args: &InspectArgs) -> Result<Memory> {
+fn memory(plan: &Graph, args: &InspectArgs) -> Result<Memory> {
     let context = args.ctx.unwrap_or(plan.context);
     let capacity = Capacity {
         context: Some(context),

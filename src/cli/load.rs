@@ -12,7 +12,7 @@ use crate::backend::{Backend, Capacity, KvType};
 use crate::device::{Card, find_adapter};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::model::Plan;
+use crate::model::Graph;
 use crate::report::Report;
 use crate::tune::TuneOptions;
 
@@ -185,7 +185,7 @@ impl DeviceArgs {
 
 impl<'a> Loader<'a> {
     /// Opens a back end for `plan`, and announces it.
-    pub fn load(&self, plan: Plan, mut capacity: Capacity) -> Result<Engine> {
+    pub fn load(&self, plan: Graph, mut capacity: Capacity) -> Result<Engine> {
         capacity.context = self.context.or(capacity.context);
         let (vocabulary, trained) = (plan.vocabulary(), plan.context);
         let backend = self.open_backend(plan, capacity)?;
@@ -261,7 +261,7 @@ impl<'a> Loader<'a> {
         Ok(self.gpu.get_or_init(|| gpu).as_ref())
     }
 
-    fn open_backend(&self, plan: Plan, capacity: Capacity) -> Result<Box<dyn Backend>> {
+    fn open_backend(&self, plan: Graph, capacity: Capacity) -> Result<Box<dyn Backend>> {
         if let Some(gpu) = self.gpu()? {
             let tuner = &mut gpu.tuner(&self.options);
             return Ok(Box::new(GpuBackend::new(

@@ -33,7 +33,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::backend::Draft;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::model::{self, Plan};
+use crate::model::{self, Graph};
 use crate::report::Report;
 use crate::spec::Specs;
 use crate::text::TextSettings;
@@ -109,10 +109,10 @@ impl Session {
     }
 
     /// A model's name, plan and text settings. The faults of all show together, before a back end opens.
-    fn open_with_text(&self, model: &str, draft: Draft) -> Result<(String, Plan, TextSettings)> {
+    fn open_with_text(&self, model: &str, draft: Draft) -> Result<(String, Graph, TextSettings)> {
         let checkpoint = model::open_partly(model, &self.specs, self.offline, &self.report)?;
         let text = TextSettings::load(checkpoint.metadata());
-        let mut survey = model::Survey::new(&checkpoint, draft == Draft::Mtp);
+        let mut survey = model::Inspection::new(&checkpoint, draft == Draft::Mtp);
         (survey.problems).extend(text.as_ref().err().map(ToString::to_string));
         let plan = survey.into_plan(&self.report)?;
         Ok((checkpoint.name().to_owned(), plan, text?))

@@ -14,7 +14,7 @@ use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Output, Phase};
 use crate::engine::{Engine, Sequence};
 use crate::error::{Error, Result};
-use crate::model::{self, Plan};
+use crate::model::{self, Graph};
 use crate::report::{Report, Silent};
 use crate::text::{TextSettings, Tokenizer};
 use crate::text_file::read_text;
@@ -99,7 +99,7 @@ fn windows(tokenizer: &Tokenizer, text: &str, length: usize, file: &Path) -> Res
 
 struct Model<'a> {
     name: &'a str,
-    plan: Plan,
+    plan: Graph,
     tokenizer: Tokenizer,
 }
 

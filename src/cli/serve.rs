@@ -11,7 +11,7 @@ use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Draft};
 use crate::engine::Scheduler;
 use crate::error::{Error, Result};
-use crate::model::Plan;
+use crate::model::Graph;
 use crate::report::Report;
 use crate::server::{Access, Model, Server};
 use crate::text::{ChatFormat, SamplingChoices, TextSettings};
@@ -133,7 +133,7 @@ fn chat_format(
     Ok(format)
 }
 
-fn capacity(args: &ServeArgs, loader: &Loader, plan: &Plan) -> Capacity {
+fn capacity(args: &ServeArgs, loader: &Loader, plan: &Graph) -> Capacity {
     let sequences = usize::from(args.parallel);
     Capacity {
         context: None,

@@ -18,7 +18,7 @@ use crate::jit::{Compiler, CompilerOptions, Cubin, cache_folder};
 use crate::model;
 use crate::report::Report;
 use crate::spec::Arch;
-use crate::tune::{Effort, Entrant, Field, Outcome, Survey, TuneOptions, needless_spills};
+use crate::tune::{Contest, Effort, Entrant, Field, Outcome, TuneOptions, needless_spills};
 
 #[derive(Args)]
 pub struct TuneArgs {
@@ -128,7 +128,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
     }
 }
 
-fn print_survey(survey: &Survey) -> Result<()> {
+fn print_survey(survey: &Contest) -> Result<()> {
     print_line(&survey.product)?;
     let mut default = "default";
     for (index, trial) in survey.trials.iter().enumerate() {

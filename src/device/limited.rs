@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{Address, Buffer, Device, DeviceInfo, Function, Graph, Launch};
+use super::{Address, Buffer, Device, DeviceInfo, Function, Launch, Recording};
 use crate::codegen::Source;
 use crate::error::{Error, Result};
 use crate::report::Report;
@@ -118,7 +118,7 @@ impl Device for Limited {
         self.device.launch(launches)
     }
 
-    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
         self.device.record(launches)
     }
 }

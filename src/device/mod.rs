@@ -79,7 +79,7 @@ pub struct Launch {
 }
 
 /// Recorded launches. A graph keeps its functions loaded, but not its buffers.
-pub trait Graph {
+pub trait Recording {
     /// Queues one replay.
     fn replay(&self) -> Result<()>;
 
@@ -139,5 +139,5 @@ pub trait Device {
     /// Queues the launches.
     fn launch(&self, launches: &[Launch]) -> Result<()>;
 
-    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>>;
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>>;
 }

@@ -7,7 +7,7 @@ use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Address, Buffer, Device, DeviceInfo, Function, Graph, Launch};
+use super::{Address, Buffer, Device, DeviceInfo, Function, Launch, Recording};
 use crate::codegen::Source;
 use crate::error::Result;
 use crate::report::{Report, Silent};
@@ -91,13 +91,13 @@ impl Tracer {
 struct TracedGraph {
     shared: Rc<Shared>,
     launches: Vec<Launch>,
-    plain: Box<dyn Graph>,
+    plain: Box<dyn Recording>,
     /// With three words for each launch.
-    twin: OnceCell<(Box<dyn Graph>, Buffer)>,
+    twin: OnceCell<(Box<dyn Recording>, Buffer)>,
 }
 
 impl TracedGraph {
-    fn twin(&self) -> Result<&(Box<dyn Graph>, Buffer)> {
+    fn twin(&self) -> Result<&(Box<dyn Recording>, Buffer)> {
         if let Some(twin) = self.twin.get() {
             return Ok(twin);
         }
@@ -129,7 +129,7 @@ impl TracedGraph {
     }
 }
 
-impl Graph for TracedGraph {
+impl Recording for TracedGraph {
     fn replay(&self) -> Result<()> {
         let mut replays = self.shared.replays.borrow_mut();
         let Some(replays) = replays.as_mut() else {
@@ -241,7 +241,7 @@ impl Device for Tracer {
         self.0.device.launch(&plain(launches))
     }
 
-    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
         Ok(Box::new(TracedGraph {
             shared: self.0.clone(),
             launches: launches.to_vec(),

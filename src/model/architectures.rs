@@ -2,7 +2,7 @@
 
 use super::builder::{Builder, Handed, Heads, OutputGate, SharedExpert};
 use super::settings::{Mixer, Settings};
-use super::{Plan, RopeStyle, names};
+use super::{Graph, RopeStyle, names};
 use crate::checkpoint::GgufMetadata;
 use crate::error::{Error, Result};
 
@@ -11,7 +11,7 @@ pub struct Architecture {
     pub gguf_name: &'static str,
     /// Its values of `model_type` in `config.json`.
     model_types: &'static [&'static str],
-    pub build: fn(Builder, &Settings) -> Result<Plan>,
+    pub build: fn(Builder, &Settings) -> Result<Graph>,
 }
 
 static ARCHITECTURES: &[Architecture] = &[
@@ -69,15 +69,15 @@ const PLAIN_HEADS: Heads = Heads {
     gate: OutputGate::None,
 };
 
-fn llama(model: Builder, settings: &Settings) -> Result<Plan> {
+fn llama(model: Builder, settings: &Settings) -> Result<Graph> {
     uniform(model, settings, llama_heads(settings))
 }
 
-fn qwen2(model: Builder, settings: &Settings) -> Result<Plan> {
+fn qwen2(model: Builder, settings: &Settings) -> Result<Graph> {
     uniform(model, settings, PLAIN_HEADS)
 }
 
-fn qwen3(model: Builder, settings: &Settings) -> Result<Plan> {
+fn qwen3(model: Builder, settings: &Settings) -> Result<Graph> {
     let heads = Heads {
         normed: true,
         ..PLAIN_HEADS
@@ -85,7 +85,7 @@ fn qwen3(model: Builder, settings: &Settings) -> Result<Plan> {
     uniform(model, settings, heads)
 }
 
-fn granite(mut model: Builder, settings: &Settings) -> Result<Plan> {
+fn granite(mut model: Builder, settings: &Settings) -> Result<Graph> {
     let scales = &settings.scales;
     let heads = Heads {
         score_scale: scales.attention,
@@ -101,7 +101,7 @@ fn granite(mut model: Builder, settings: &Settings) -> Result<Plan> {
     model.finish(1.0 / scales.logit_divisor.ok_or_else(missing)?)
 }
 
-fn qwen35(mut model: Builder, settings: &Settings) -> Result<Plan> {
+fn qwen35(mut model: Builder, settings: &Settings) -> Result<Graph> {
     let heads = Heads {
         normed: true,
         gate: OutputGate::InQuery,
@@ -120,7 +120,7 @@ fn qwen35(mut model: Builder, settings: &Settings) -> Result<Plan> {
     model.finish_with_drafts(Handed::AfterHeadNorm, layer)
 }
 
-fn step35(mut model: Builder, settings: &Settings) -> Result<Plan> {
+fn step35(mut model: Builder, settings: &Settings) -> Result<Graph> {
     let layer = |model: &mut Builder, layer: usize| {
         let gated = model.has(&names::HEAD_GATE.at(layer));
         let heads = Heads {
@@ -147,7 +147,7 @@ fn step35(mut model: Builder, settings: &Settings) -> Result<Plan> {
 }
 
 /// Layers that are all alike, with no scales.
-fn uniform(mut model: Builder, settings: &Settings, heads: Heads) -> Result<Plan> {
+fn uniform(mut model: Builder, settings: &Settings, heads: Heads) -> Result<Graph> {
     model.embed(1.0);
     for layer in settings.trunk() {
         model.add_attention(layer, heads)?;

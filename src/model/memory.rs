@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Attention, DeltaNet, Matrix, Op, Plan};
+use super::{Attention, DeltaNet, Graph, Matrix, Op};
 use crate::codegen::{KvType, PAGE, REMEMBERED_ROWS};
 
-impl Plan {
+impl Graph {
     /// Bytes of matrices that decoding one token reads.
     pub fn bytes_per_token(&self) -> usize {
         let size = |matrix: &Matrix| matrix.tensor.byte_count();

@@ -1,4 +1,4 @@
-//! Architectures: each turns a checkpoint into a [`Plan`].
+//! Architectures: each turns a checkpoint into a [`Graph`].
 //!
 //! `settings` and `names` know how files spell things, `weights` finds and checks tensors, and
 //! `architectures` holds the mathematics, written with `builder`.
@@ -20,8 +20,8 @@ use crate::spec::Specs;
 use architectures::Architecture;
 use builder::Builder;
 pub use plan::{
-    Attention, DeltaNet, DraftBlock, Drafter, Experts, Gate, Handover, Join, Matrix, Norm, Op,
-    Plan, Rope, RopeStyle, Routing, Scoring, Value,
+    Attention, DeltaNet, DraftBlock, Drafter, Experts, Gate, Graph, Handover, Join, Matrix, Norm,
+    Op, Rope, RopeStyle, Routing, Scoring, Value,
 };
 use settings::Settings;
 use weights::Weights;
@@ -35,7 +35,7 @@ pub fn open(model: &str, specs: &Specs, offline: bool, report: &dyn Report) -> R
     if checkpoint.problems().is_empty() {
         return Ok(checkpoint);
     }
-    let problems = Survey::of(&checkpoint).problems;
+    let problems = Inspection::of(&checkpoint).problems;
     Err(checkpoint::unsupported(checkpoint.name(), &problems))
 }
 
@@ -55,22 +55,22 @@ pub fn open_partly(
     Checkpoint::open(model, specs, offline, report)
 }
 
-pub fn plan(checkpoint: &Checkpoint, report: &dyn Report) -> Result<Plan> {
-    Survey::of(checkpoint).into_plan(report)
+pub fn plan(checkpoint: &Checkpoint, report: &dyn Report) -> Result<Graph> {
+    Inspection::of(checkpoint).into_plan(report)
 }
 
 /// What came of planning a checkpoint.
-pub struct Survey<'c> {
+pub struct Inspection<'c> {
     name: &'c str,
     /// `None` only if there are problems.
-    pub plan: Option<Plan>,
+    pub plan: Option<Graph>,
     /// Tensors that the plan does not read.
     pub unused: Vec<String>,
     /// One line for each thing that keeps the model from running.
     pub problems: Vec<String>,
 }
 
-impl<'c> Survey<'c> {
+impl<'c> Inspection<'c> {
     pub fn of(checkpoint: &'c Checkpoint) -> Self {
         Self::new(checkpoint, false)
     }
@@ -104,7 +104,7 @@ impl<'c> Survey<'c> {
     }
 
     /// Fails with all the problems, or notes the unused tensors.
-    pub fn into_plan(self, report: &dyn Report) -> Result<Plan> {
+    pub fn into_plan(self, report: &dyn Report) -> Result<Graph> {
         let Some(plan) = self.plan.filter(|_| self.problems.is_empty()) else {
             return Err(checkpoint::unsupported(self.name, &self.problems));
         };

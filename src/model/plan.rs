@@ -5,11 +5,11 @@ use std::sync::Arc;
 use crate::checkpoint::Tensor;
 
 /// A row of `f32` for each row of a batch, written by exactly one operation. It indexes
-/// [`Plan::widths`].
+/// [`Graph::widths`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Value(pub usize);
 
-pub struct Plan {
+pub struct Graph {
     /// The length of each value.
     pub widths: Vec<usize>,
     /// From tokens to the last hidden state.
@@ -41,7 +41,7 @@ pub struct DraftBlock {
     pub logits: Value,
 }
 
-impl Plan {
+impl Graph {
     pub fn vocabulary(&self) -> usize {
         self.widths[self.logits.0]
     }

@@ -28,7 +28,7 @@ use finals::{Final, Finalist};
 pub use fixture::Fixture;
 pub use profile::{Profile, Store};
 pub use reference::{Case, weights_and_sizes};
-pub use survey::{Outcome, Survey, needless_spills, time_cold};
+pub use survey::{Contest, Outcome, needless_spills, time_cold};
 pub use synthetic::random_blocks;
 
 /// Each product once, in order of appearance.
@@ -139,7 +139,7 @@ impl Tuner<'_> {
     pub fn survey(
         &mut self,
         products: &[Product],
-        each: &mut dyn FnMut(&Survey) -> Result<()>,
+        each: &mut dyn FnMut(&Contest) -> Result<()>,
     ) -> Result<()> {
         if products.is_empty() {
             return Ok(());
@@ -158,7 +158,7 @@ impl Tuner<'_> {
                 .progress("tuning", done as u64, products.len() as u64);
             let candidates = shortlist.iter().map(|entrant| entrant.candidate.clone());
             let entries = candidates.zip(&mut kernels).collect();
-            let survey = Survey::run(
+            let survey = Contest::run(
                 self.device,
                 self.field.generator,
                 product,

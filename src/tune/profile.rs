@@ -8,7 +8,7 @@ use include_dir::{Dir, include_dir};
 use serde::{Deserialize, Serialize};
 
 use super::finals::{Final, Finalist};
-use super::{Effort, Outcome, Survey};
+use super::{Contest, Effort, Outcome};
 use crate::codegen::{Candidate, Pace, Product};
 use crate::device::DeviceInfo;
 use crate::error::{Error, Result};
@@ -54,7 +54,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn new(survey: &Survey, effort: Effort, forced: Option<String>, source: String) -> Self {
+    pub fn new(survey: &Contest, effort: Effort, forced: Option<String>, source: String) -> Self {
         let winner = &survey.winner().candidate;
         let timings = survey
             .trials

@@ -3,7 +3,7 @@
 use super::fixture::Fixture;
 use super::reference::Case;
 use crate::codegen::{Candidate, Generator, Pace, Product};
-use crate::device::{Device, Graph};
+use crate::device::{Device, Recording};
 use crate::error::{Error, Result};
 use crate::kernels::ProductKernel;
 use crate::report::Report;
@@ -23,7 +23,7 @@ const LEAST_GAIN: f64 = 0.01;
 const CLOSE: f64 = 1.5;
 const MOST_FINALISTS: usize = 8;
 
-pub struct Survey {
+pub struct Contest {
     pub product: Product,
     /// The cheapest by the cost models first.
     pub trials: Vec<Trial>,
@@ -49,7 +49,7 @@ pub enum Outcome {
 struct Runner {
     trial: usize,
     kernel: ProductKernel,
-    graph: Box<dyn Graph>,
+    graph: Box<dyn Recording>,
     calls: usize,
     /// Microseconds for one call.
     times: Vec<f64>,
@@ -70,7 +70,7 @@ impl Runner {
     }
 }
 
-impl Survey {
+impl Contest {
     pub fn winner(&self) -> &Trial {
         &self.trials[self.finalists[0].0]
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry::Vacant;
 
 use super::profile::Entry;
-use super::{Effort, Entrant, Survey, Tuner};
+use super::{Contest, Effort, Entrant, Tuner};
 use crate::codegen::{Candidate, Product};
 use crate::error::{Error, Result};
 use crate::kernels::ProductKernel;
@@ -115,7 +115,7 @@ impl Tuner<'_> {
         let candidates = entrants.iter().map(|it| it.candidate.clone());
         let entries = candidates.zip(kernels).collect();
         let (generator, effort) = (self.field.generator, self.field.options.effort);
-        let survey = Survey::run(self.device, generator, product, entries, self.report)?;
+        let survey = Contest::run(self.device, generator, product, entries, self.report)?;
         let (winner, kernel) = &survey.finalists[0];
         let source = self.field.digest(product, &entrants[*winner].source);
         (self.store).add(Entry::new(&survey, effort, Some(order.into()), source));

@@ -12,7 +12,7 @@ use crate::backend::cpu::{Activations, CpuBackend, route};
 use crate::backend::gpu::footprint;
 use crate::backend::{Capacity, KvType, Output, PAGE};
 use crate::engine::{Engine, Sequence};
-use crate::model::{Op, Plan, Routing, Scoring, Value};
+use crate::model::{Graph, Op, Routing, Scoring, Value};
 use crate::report::Silent;
 
 #[test]
@@ -259,7 +259,7 @@ fn a_window_bounds_the_cache_and_state_does_not_grow() {
     assert!(footprint.state >= 2 * hybrid.state_bytes());
 }
 
-fn engine(plan: Plan) -> Engine {
+fn engine(plan: Graph) -> Engine {
     Engine::new(
         Box::new(backend(plan, Activations::F32)),
         VOCABULARY,

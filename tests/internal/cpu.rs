@@ -5,7 +5,7 @@ use super::support::{self, CONTEXT, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend, route};
 use crate::backend::{Backend, Capacity, Output, Phase, Row};
 use crate::checkpoint::Tensor;
-use crate::model::{Matrix, Op, Plan, Routing, Scoring, Value};
+use crate::model::{Graph, Matrix, Op, Routing, Scoring, Value};
 use crate::sampling::{Sampling, sample};
 use crate::spec::Specs;
 
@@ -53,10 +53,10 @@ fn int8_activations_round_a_little() {
 }
 
 /// Multiplies each token's embedding by `matrix`.
-pub fn product_plan(table: Tensor, matrix: Tensor) -> Plan {
+pub fn product_plan(table: Tensor, matrix: Tensor) -> Graph {
     let [table, matrix] = [table, matrix].map(|tensor| Matrix { tensor, scale: 1.0 });
     let (input, out) = (Value(0), Value(1));
-    Plan {
+    Graph {
         drafter: Default::default(),
         widths: vec![table.k(), matrix.n()],
         trunk: vec![Op::Embed { table, out: input }],

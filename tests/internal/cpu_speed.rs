@@ -17,7 +17,7 @@ use crate::backend::cpu::simd::{LANES, Simd};
 use crate::backend::cpu::{Activations, CpuBackend, Options};
 use crate::backend::{Backend, Capacity, KvType, Output, Phase};
 use crate::checkpoint::Tensor;
-use crate::model::{Attention, Matrix, Op, Plan, Rope, RopeStyle, Value};
+use crate::model::{Attention, Graph, Matrix, Op, Rope, RopeStyle, Value};
 use crate::spec::{Format, Specs};
 use crate::tune::random_blocks;
 
@@ -140,7 +140,7 @@ fn long_attention_is_a_softmax_over_what_a_row_sees() {
             },
             window,
         };
-        let plan = Plan {
+        let plan = Graph {
             drafter: Default::default(),
             widths: vec![2 * size; 3],
             trunk: vec![

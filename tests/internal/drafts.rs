@@ -16,7 +16,7 @@ use crate::backend::gpu::GpuBackend;
 use crate::backend::{Backend, Capacity, Draft, Output, Phase, Row};
 use crate::engine::{DraftStatistics, Engine, Finish, Request, Turn};
 use crate::error::Result;
-use crate::model::{Plan, Survey};
+use crate::model::{Graph, Inspection};
 use crate::report::Silent;
 use crate::sampling::Sampling;
 use crate::spec::Operation;
@@ -29,11 +29,11 @@ const HOT: Sampling = Sampling {
     ..GREEDY
 };
 
-fn plan_at(path: &Path, draft: Draft) -> Result<Plan> {
-    Survey::new(&open(path)?, draft == Draft::Mtp).into_plan(&Silent)
+fn plan_at(path: &Path, draft: Draft) -> Result<Graph> {
+    Inspection::new(&open(path)?, draft == Draft::Mtp).into_plan(&Silent)
 }
 
-fn plan_of(gguf: &Gguf, draft: Draft) -> Result<Plan> {
+fn plan_of(gguf: &Gguf, draft: Draft) -> Result<Graph> {
     let file = tempfile::NamedTempFile::new().unwrap();
     gguf.write(&file);
     plan_at(file.path(), draft)
@@ -270,7 +270,7 @@ fn draft_logits(backend: &mut dyn Backend) -> Vec<f32> {
     own[HELD..].iter().enumerate().flat_map(step).collect()
 }
 
-fn on_the_cpu_with(plan: Plan, activations: Activations) -> Vec<f32> {
+fn on_the_cpu_with(plan: Graph, activations: Activations) -> Vec<f32> {
     draft_logits(&mut CpuBackend::new(plan, alone(Draft::Mtp), activations).unwrap())
 }
 

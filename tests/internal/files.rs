@@ -13,10 +13,10 @@ use super::checkpoint::{Notes, assert_error, open};
 use super::plans::{backend, largest_gap, logits, plan_of, tokens};
 use super::support::{self, Folder, Kind};
 use crate::backend::cpu::Activations;
-use crate::model::{self, Plan};
+use crate::model::{self, Graph};
 use crate::report::Silent;
 
-fn logits_of(plan: Plan) -> Vec<f32> {
+fn logits_of(plan: Graph) -> Vec<f32> {
     logits(&mut backend(plan, Activations::F32), &tokens(8))
 }
 

@@ -13,15 +13,15 @@ use crate::codegen::Layout;
 use crate::device::{Device, Limited};
 use crate::error::Result;
 use crate::kernels::measure_pinned_bandwidth;
-use crate::model::{Experts, Op, Plan};
+use crate::model::{Experts, Graph, Op};
 use crate::report::Silent;
 use crate::tune::Effort;
 
-fn expert_bytes(plan: &Plan) -> usize {
+fn expert_bytes(plan: &Graph) -> usize {
     layer_bytes(plan).iter().sum()
 }
 
-fn layer_bytes(plan: &Plan) -> [usize; 2] {
+fn layer_bytes(plan: &Graph) -> [usize; 2] {
     let bytes = |Experts(all): &Experts| {
         all.len() * Layout::new(&all[0].tensor.format).matrix_bytes(all[0].n(), all[0].k())
     };
@@ -37,7 +37,7 @@ fn layer_bytes(plan: &Plan) -> [usize; 2] {
 /// On a card that is `short` by so many bytes. Also gives all that was said.
 fn open_short(
     rig: &Rig,
-    plan: &Plan,
+    plan: &Graph,
     capacity: Capacity,
     short: usize,
 ) -> (Result<GpuBackend>, String) {

@@ -10,7 +10,7 @@ use super::rig::{Rig, shapes_to_draw};
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::{Backend, Capacity, KvType, Output, Phase, Row};
 use crate::checkpoint::Tensor;
-use crate::model::{Attention, DeltaNet, Gate, Matrix, Norm, Op, Plan, Rope, RopeStyle, Value};
+use crate::model::{Attention, DeltaNet, Gate, Graph, Matrix, Norm, Op, Rope, RopeStyle, Value};
 use crate::tune::random_blocks;
 
 const HIDDEN: usize = 32;
@@ -23,7 +23,7 @@ fn plan_around(
     inputs: &[(usize, f32)],
     width: usize,
     mixer: impl FnOnce(Value) -> Op,
-) -> Plan {
+) -> Graph {
     let (format, rng) = (rig.specs.format("F32").unwrap(), &mut Rng::with_seed(1));
     let matrix = |name: String, n, k, blocks, scale| Matrix {
         tensor: Tensor::from_bytes(name, format.clone(), vec![k, n], blocks),
@@ -53,7 +53,7 @@ fn plan_around(
         .collect();
     let identity = bytemuck::cast_slice(&identity).to_vec();
     let widths = inputs.iter().map(|input| input.0);
-    Plan {
+    Graph {
         drafter: Default::default(),
         widths: [HIDDEN]
             .into_iter()
@@ -72,7 +72,7 @@ fn plan_around(
 }
 
 /// How far the back ends differ. The second run shows that nothing of the first one lingers.
-fn gap_from_the_cpu(rig: &Rig, plan: Plan, prompts: &[usize], steps: usize, kv: KvType) -> f32 {
+fn gap_from_the_cpu(rig: &Rig, plan: Graph, prompts: &[usize], steps: usize, kv: KvType) -> f32 {
     let (width, capacity) = (
         plan.vocabulary(),
         Capacity {
@@ -192,7 +192,7 @@ fn delta_net_plan(
     rig: &Rig,
     [key_heads, value_heads, head_size, taps]: [usize; 4],
     grouped: bool,
-) -> Plan {
+) -> Graph {
     let (rng, width) = (&mut Rng::with_seed(2), value_heads * head_size);
     let channels = 2 * key_heads * head_size + width;
     let net = DeltaNet {

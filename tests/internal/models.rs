@@ -11,12 +11,12 @@ use crate::checkpoint::{Checkpoint, Tensor};
 use crate::codegen::Layout;
 use crate::error::Result;
 use crate::kernels::{DeviceRow, EmbedKernel, SampleKernel, Uploader, from_device, to_device};
-use crate::model::{self, Matrix, Norm, Op, Plan, Value};
+use crate::model::{self, Graph, Matrix, Norm, Op, Value};
 use crate::report::Silent;
 use crate::sampling::{Sampling, sample};
 use crate::tune::{Effort, random_blocks};
 
-pub fn open(rig: &Rig, plan: &Plan, capacity: Capacity) -> Result<GpuBackend> {
+pub fn open(rig: &Rig, plan: &Graph, capacity: Capacity) -> Result<GpuBackend> {
     let (cache, options) = (tempfile::tempdir().unwrap(), options(Effort::Off));
     GpuBackend::new(
         rig.device.clone(),
@@ -220,7 +220,7 @@ pub fn median_divergence(reference: &[Vec<f32>], other: &[Vec<f32>]) -> f64 {
     all[all.len() / 2]
 }
 
-pub fn plan_of(rig: &Rig, gguf: &support::Gguf) -> Plan {
+pub fn plan_of(rig: &Rig, gguf: &support::Gguf) -> Graph {
     let file = tempfile::NamedTempFile::new().unwrap();
     gguf.write(file.path());
     let checkpoint =
@@ -279,7 +279,7 @@ fn every_format_agrees_with_the_cpu_as_a_tied_embedding_and_head() {
             weight: vec![1.0; k].into(),
             epsilon: 1e-12,
         };
-        let plan = || Plan {
+        let plan = || Graph {
             widths: vec![k, k, n],
             trunk: vec![Op::Embed {
                 table: matrix(1.0),
@@ -457,7 +457,7 @@ fn a_model_too_large_for_the_card_is_refused_with_the_sizes_and_the_context_is_l
         Rig::new(specs, std::rc::Rc::new(emulator))
     };
     let (small, roomy) = (rig_with(1 << 20), rig_with(400 << 20));
-    let plan = Plan {
+    let plan = Graph {
         context: 1 << 30,
         ..plan_of(&small, &support::llama())
     };

@@ -7,7 +7,7 @@ use super::support::{self, Folder, Gguf, HIDDEN, Kind, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::{Backend, Capacity, KvType, Output, Phase, Row};
 use crate::error::Result;
-use crate::model::{self, Op, Plan};
+use crate::model::{self, Graph, Op};
 use crate::report::Silent;
 use crate::sampling::Sampling;
 
@@ -16,19 +16,19 @@ pub const GREEDY: Sampling = Sampling::GREEDY;
 /// Sums in another order may round a cached key or value to the next `f16`.
 const TOLERANCE: f32 = 3e-3;
 
-pub fn plan_of(gguf: &Gguf) -> Result<Plan> {
+pub fn plan_of(gguf: &Gguf) -> Result<Graph> {
     let file = tempfile::NamedTempFile::new().unwrap();
     gguf.write(&file);
     model::plan(&open(&file)?, &Silent)
 }
 
-pub fn plan_of_folder(folder: &Folder) -> Result<Plan> {
+pub fn plan_of_folder(folder: &Folder) -> Result<Graph> {
     let directory = tempfile::tempdir().unwrap();
     folder.write(&directory);
     model::plan(&open(&directory)?, &Silent)
 }
 
-pub fn backend(plan: Plan, activations: Activations) -> CpuBackend {
+pub fn backend(plan: Graph, activations: Activations) -> CpuBackend {
     let capacity = Capacity {
         sequences: 2,
         ..Capacity::default()
@@ -62,12 +62,12 @@ pub fn largest_gap(a: &[f32], b: &[f32]) -> f32 {
     gaps.max_by(f32::total_cmp).unwrap()
 }
 
-pub fn exact_logits(plan: Result<Plan>) -> Vec<f32> {
+pub fn exact_logits(plan: Result<Graph>) -> Vec<f32> {
     logits(&mut backend(plan.unwrap(), Activations::F32), &tokens(16))
 }
 
 #[track_caller]
-pub fn assert_same_logits(a: Result<Plan>, b: Result<Plan>) {
+pub fn assert_same_logits(a: Result<Graph>, b: Result<Graph>) {
     let gap = largest_gap(&exact_logits(a), &exact_logits(b));
     assert!(gap < TOLERANCE, "logits differ by {gap}");
 }

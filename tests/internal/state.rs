@@ -8,7 +8,7 @@ use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::{Backend, Capacity, Draft, KvType, MOST_DRAFTS, Output, PAGE, Phase, Row};
 use crate::engine::{Engine, Request, Sequence, Turn};
 use crate::kernels::from_device;
-use crate::model::Plan;
+use crate::model::Graph;
 use crate::report::Silent;
 use crate::sampling::Sampling;
 use crate::state_digest::{StateDigest, StatePart};
@@ -27,12 +27,12 @@ fn models() -> [Gguf; 3] {
     [support::llama(), support::qwen35_moe(), support::step35()]
 }
 
-pub fn on_the_cpu(plan: Plan, capacity: Capacity) -> Engine {
+pub fn on_the_cpu(plan: Graph, capacity: Capacity) -> Engine {
     let backend = CpuBackend::new(plan, capacity, Activations::Int8).unwrap();
     Engine::new(Box::new(backend), VOCABULARY, capacity)
 }
 
-pub fn on_the_device(rig: &Rig, plan: &Plan, capacity: Capacity) -> Engine {
+pub fn on_the_device(rig: &Rig, plan: &Graph, capacity: Capacity) -> Engine {
     let backend = models::open(rig, plan, capacity).unwrap();
     Engine::new(Box::new(backend), VOCABULARY, capacity)
 }

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::rig::{Rig, options};
 use crate::codegen::{Product, Source};
-use crate::device::{Address, Buffer, Device, DeviceInfo, Function, Graph, Launch};
+use crate::device::{Address, Buffer, Device, DeviceInfo, Function, Launch, Recording};
 use crate::error::{Error, Result};
 use crate::kernels::{ProductKernel, ProductOperands, Weights};
 use crate::report::Report;
@@ -26,7 +26,7 @@ struct Clocked {
 
 struct Scripted(f64, Rc<Cell<usize>>);
 
-impl Graph for Scripted {
+impl Recording for Scripted {
     fn replay(&self) -> Result<()> {
         unreachable!("the tuner only times graphs")
     }
@@ -82,7 +82,7 @@ impl Device for Clocked {
         functions
     }
 
-    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
         let times = self.times.borrow();
         let time = |launch: &Launch| {
             times

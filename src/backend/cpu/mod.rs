@@ -24,7 +24,7 @@ use std::collections::HashMap;
 use super::{Backend, Capacity, Draft, Output, PAGE, Phase, Row, check_rows, serving_block};
 use crate::error::{Error, Result};
 use crate::host::free_host_bytes;
-use crate::model::{Op, Plan, Value};
+use crate::model::{Graph, Op, Value};
 use crate::report::Report;
 use crate::sampling::{Sampling, sample};
 use crate::state_digest::{StateDigest, StatePart};
@@ -42,7 +42,7 @@ use weights::Weights;
 const BATCH_ROWS: usize = 128;
 
 pub struct CpuBackend {
-    plan: Plan,
+    plan: Graph,
     cores: Cores,
     weights: Weights,
     activations: Activations,
@@ -62,7 +62,7 @@ pub struct CpuBackend {
 
 impl CpuBackend {
     #[cfg(test)]
-    pub fn new(plan: Plan, capacity: Capacity, activations: Activations) -> Result<Self> {
+    pub fn new(plan: Graph, capacity: Capacity, activations: Activations) -> Result<Self> {
         Self::open(
             plan,
             capacity,
@@ -72,7 +72,7 @@ impl CpuBackend {
     }
 
     pub fn open(
-        plan: Plan,
+        plan: Graph,
         capacity: Capacity,
         options: Options,
         report: &dyn Report,
@@ -123,7 +123,7 @@ impl CpuBackend {
         })
     }
 
-    fn pass<'a>(&'a mut self, phase: Phase, rows: &'a [Row]) -> (&'a Plan, Pass<'a>) {
+    fn pass<'a>(&'a mut self, phase: Phase, rows: &'a [Row]) -> (&'a Graph, Pass<'a>) {
         let draft = match phase {
             Phase::Prefill => Draft::None,
             Phase::Decode => self.capacity.draft,
@@ -301,7 +301,7 @@ fn batch_rows(capacity: Capacity) -> usize {
 }
 
 /// Full KV caches and states, for all sequences and captures.
-fn kept_bytes(plan: &Plan, capacity: Capacity, context: usize) -> usize {
+fn kept_bytes(plan: &Graph, capacity: Capacity, context: usize) -> usize {
     let (kv, rows) = (capacity.kv, batch_rows(capacity));
     // A sequence with drafts also keeps its state from before them.
     let states = capacity.slots() + capacity.sequences * usize::from(capacity.drafts() > 0);
@@ -315,7 +315,7 @@ fn kept_bytes(plan: &Plan, capacity: Capacity, context: usize) -> usize {
 }
 
 /// What is kept may take half of the free memory. The weights need the rest.
-fn default_context(plan: &Plan, capacity: Capacity) -> usize {
+fn default_context(plan: &Graph, capacity: Capacity) -> usize {
     let room = free_host_bytes().map_or(usize::MAX, |free| free / 2);
     plan.longest_context(|context| context <= PAGE || kept_bytes(plan, capacity, context) <= room)
 }

@@ -13,7 +13,7 @@ use crate::backend::{Capacity, KvType, PAGE, Phase, Row};
 use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::from_device;
-use crate::model::{Plan, Value};
+use crate::model::{Graph, Value};
 use crate::report::Silent;
 use crate::tune::Tuner;
 
@@ -41,7 +41,7 @@ impl Comparison {
 pub fn compare_with_cpu(
     device: Rc<dyn Device>,
     tuner: &mut Tuner,
-    plan: Plan,
+    plan: Graph,
     kv: KvType,
 ) -> Result<Vec<Comparison>> {
     let capacity = Capacity {

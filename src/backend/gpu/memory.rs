@@ -11,7 +11,7 @@ use crate::backend::{Capacity, PAGE};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernels::DeviceRow;
-use crate::model::{DeltaNet, Plan};
+use crate::model::{DeltaNet, Graph};
 
 /// Left free for modules, graphs, decode's scratch memory and the upload's staging.
 pub const RESERVED_BYTES: usize = 384 << 20;
@@ -45,7 +45,7 @@ pub struct Footprint {
 
 /// What a back end for `plan` would allocate, found without a card and without reading weights.
 /// With no context given, it takes the model's own.
-pub fn footprint(plan: &Plan, capacity: Capacity) -> Result<Footprint> {
+pub fn footprint(plan: &Graph, capacity: Capacity) -> Result<Footprint> {
     let steps = Steps::new(plan)?;
     let context = capacity.context.unwrap_or(plan.context);
     Ok(Sizes::new(plan, &steps, capacity, BUCKETS[1]).footprint(context))
@@ -106,7 +106,7 @@ pub fn kept_bytes(step: &Step, capacity: Capacity, context: usize) -> usize {
 
 /// The sizes that do not depend on the context.
 pub struct Sizes<'a> {
-    plan: &'a Plan,
+    plan: &'a Graph,
     capacity: Capacity,
     /// The most rows of a prompt in one run.
     pub chunk: usize,
@@ -119,7 +119,7 @@ pub struct Sizes<'a> {
 
 impl<'a> Sizes<'a> {
     /// With the largest chunk that is worth its memory.
-    pub fn new(plan: &'a Plan, steps: &Steps, capacity: Capacity, most_rows: usize) -> Self {
+    pub fn new(plan: &'a Graph, steps: &Steps, capacity: Capacity, most_rows: usize) -> Self {
         let context = capacity.context.unwrap_or(plan.context);
         let chunk = context.min(most_rows).next_multiple_of(PAGE);
         let mut sizes = Self::with_chunk(plan, steps, capacity, chunk);
@@ -135,7 +135,7 @@ impl<'a> Sizes<'a> {
         }
     }
 
-    fn with_chunk(plan: &'a Plan, steps: &Steps, capacity: Capacity, chunk: usize) -> Self {
+    fn with_chunk(plan: &'a Graph, steps: &Steps, capacity: Capacity, chunk: usize) -> Self {
         Self {
             plan,
             capacity,

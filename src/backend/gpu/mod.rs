@@ -22,10 +22,10 @@ use super::{
     Backend, Capacity, ExpertReads, Output, PAGE, Phase, Row, check_rows, not_drafts, runs,
 };
 use crate::codegen::Product;
-use crate::device::{Address, Buffer, Device, Graph};
+use crate::device::{Address, Buffer, Device, Recording};
 use crate::error::Result;
 use crate::kernels::{DeviceRow, SampleKernel, from_device};
-use crate::model::{Plan, Value};
+use crate::model::{Graph, Value};
 use crate::sampling::Sampling;
 use crate::spec::Arch;
 use crate::state_digest::StateDigest;
@@ -65,9 +65,9 @@ pub struct GpuBackend {
     /// For each slot, the drafts that were kept and are not yet part of its recurrent state.
     stashed: Vec<u32>,
     /// Decode steps, by their number of rows and how far they go.
-    graphs: HashMap<(usize, Reach), Box<dyn Graph>>,
+    graphs: HashMap<(usize, Reach), Box<dyn Recording>>,
     /// Draft steps, by their block and their number of rows.
-    draft_graphs: HashMap<(usize, usize), Box<dyn Graph>>,
+    draft_graphs: HashMap<(usize, usize), Box<dyn Recording>>,
     /// The rows of the last run that have logits, and where those are.
     outputs: Range<usize>,
     last_logits: Value,
@@ -94,7 +94,7 @@ enum Reach {
 }
 
 /// The distinct products that an engine of this `capacity` tunes.
-pub fn products_of(plan: &Plan, arch: &Arch, capacity: Capacity) -> Result<Vec<Product>> {
+pub fn products_of(plan: &Graph, arch: &Arch, capacity: Capacity) -> Result<Vec<Product>> {
     let steps = Steps::new(plan)?;
     let chunk = Sizes::new(plan, &steps, capacity, most_rows(arch)).chunk;
     Ok(distinct(&program::products(
@@ -110,7 +110,7 @@ impl GpuBackend {
     pub fn new(
         device: Rc<dyn Device>,
         tuner: &mut Tuner,
-        plan: &Plan,
+        plan: &Graph,
         capacity: Capacity,
     ) -> Result<Self> {
         let (generator, report) = (tuner.field.generator, tuner.report);
@@ -189,7 +189,7 @@ impl GpuBackend {
     }
 
     /// A decode step, which is recorded on first use.
-    fn graph(&mut self, rows: usize, reach: Reach) -> Result<&dyn Graph> {
+    fn graph(&mut self, rows: usize, reach: Reach) -> Result<&dyn Recording> {
         if !self.graphs.contains_key(&(rows, reach)) {
             if self.graphs.len() == MOST_GRAPHS {
                 self.graphs.clear();

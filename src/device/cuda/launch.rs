@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 
 use super::driver::{Event, Stream, failed_to};
 use crate::codegen::Source;
-use crate::device::{Function, Graph, Launch};
+use crate::device::{Function, Launch, Recording};
 use crate::error::{Error, Result};
 use crate::jit::Cubin;
 
@@ -119,7 +119,7 @@ pub fn queue(stream: sys::CUstream, launches: &[Launch], overlap: bool) -> Resul
     Ok(())
 }
 
-pub struct Recording {
+pub struct Recorded {
     stream: Arc<Stream>,
     executable: sys::CUgraphExec,
     start: Event,
@@ -127,7 +127,7 @@ pub struct Recording {
     _functions: Vec<Function>,
 }
 
-impl Recording {
+impl Recorded {
     pub fn new(stream: &Arc<Stream>, launches: &[Launch], overlap: bool) -> Result<Self> {
         let event = || Event::new(stream, sys::CUevent_flags::CU_EVENT_DEFAULT);
         let (start, end) = (event()?, event()?);
@@ -178,7 +178,7 @@ fn capture_on(raw: sys::CUstream, launches: &[Launch], overlap: bool) -> Result<
     }
 }
 
-impl Graph for Recording {
+impl Recording for Recorded {
     fn replay(&self) -> Result<()> {
         // SAFETY: the graph, its modules and the stream are live.
         unsafe { result::graph::launch(self.executable, self.stream.enter()?) }
@@ -193,7 +193,7 @@ impl Graph for Recording {
     }
 }
 
-impl Drop for Recording {
+impl Drop for Recorded {
     fn drop(&mut self) {
         // SAFETY: this is the graph's only owner.
         self.stream

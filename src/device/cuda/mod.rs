@@ -11,14 +11,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use cudarc::driver::{CudaStream, result, sys};
 
-use super::{Address, Buffer, Device, DeviceInfo, Function, Graph, Launch};
+use super::{Address, Buffer, Device, DeviceInfo, Function, Launch, Recording};
 use crate::codegen::Source;
 use crate::error::Result;
 use crate::jit::{Compiler, CompilerOptions, Cubin};
 use crate::report::{Report, Silent};
 use crate::spec::{Arch, Specs};
 use driver::{Probe, Stream};
-use launch::Recording;
+use launch::Recorded;
 use memory::Staging;
 
 pub use driver::failed_to;
@@ -188,8 +188,8 @@ impl Device for Card {
         launch::queue(self.stream.enter()?, launches, self.overlaps())
     }
 
-    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
-        Ok(Box::new(Recording::new(
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
+        Ok(Box::new(Recorded::new(
             &self.stream,
             launches,
             self.overlaps(),

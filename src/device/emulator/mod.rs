@@ -14,7 +14,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use crate::codegen::Source;
-use crate::device::{Address, Buffer, Device, DeviceInfo, Function, Graph, Launch};
+use crate::device::{Address, Buffer, Device, DeviceInfo, Function, Launch, Recording};
 use crate::error::{Error, Result};
 use crate::report::Report;
 use crate::spec::Arch;
@@ -147,8 +147,8 @@ impl Device for Emulator {
         run_all(launches, &self.heap.lock())
     }
 
-    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
-        Ok(Box::new(Recording {
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
+        Ok(Box::new(Recorded {
             launches: launches.to_vec(),
             heap: self.heap.clone(),
         }))
@@ -173,12 +173,12 @@ impl Drop for Allocation {
     }
 }
 
-struct Recording {
+struct Recorded {
     launches: Vec<Launch>,
     heap: SharedHeap,
 }
 
-impl Graph for Recording {
+impl Recording for Recorded {
     fn replay(&self) -> Result<()> {
         run_all(&self.launches, &self.heap.lock())
     }

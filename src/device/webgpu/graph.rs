@@ -9,16 +9,16 @@ use wgpu::{BufferUsages, Features};
 use super::Adapter;
 use super::dispatch::Dispatch;
 use super::memory::Window;
-use crate::device::Graph;
+use crate::device::Recording;
 use crate::error::{Error, Result};
 
-pub struct Recording {
+pub struct Recorded {
     pub adapter: Adapter,
     pub dispatches: Vec<Dispatch>,
     pub next: RefCell<Option<wgpu::CommandBuffer>>,
 }
 
-impl Recording {
+impl Recorded {
     fn encode(&self) -> Result<wgpu::CommandBuffer> {
         let context = &self.adapter.0.context;
         context.encode("record its work", |encoder| {
@@ -77,7 +77,7 @@ impl Recording {
     }
 }
 
-impl Graph for Recording {
+impl Recording for Recorded {
     fn replay(&self) -> Result<()> {
         let commands = self.next.take().map_or_else(|| self.encode(), Ok)?;
         self.adapter.0.context.queue_up(commands)?;

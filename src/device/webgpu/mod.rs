@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, Weak};
 use rayon::prelude::*;
 use wgpu::{BufferUsages, ErrorFilter};
 
-use super::{Address, Buffer, Device, DeviceInfo, Function, Graph, Launch};
+use super::{Address, Buffer, Device, DeviceInfo, Function, Launch, Recording};
 use crate::codegen::Source;
 use crate::error::{Error, Result};
 use crate::report::Report;
@@ -256,8 +256,8 @@ impl Device for Adapter {
         Ok(())
     }
 
-    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
-        Ok(Box::new(graph::Recording {
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
+        Ok(Box::new(graph::Recorded {
             adapter: self.clone(),
             dispatches: self.dispatches(launches)?,
             next: None.into(),

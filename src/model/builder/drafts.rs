@@ -3,7 +3,7 @@
 use super::Builder;
 use crate::error::Result;
 use crate::model::names::{self, Name};
-use crate::model::{DraftBlock, Drafter, Handover, Join, Op, Plan, Value};
+use crate::model::{DraftBlock, Drafter, Graph, Handover, Join, Op, Value};
 
 /// Which hidden row the trunk or a block hands to the next draft step.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,7 +18,7 @@ impl Builder<'_, '_> {
         mut self,
         handed: Handed,
         layer: impl Fn(&mut Self, usize) -> Result<()>,
-    ) -> Result<Plan> {
+    ) -> Result<Graph> {
         let plan = self.finish(1.0)?;
         let indices = self.settings.trunk().end..self.settings.layers.len();
         if indices.is_empty() {
@@ -39,7 +39,7 @@ impl Builder<'_, '_> {
         }
         self.hand_over(trunk, None);
         let remember = self.ops;
-        Ok(Plan {
+        Ok(Graph {
             widths: self.widths,
             drafter: Drafter { blocks, remember },
             ..plan

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use super::names::{self, Name};
 use super::settings::Settings;
 use super::weights::{Projection, Weights};
-use super::{Drafter, Matrix, Norm, Op, Plan, Value};
+use super::{Drafter, Graph, Matrix, Norm, Op, Value};
 use crate::error::Result;
 pub use drafts::Handed;
 pub use feed_forward::SharedExpert;
@@ -61,10 +61,10 @@ impl<'a, 'c> Builder<'a, 'c> {
     }
 
     /// Adds the head.
-    pub fn finish(&mut self, logit_scale: f32) -> Result<Plan> {
+    pub fn finish(&mut self, logit_scale: f32) -> Result<Graph> {
         let trunk = std::mem::take(&mut self.ops);
         let (norm, output) = (names::OUTPUT_NORM.global(), names::OUTPUT.global());
-        Ok(Plan {
+        Ok(Graph {
             logits: self.head(&norm, &output, logit_scale)?,
             widths: self.widths.clone(),
             trunk,
