@@ -40,11 +40,14 @@ mod device;
 mod engine;
 mod error;
 mod host;
+mod ir;
 mod jit;
 mod kernels;
 mod library;
 #[cfg(feature = "engine")]
 mod model;
+#[cfg(feature = "engine")]
+mod ops;
 #[cfg(feature = "engine")]
 mod quantize;
 mod report;
