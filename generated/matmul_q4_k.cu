@@ -451,13 +451,14 @@ struct Quarter {
 
   DEVICE void fetch(const float* x, int columns) { read(values, x + (column() * INPUTS + input()) * K, column() < columns); }
 
+  // Sizes order as their bits do, with NaN on top, so a NaN reaches the scale and so every sum.
   template <int LANES> static DEVICE float largest(const float (&v)[8]) {
-    float top = 1e-30f;
+    u32 top = as_bits(1e-30f);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) top = fmaxf(top, fabsf(v[i]));
+    for (int i = 0; i < 8; ++i) top = max(top, as_bits(v[i]) & 0x7FFFFFFF);
 #pragma unroll
-    for (int mask = 1; mask < LANES; mask *= 2) top = fmaxf(top, shuffle_xor(top, mask));
-    return top;
+    for (int mask = 1; mask < LANES; mask *= 2) top = max(top, shuffle_xor(top, mask));
+    return as_float(top);
   }
 
   DEVICE void store(Staged& staged) const {
@@ -529,9 +530,12 @@ template <class T> DEVICE T running_sum(T value) {
   return value;
 }
 
-DEVICE float largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+// Sizes order as their bits do. Unlike fmaxf, that keeps a NaN.
+DEVICE float larger_size(float a, float b) { return as_float(max(as_bits(a) & 0x7FFFFFFF, as_bits(b) & 0x7FFFFFFF)); }
+DEVICE float largest_size(float4 v) { return larger_size(larger_size(v.x, v.y), larger_size(v.z, v.w)); }
 
 DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
+
 
 constexpr int THREADS = 512, WARPS = THREADS / 32;
 constexpr int ROWS = 32;  // output rows of a block
@@ -659,8 +663,7 @@ struct alignas(16) Shared {
 static_assert(sizeof(Shared) <= 7200, "the host sized Shared differently");
 
 KERNEL(THREADS, 2) matmul_q4_k(
-    const u8* weights0, u64 scale0,
-    i64 release, i64 prefetch_mb, const float* x, float* out0) {
+    const u8* weights0, u64 scale0, i64 release, i64 prefetch_mb, const float* x, float* out0) {
   Shared& shared = shared_memory<Shared>();
   int thread = thread_index(), warp = thread / 32;
   if (release == 0) release_successor();

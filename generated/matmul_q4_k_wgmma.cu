@@ -335,7 +335,9 @@ template <class T> DEVICE T running_sum(T value) {
   return value;
 }
 
-DEVICE float largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+// Sizes order as their bits do. Unlike fmaxf, that keeps a NaN.
+DEVICE float larger_size(float a, float b) { return as_float(max(as_bits(a) & 0x7FFFFFFF, as_bits(b) & 0x7FFFFFFF)); }
+DEVICE float largest_size(float4 v) { return larger_size(larger_size(v.x, v.y), larger_size(v.z, v.w)); }
 
 DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
 
@@ -348,7 +350,8 @@ DEVICE int quad_of(int piece, int i) { return piece / 8 * 32 + 8 * i + piece % 8
 
 struct Shared { float tops[WARPS], squares[WARPS]; };
 
-KERNEL(THREADS, 1) arrange(const float* x, i64 tokens, u8* staged) {
+KERNEL(THREADS, 1) arrange(
+    i64 tokens, u8* staged, const float* x) {
   Shared& shared = shared_memory<Shared>();
   Scratch scratch(staged, tokens);
   u32 thread = thread_index(), row = block_index();
@@ -371,13 +374,13 @@ KERNEL(THREADS, 1) arrange(const float* x, i64 tokens, u8* staged) {
   float top = 1e-30f;
   each_quad([&](int h, int i, int) {
     float4& v = values[h][i];
-    top = fmaxf(top, largest_size(v));
+    top = larger_size(top, largest_size(v));
   });
   top = as_float(warp_max(as_bits(top)));
   if (thread % 32 == 0) shared.tops[thread / 32] = top;
   sync_block();
 #pragma unroll
-  for (int i = 0; i < WARPS; ++i) top = fmaxf(top, shared.tops[i]);
+  for (int i = 0; i < WARPS; ++i) top = larger_size(top, shared.tops[i]);
 
   // A power of two brings the row's largest value just under 2^15, with 28 binades of normal f16 below it.
   constexpr float TOP = 16384;
@@ -597,9 +600,12 @@ template <class T> DEVICE T running_sum(T value) {
   return value;
 }
 
-DEVICE float largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+// Sizes order as their bits do. Unlike fmaxf, that keeps a NaN.
+DEVICE float larger_size(float a, float b) { return as_float(max(as_bits(a) & 0x7FFFFFFF, as_bits(b) & 0x7FFFFFFF)); }
+DEVICE float largest_size(float4 v) { return larger_size(larger_size(v.x, v.y), larger_size(v.z, v.w)); }
 
 DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
+
 
 // Weights 4j to 4j + 3 as two f16 pairs.
 template <class F> DEVICE uint2 to_halves(const Group& g, int j, const u32* grids) {
@@ -774,8 +780,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= 98912, "the host sized Shared differently");
 
 KERNEL(THREADS, 1) matmul_q4_k(
-    const u8* weights0, u64 scale0,
-    i64 tokens, u8* staged, float* out0) {
+    i64 tokens, u8* staged, const u8* weights0, u64 scale0, float* out0) {
   Shared& shared = shared_memory<Shared>();
   Scratch scratch(staged, tokens);
   u32 thread = thread_index(), warp = thread / 32, lane = thread % 32;
@@ -829,7 +834,7 @@ KERNEL(THREADS, 1) matmul_q4_k(
         }
   };
   // One output, from the scaled sums of its factors.
-  auto result = [&](float y, u64, u32) {
+  auto result = [&](float y, [[maybe_unused]] u64 entry, [[maybe_unused]] u32 row) {
     return y;
   };
   // All reads come first: a write between them would hold up the next.

@@ -39,6 +39,9 @@ pub enum Error {
     Miscompiled(String),
     #[error("{0}")]
     Server(String),
+    /// The user has asked for the work at hand to stop.
+    #[error("interrupted")]
+    Interrupted,
 }
 
 impl Error {

@@ -35,6 +35,10 @@ mod checkpoint;
 #[cfg(feature = "engine")]
 mod cli;
 mod codegen;
+#[cfg(feature = "engine")]
+mod compile;
+#[cfg(feature = "engine")]
+mod cpu;
 mod device;
 #[cfg(feature = "engine")]
 mod engine;
@@ -46,7 +50,6 @@ mod kernels;
 mod library;
 #[cfg(feature = "engine")]
 mod model;
-#[cfg(feature = "engine")]
 mod ops;
 #[cfg(feature = "engine")]
 mod quantize;

@@ -6,6 +6,11 @@ pub trait Report: Sync {
 
     /// `done` of `total` units of `task` are finished. The task ends when they are equal.
     fn progress(&self, task: &str, done: u64, total: u64);
+
+    /// Whether the user wants the work at hand to stop.
+    fn is_interrupted(&self) -> bool {
+        false
+    }
 }
 
 /// Says nothing.

@@ -1,5 +1,9 @@
 //! How a token is drawn from logits, and the host's way of doing it.
 
+use std::collections::HashSet;
+
+use crate::error::Error;
+
 /// Filters apply in the order of the fields, each to what the one before has left.
 ///
 /// The draw is the kept token with the largest `logit / temperature - ln(-ln(u))`. With `mix` as
@@ -33,6 +37,33 @@ impl Sampling {
 /// SplitMix64's increment.
 const GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
 
+/// What a back end draws from logits that are not all finite.
+pub const NO_TOKEN: u32 = u32::MAX;
+
+/// As [`sample`], for logits that come straight from a model.
+pub fn sample_finite(logits: &[f32], sampling: &Sampling, position: usize) -> u32 {
+    match are_finite(logits) {
+        true => sample(logits, sampling, position),
+        false => NO_TOKEN,
+    }
+}
+
+/// The error for logits that are not.
+pub fn not_finite() -> Error {
+    Error::Model(
+        "the model's logits are not finite: its weights are damaged, or a key or a value is beyond \
+         the 65,504 that the KV cache can hold; try another file of this model"
+            .into(),
+    )
+}
+
+pub fn are_finite(logits: &[f32]) -> bool {
+    // Without an early end, this vectorises.
+    logits
+        .iter()
+        .fold(true, |all, logit| all & logit.is_finite())
+}
+
 /// `position` is that of the row that gave the logits. Each filter comes down to a least logit to keep.
 pub fn sample(logits: &[f32], sampling: &Sampling, position: usize) -> u32 {
     let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
@@ -49,6 +80,17 @@ pub fn sample(logits: &[f32], sampling: &Sampling, position: usize) -> u32 {
     let kept = ((0..).zip(scaled))
         .filter(|&(_, logit)| logit >= least && logit.exp() >= sampling.min_p.min(1.0));
     best(kept.map(|(token, logit)| (token, logit + gumbel(draw(key, token.into())))))
+}
+
+/// Divides the positive logits of the tokens `seen`, and multiplies their negative ones.
+pub fn penalize_repeats(logits: &mut [f32], seen: &HashSet<u32>, penalty: f32) {
+    for &token in seen {
+        let logit = &mut logits[token as usize];
+        match *logit > 0.0 {
+            true => *logit /= penalty,
+            false => *logit *= penalty,
+        }
+    }
 }
 
 /// Turns NaN into the least value and -0 into 0, after which `total_cmp` orders as `<` does.

@@ -123,12 +123,15 @@ fn a_fault_in_a_spec_or_its_vector_is_named_with_its_line() {
 
 #[test]
 fn a_wrong_kernel_is_shrunk() {
-    let template = include_str!("../templates/cuda/product/arithmetic.cuh.tera");
+    let template = include_str!("../templates/cuda/product/matvec/arithmetic.cuh.tera");
     let wrong = template.replace(
         "fmaf(a.scale, total, sum)",
         "group == 5 ? sum : fmaf(a.scale, total, sum)",
     );
-    let workspace = Workspace::with(&[("s/templates/cuda/product/arithmetic.cuh.tera", &wrong)]);
+    let workspace = Workspace::with(&[(
+        "s/templates/cuda/product/matvec/arithmetic.cuh.tera",
+        &wrong,
+    )]);
     let text = workspace.expect("kgen check --specs s q4_0 row", 1);
     assert_has(
         &text,
@@ -175,4 +178,51 @@ fn an_unknown_name_and_a_missing_compiler_are_explained() {
         &printed(command.env("CXX", "no-such-compiler"), 1),
         &["needs a C++ compiler"],
     );
+}
+
+/// The first example of the page on model specs.
+fn model_spec() -> &'static str {
+    let page = include_str!("../docs/model-specs.md");
+    page.split("```")
+        .nth(1)
+        .unwrap()
+        .trim_start_matches("toml\n")
+}
+
+#[test]
+fn a_model_spec_runs_tiny_with_and_without_fusion() {
+    let workspace = Workspace::with(&[("s/models/sandwich.toml", model_spec())]);
+    let text = workspace.expect("kgen check --specs s", 0);
+    assert_has(&text, &["sandwich from gguf: ok", "unfused", "emulator"]);
+    assert!(!text.contains("Q4_0") && !text.contains("llama"), "{text}");
+}
+
+#[test]
+fn a_fault_in_a_model_spec_is_named_with_its_line() {
+    for (right, wrong, message) in [
+        (
+            "(x, ffn_norm)",
+            "(x, fn_norm)",
+            "sandwich.toml:9: unknown name `fn_norm`",
+        ),
+        (
+            "vector = \"hidden\"",
+            "vector = \"48\"",
+            "sandwich.toml:9: in `rms_norm`, `weight` has 48",
+        ),
+        (
+            "[\"decoder\"]",
+            "[\"sandwich\"]",
+            "sandwich.toml:4: a cycle of inheritance",
+        ),
+        (
+            "[\"sandwich\"]",
+            "[]",
+            "sandwich.toml:2: no model can use sandwich",
+        ),
+    ] {
+        let spec = model_spec().replace(right, wrong);
+        let workspace = Workspace::with(&[("s/models/sandwich.toml", &spec)]);
+        assert_has(&workspace.expect("kgen check --specs s", 1), &[message]);
+    }
 }

@@ -161,6 +161,7 @@ fn a_seed_repeats_an_answer() {
         outcome.succeeded()
     };
     assert_ne!(run("--seed 1").stdout, run("--seed 2").stdout);
+    assert_ne!(run("--seed -1").stdout, run("--seed -1").stdout);
     let unseeded = run("");
     let mut lines = unseeded.stderr.lines();
     let flags = lines.find_map(|line| line.strip_prefix("sampling: "));
@@ -179,6 +180,19 @@ fn each_filter_can_leave_only_the_likeliest_token() {
     for filter in ["--top-k 1", "--top-p 0.0001", "--min-p 1"] {
         assert_eq!(answer(&format!("--temp 2 {filter}")), greedy, "{filter}");
     }
+}
+
+#[test]
+fn a_models_own_repetition_penalty_applies() {
+    let answer = |model: &support::Gguf, flags: &str| {
+        let line = format!("run tiny.gguf -p hi -n 48 --temp 0 {flags}");
+        Workspace::with(model).kgen(&line).succeeded().stdout
+    };
+    let (plain, mut penalized) = (endless(), endless());
+    penalized.set("general.sampling.penalty_repeat", 5_f32);
+    assert_ne!(answer(&penalized, ""), answer(&plain, ""));
+    assert_eq!(answer(&penalized, ""), answer(&plain, "--repeat-penalty 5"));
+    assert_eq!(answer(&penalized, "--repeat-penalty 1"), answer(&plain, ""));
 }
 
 #[test]
@@ -355,7 +369,7 @@ fn drafts_change_neither_the_answer_nor_the_digest() {
     let rows = outcome.noted("draft tokens accepted").json_lines();
     assert_eq!(rows[0]["test"], "tg6 depth=0 batch=1 verify=4");
     assert_eq!(rows[1]["test"], "tg6 depth=0 batch=2 draft=mtp");
-    (Workspace::new().kgen("run tiny.gguf -p hi --draft mtp")).failed(1, "needs the MTP block");
+    (Workspace::new().kgen("run tiny.gguf -p hi --draft mtp")).failed(1, "needs an MTP block");
 }
 
 #[test]

@@ -4,7 +4,9 @@
 mod support;
 
 use std::fs;
-use std::os::unix::process::ExitStatusExt;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
@@ -106,9 +108,11 @@ fn the_cache_is_listed_capped_and_cleared_and_other_files_stay() {
     let cubins = cache.join("cubins/sm_80");
     fs::create_dir_all(&cubins).unwrap();
     fs::write(cache.join("notes.txt"), "mine").unwrap();
-    fs::write(cubins.join("old-0.cubin"), vec![0; 999_999]).unwrap();
+    run("", &COMPILE.replace("Q4_0", "Q8_0"), 0);
+    let old = files_in(&cubins)[0].with_extension("cubin");
+    fs::write(&old, vec![0; 999_999]).unwrap();
     run("export KGEN_CACHE_MB=1", COMPILE, 0);
-    assert!(files_in(&cubins).len() == 2 && !cubins.join("old-0.cubin").exists());
+    assert!(files_in(&cubins).len() == 2 && !old.exists());
     assert!(run("", "cache --clear profiles", 0).contains("kernels        2 files"));
     assert!(run("", "cache --clear", 0).contains("kernels        0 files"));
     assert_eq!(files_in(&cache), [cache.join("notes.txt")]);
@@ -167,27 +171,138 @@ fn a_full_disk_is_reported_and_leaves_no_part_of_a_file() {
 }
 
 #[test]
-fn ctrl_c_leaves_no_part_of_a_file() {
+fn a_signal_leaves_no_part_of_a_file() {
     let folder = workspace(&support::llama());
     let line = format!(
         "logits tiny.gguf --device cpu --out out --tokens 1{}",
         ",1".repeat(50_000)
     );
-    let child = kgen(folder.path(), "", &line).spawn().unwrap();
     let has_begun = |path: &PathBuf| {
         !path.ends_with("tiny.gguf") && path.metadata().is_ok_and(|it| it.len() > 0)
     };
-    for _ in (0..6000).take_while(|_| !files_in(folder.path()).iter().any(has_begun)) {
-        std::thread::sleep(Duration::from_millis(10));
+    // A signal that is ignored, as under nohup, stays so.
+    for (ignored, signals) in [
+        (None, &[libc::SIGINT][..]),
+        (None, &[libc::SIGTERM]),
+        (None, &[libc::SIGHUP]),
+        (Some(libc::SIGHUP), &[libc::SIGHUP, libc::SIGTERM]),
+    ] {
+        let mut command = kgen(folder.path(), "", &line);
+        // SAFETY: `signal` may be called between fork and exec.
+        unsafe {
+            command.pre_exec(move || {
+                for &number in signals {
+                    libc::signal(number, libc::SIG_DFL);
+                }
+                ignored.map(|number| libc::signal(number, libc::SIG_IGN));
+                Ok(())
+            })
+        };
+        let child = command.spawn().unwrap();
+        for _ in (0..6000).take_while(|_| !files_in(folder.path()).iter().any(has_begun)) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        for &number in signals {
+            // SAFETY: the child has not been waited for, so the id is still its own.
+            assert_eq!(unsafe { libc::kill(child.id() as i32, number) }, 0);
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        expect(child.wait_with_output(), 128 + signals.last().unwrap());
+        assert_eq!(files_in(folder.path()).len(), 1);
     }
-    expect(
-        Command::new("sh")
-            .args(["-c", &format!("kill -INT {}", child.id())])
-            .output(),
+}
+
+#[test]
+fn an_output_follows_links_and_keeps_its_mode() {
+    let folder = workspace(&support::llama());
+    let path = |name: &str| folder.path().join(name);
+    let write = |setup, out: &str, status| {
+        let line = format!("quantize tiny.gguf --format Q8_0 -o {out}");
+        expect(kgen(folder.path(), setup, &line).output(), status)
+    };
+    write(
+        "mkdir disk; ln -s disk/near far; ln -s new disk/near",
+        "far",
         0,
     );
-    expect(child.wait_with_output(), 130);
-    assert_eq!(files_in(folder.path()).len(), 1);
+    assert!(path("far").is_symlink() && path("disk/near").is_symlink());
+    assert!(fs::read(path("disk/new")).unwrap().starts_with(b"GGUF"));
+    for (umask, mode) in [("umask 022", 0o600), ("umask 077", 0o664)] {
+        fs::set_permissions(path("disk/new"), fs::Permissions::from_mode(mode)).unwrap();
+        write(umask, "far", 0);
+        assert_eq!(path("far").metadata().unwrap().mode() & 0o777, mode);
+    }
+    assert!(write("ln -s loop loop", "loop", 1).contains("in a circle"));
+}
+
+#[test]
+fn nothing_is_printed_into_an_output() {
+    let folder = workspace(&support::llama());
+    let read = |name: &str| fs::read(folder.path().join(name)).unwrap();
+    let write = |out: &str| {
+        let line = format!("quantize tiny.gguf --format Q8_0 -o {out}");
+        kgen(folder.path(), "", &line).output()
+    };
+    expect(write("plain"), 0);
+    let piped = write("/dev/stdout").unwrap();
+    assert!(piped.stdout == read("plain"));
+    assert!(String::from_utf8_lossy(&piped.stderr).contains("RMS error"));
+    for (out, file) in [("/dev/stdout >a", "a"), ("b >b", "b")] {
+        expect(write(out), 0);
+        assert!(read(file) == read("plain"), "{out}");
+    }
+    expect(write("/dev/stdout >>a"), 0);
+    assert!(read("a") == read("plain").repeat(2));
+    assert!(expect(write("/dev/stdout 2>&1"), 2).contains("would end up in the output"));
+    expect(write("/dev/null >/dev/null 2>&1"), 0);
+}
+
+#[test]
+fn quantize_refuses_what_is_not_finite_in_a_tensor_that_it_copies() {
+    for (name, format, value) in [
+        ("blk.1.ffn_norm.weight", "Q8_0", f32::NAN),
+        ("blk.1.ffn_norm.weight", "Q8_0", f32::INFINITY),
+        ("output.weight", "F16", f32::NAN),
+    ] {
+        let mut model = support::llama();
+        let tensor = model.tensor(name);
+        (tensor.kind, *tensor.values.last_mut().unwrap()) = (support::Kind::F16, value);
+        let folder = workspace(&model);
+        let line = format!("quantize tiny.gguf --format {format} -o out");
+        let text = expect(kgen(folder.path(), "", &line).output(), 1);
+        assert!(text.contains(&format!("of {name} has a weight that is not finite")));
+        assert_eq!(files_in(folder.path()).len(), 1);
+    }
+}
+
+#[test]
+fn a_model_that_changes_in_use_gives_the_same_answer_or_an_error() {
+    let mut other = support::llama();
+    other.tensor("token_embd.weight").values.reverse();
+    let line = "run tiny.gguf --device cpu -n 8 --temp 0";
+    let mut answers = Vec::new();
+    for (change, status) in [
+        ("true", 0),
+        ("mv other.gguf tiny.gguf", 0),
+        ("rm tiny.gguf", 0),
+        ("cp other.gguf tiny.gguf", 1),
+        (": >tiny.gguf", 1),
+    ] {
+        let folder = workspace(&support::llama());
+        other.write(folder.path().join("other.gguf"));
+        let mut command = kgen(folder.path(), "", line);
+        let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+        let mut notes = BufReader::new(child.stderr.take().unwrap()).lines();
+        assert!(notes.any(|line| line.unwrap().starts_with("loaded in")));
+        let mut shell = Command::new("sh");
+        expect(shell.args(["-c", change]).current_dir(&folder).output(), 0);
+        writeln!(child.stdin.take().unwrap(), "hi").unwrap();
+        let answer = expect(child.wait_with_output(), status);
+        let is_named = notes.any(|line| line.unwrap().contains("tiny.gguf: the file was changed"));
+        assert_eq!([is_named, answer.is_empty()], [status == 1; 2], "{change}");
+        answers.push(answer);
+    }
+    assert!(answers[1] == answers[0] && answers[2] == answers[0]);
 }
 
 #[test]
@@ -195,8 +310,11 @@ fn a_models_strings_cannot_drive_the_terminal() {
     let mut model = support::llama();
     model.add("a\x1b[2J\u{9b}\x07", support::Kind::F32, &[1], vec![0.0]);
     let folder = workspace(&model);
-    for line in ["inspect tiny.gguf", "logits tiny.gguf --tokens 1 --out out"] {
-        let text = expect(kgen(folder.path(), "", line).output(), 0);
+    for (line, status) in [
+        ("inspect tiny.gguf", 0),
+        ("logits tiny.gguf --tokens 1 --out out", 1),
+    ] {
+        let text = expect(kgen(folder.path(), "", line).output(), status);
         assert!(text.contains("a\u{fffd}[2J\u{fffd}\u{fffd}"), "{text:?}");
     }
 }

@@ -1,36 +1,13 @@
-//! Back ends execute a plan on batches of rows. They know no architecture by name.
+//! Back ends run a graph on batches of rows. They know no architecture by name.
 
 pub mod cpu;
-mod fuse;
 pub mod gpu;
 
-pub use crate::codegen::{KvType, MOST_DRAFTS, PAGE};
 use crate::error::{Error, Result};
+use crate::ir::Room;
+pub use crate::ir::{KvType, MOST_DRAFTS, PAGE, Phase, Row};
 use crate::sampling::Sampling;
 use crate::state_digest::StateDigest;
-
-/// Prefill may round differently from decode, so a token's phase never depends on its batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
-pub enum Phase {
-    /// Consecutive positions of one sequence. Only the last row has an output.
-    #[value(help = "Those that read a prompt")]
-    Prefill,
-    /// Rows of any sequences, each sequence's together and in order. Every row has an output.
-    #[value(help = "Those that generate")]
-    Decode,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Row<'a> {
-    /// Less than the vocabulary's size.
-    pub token: u32,
-    pub position: usize,
-    /// The sequence's pages, up to the one that holds `position` at least.
-    pub pages: &'a [u32],
-    /// Holds the sequence's recurrent state and windowed KV, which position 0 starts afresh.
-    /// Less than [`Capacity::sequences`]; later slots hold captures.
-    pub slot: u32,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Output<'a> {
@@ -38,7 +15,8 @@ pub enum Output<'a> {
     Nothing,
     /// Logits, for [`Backend::logits`].
     Logits,
-    /// Logits, and a token drawn for each row that has an output.
+    /// Logits, and a token drawn for each row that has an output: [`NO_TOKEN`](crate::sampling::NO_TOKEN)
+    /// if its logits are not finite.
     Tokens(&'a [Sampling]),
 }
 
@@ -84,7 +62,19 @@ impl Capacity {
 
     /// The pages of the KV cache, once the context is known.
     pub fn pages(self, context: usize) -> usize {
-        self.sequences * context.div_ceil(PAGE) + self.captures
+        (self.sequences.saturating_mul(context.div_ceil(PAGE))).saturating_add(self.captures)
+    }
+
+    /// The state that it takes, where a ring gets up to `ring_rows` at once.
+    fn room(self, context: usize, ring_rows: usize) -> Room {
+        Room {
+            kv: self.kv,
+            context,
+            pages: self.pages(context),
+            slots: self.slots(),
+            stashes: self.sequences * usize::from(self.drafts() > 0),
+            ring_rows,
+        }
     }
 
     /// The most draft rows of one sequence in a step.
@@ -160,7 +150,7 @@ pub trait Backend {
     /// most [`Capacity::drafts`]. Keys and values need no undoing: they are written over.
     fn take_back(&mut self, slot: u32, count: usize) -> Result<()>;
 
-    /// The plan's blocks that draft tokens. Every `run` keeps their KV caches up to date.
+    /// The graph's blocks that draft tokens. Every `run` keeps their KV caches up to date.
     fn draft_blocks(&self) -> usize;
 
     /// Draws the token after each row, as a draft block predicts it; [`Self::logits`] then gives
@@ -182,18 +172,6 @@ fn serving_block(step: usize, blocks: usize) -> Result<usize> {
             "the model has no MTP block for draft step {step}"
         ))),
     }
-}
-
-fn not_drafts(count: usize) -> Error {
-    Error::Usage(format!(
-        "{count} rows cannot be taken back: the last step had fewer drafts"
-    ))
-}
-
-/// Each sequence's rows in a decode step of a model with slots, and how many of them are drafts.
-fn runs<'a>(rows: &'a [Row], capacity: Capacity) -> impl Iterator<Item = (&'a [Row<'a>], usize)> {
-    let runs = rows.chunk_by(|a, b| a.slot == b.slot);
-    runs.map(move |run| (run, capacity.drafts().min(run.len() - 1)))
 }
 
 /// Refuses rows that would lead a back end outside its memory.

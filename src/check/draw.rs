@@ -5,11 +5,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Checker;
-use crate::codegen::{Candidate, ExpertShape, MatrixShape, Product, Router, RoutingInput};
+use crate::codegen::Candidate;
 use crate::error::Result;
+use crate::ir::{Binary, Scalar, Unary};
+use crate::ops::product::{
+    Epilogue, ExpertShape, MatrixShape, Product, Reach, Router, RoutingInput,
+};
 use crate::spec::{Format, Input, Kind, Operation, Variant};
 
-pub type ShapeChoices = [u16; 24];
+pub type ShapeChoices = [u16; 26];
 pub type ValueChoices = [u16; 3];
 
 /// What a draw leaves as it is.
@@ -37,6 +41,58 @@ impl Picker<'_> {
     }
 }
 
+/// An activation with or without limits, and then any of a gate, a vector and a residual.
+fn epilogue(
+    operation: Operation,
+    has_one_output: bool,
+    shared: bool,
+    pick: &mut Picker,
+) -> Epilogue {
+    let [residual, gated, clamped, scaled] = [(); 4].map(|()| pick.flag());
+    let has_up = matches!(operation, Operation::GateUp | Operation::MoeGateUp);
+    let activation = |limit: f32| {
+        let limited = |x: Scalar| x.binary(Binary::Min, Scalar::literal(limit));
+        let up = limited(Scalar::Operand(1)).binary(Binary::Max, Scalar::literal(-limit));
+        limited(Scalar::IDENTITY.unary(Unary::Silu)).binary(Binary::Multiply, up)
+    };
+    let limit = |limit| if clamped { limit } else { f32::INFINITY };
+    let mut epilogue = Epilogue::of(if has_up {
+        activation(limit(1.5))
+    } else {
+        Scalar::IDENTITY
+    });
+    epilogue.shared = shared.then(|| {
+        if has_up {
+            activation(limit(0.5))
+        } else {
+            Scalar::literal(1.0)
+        }
+    });
+    for (_, reach) in [
+        (gated, Reach::Token),
+        (scaled, Reach::Row),
+        (residual, Reach::Element),
+    ]
+    .into_iter()
+    .filter(|it| it.0 && has_one_output)
+    {
+        let operand = Scalar::Operand(1 + usize::from(has_up) + epilogue.operands.len());
+        let result = epilogue.result.clone();
+        match reach {
+            Reach::Token if shared => epilogue.shared = Some(operand.unary(Unary::Sigmoid)),
+            Reach::Token => {
+                epilogue.result = operand
+                    .unary(Unary::Sigmoid)
+                    .binary(Binary::Multiply, result)
+            }
+            Reach::Row => epilogue.result = result.binary(Binary::Multiply, operand),
+            Reach::Element => epilogue.result = operand.binary(Binary::Add, result),
+        }
+        epilogue.operands.push(reach);
+    }
+    epilogue
+}
+
 /// A ragged shape with any fusions. One time in three, a second matrix has another format. Every
 /// pick is made whatever the others give, so that each choice keeps its meaning.
 fn product(subject: &Subject, others: &[Arc<Format>], pick: &mut Picker) -> Product {
@@ -57,16 +113,18 @@ fn product(subject: &Subject, others: &[Arc<Format>], pick: &mut Picker) -> Prod
         sigmoid: pick.flag(),
         biased: pick.flag(),
         normalised: !pick.flag(),
+        settled: !pick.flag(),
     };
     let routing = pick.one_of(&[RoutingInput::Given, RoutingInput::Logits(router)]);
-    let shared = pick.flag() && routing != RoutingInput::Given && operation != Operation::MoeMatmul;
+    let shared = pick.flag()
+        && routing != RoutingInput::Given
+        && matches!(operation, Operation::MoeGateUp | Operation::MoeDown);
     let experts = ExpertShape {
         count,
         used: pick.one_of(&[1, 2, 3, 8, 8]).min(count),
         routing,
-        shared,
     };
-    let [norm, residual, gated, clamped] = [(); 4].map(|()| pick.flag());
+    let norm = pick.flag();
 
     let (rows, has_one_output) = match operation {
         Operation::Matmul => (rows[..parts].to_vec(), parts == 1),
@@ -82,7 +140,7 @@ fn product(subject: &Subject, others: &[Arc<Format>], pick: &mut Picker) -> Prod
             format
         }),
         n,
-        bias: !operation.has_experts() && biases[index],
+        bias: !shared && biases[index],
     };
     let matrices: Vec<_> = rows.into_iter().enumerate().map(matrix).collect();
     let mut k = k.next_multiple_of(32);
@@ -96,9 +154,7 @@ fn product(subject: &Subject, others: &[Arc<Format>], pick: &mut Picker) -> Prod
         matrices,
         experts: operation.has_experts().then_some(experts),
         norm: norm && operation != Operation::MoeDown,
-        residual: residual && has_one_output,
-        gated: gated && residual && has_one_output,
-        clamped: clamped && matches!(operation, Operation::GateUp | Operation::MoeGateUp),
+        epilogue: epilogue(operation, has_one_output, shared, pick),
         quantized: false,
         prefill: false,
         fp4: false,
@@ -118,7 +174,7 @@ impl Checker<'_> {
         // Few multiprocessors, so that small matrices give a block several tiles.
         let sms = 1 + pick.below(5);
         let variants = std::slice::from_ref(&subject.variant);
-        let (candidates, _) = self.generator.fitting(&product, variants, sms)?;
+        let (candidates, _) = product.fitting(self.generator, variants, sms)?;
         let candidate = (!candidates.is_empty()).then(|| pick.one_of(&candidates));
         Ok((product, candidate))
     }

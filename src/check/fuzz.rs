@@ -7,8 +7,10 @@ use fastrand::Rng;
 
 use super::Checker;
 use super::draw::{ShapeChoices, Subject, ValueChoices, Values};
-use crate::codegen::{Candidate, Product};
+use crate::codegen::Candidate;
 use crate::error::{Error, Result};
+use crate::ops::product::Product;
+use crate::tune::Problem;
 
 /// Shapes that a variant may refuse before it is given up.
 const MOST_DRAWS: usize = 64;
@@ -34,7 +36,10 @@ impl Trial<'_> {
 
     fn describe(&self) -> String {
         let (product, candidate, values) = (&self.product, &self.candidate, self.values());
-        format!("  product: {product}\n  variant: {candidate}\n  values:  {values}")
+        let epilogue = product
+            .detail()
+            .map_or(String::new(), |it| format!("\n  ends in: {it}"));
+        format!("  product: {product}{epilogue}\n  variant: {candidate}\n  values:  {values}")
     }
 
     fn choice(&mut self, index: usize) -> &mut u16 {

@@ -3,26 +3,26 @@
 
 mod draw;
 mod fuzz;
+mod model;
 
-use std::slice;
 use std::sync::Arc;
 
-use fastrand::Rng;
-
-use crate::codegen::{Candidate, Generator, Layout, Product};
+use crate::codegen::{Candidate, Generator, Rendered};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kernels::{DeviceRow, EmbedKernel, ProductKernel, Uploader, from_device, to_device};
+use crate::kernels::Compiled;
+use crate::ops::embed::EmbedShape;
+use crate::ops::product::{Case, Product, ProductFixture};
 use crate::report::Report;
 use crate::spec::{Format, Specs};
-use crate::tune::{Case, Fixture, random_blocks, weights_and_sizes};
+use crate::tune::{Fixture, Problem, Testbed};
 
 #[cfg(test)]
 pub use draw::{ShapeChoices, ValueChoices};
 pub use draw::{Subject, Values};
-
-/// Room for a card's fused multiply-adds, relative to a weight's terms.
-const EMBEDDING_TOLERANCE: f32 = 1e-5;
+#[cfg(test)]
+pub use model::check_fusion;
+pub use model::check_model;
 
 /// A wrong result is an [`Error::Device`], as a kernel's own fault is.
 pub struct Checker<'a> {
@@ -32,78 +32,61 @@ pub struct Checker<'a> {
     pub report: &'a dyn Report,
 }
 
-impl Checker<'_> {
+impl<'a> Checker<'a> {
+    fn testbed(&self) -> Testbed<'a> {
+        Testbed {
+            device: self.device,
+            generator: self.generator,
+            report: self.report,
+        }
+    }
+
+    /// A row of several steps, with a ragged last one.
+    fn render_embedding(&self, format: &Arc<Format>) -> Result<(EmbedShape, Rendered)> {
+        let shape = EmbedShape {
+            format: format.clone(),
+            k: 5 * format.block_values.max(32),
+        };
+        let rendered = shape.render(self.generator, &EmbedShape::candidate())?;
+        Ok((shape, rendered))
+    }
+
     /// Compiles the formats' small kernels side by side, so that checks find them in the cache.
     pub fn prepare(&self, formats: &[Arc<Format>]) -> Result<()> {
-        let render = |format| [self.generator.repack(format), self.generator.embed(format)];
+        let embed = |format| Ok(self.render_embedding(format)?.1.main().clone());
+        let render = |format| [self.generator.repack(format), embed(format)];
         let sources: Vec<_> = formats.iter().flat_map(render).collect::<Result<_>>()?;
         let compiled = self.device.compile(&Vec::from_iter(&sources), self.report);
         compiled.into_iter().try_for_each(|it| it.map(drop))
     }
 
-    /// Repacks ever larger matrices and reads back every row, so the first fault is a small one.
+    /// Repacks a matrix and reads back its rows.
     pub fn embedding(&self, format: &Arc<Format>) -> Result<()> {
-        let unit = format.block_values.max(32);
-        for (n, k) in [(1, unit), (1, 5 * unit), (21, 5 * unit)] {
-            self.embed(format, n, k).map_err(|fault| {
-                Error::Device(format!(
-                    "the embedding {} n={n} k={k} fails: {fault}",
-                    format.name
-                ))
-            })?;
-        }
-        Ok(())
-    }
-
-    fn embed(&self, format: &Arc<Format>, n: usize, k: usize) -> Result<()> {
-        const SCALE: f32 = 2.0;
-        let (device, generator, report) = (self.device, self.generator, self.report);
-        let blocks = random_blocks(format, n * k, &mut Rng::with_seed(0));
-        let tiles = device.allocate(Layout::new(format).matrix_bytes(n, k))?;
-        let mut uploader = Uploader::new(device, generator, slice::from_ref(format), report)?;
-        uploader.upload(format, (n, k), &[&blocks], tiles.address)?;
-
-        let row = |token| DeviceRow {
-            token,
-            ..DeviceRow::default()
+        let (shape, rendered) = self.render_embedding(format)?;
+        let check = || {
+            let kernel = Compiled::all(self.device, &[&rendered], self.report).remove(0)?;
+            let fixture = shape.fixture(self.testbed(), &[&kernel], 0)?;
+            fixture
+                .check(&kernel, &EmbedShape::candidate())?
+                .map_err(Error::Device)
         };
-        let rows = to_device(device, &Vec::from_iter((0..n as u32).map(row)))?;
-        let out = device.allocate(4 * n * k)?;
-        device.fill(out.address, 0xFF, out.bytes)?;
-        let kernel = EmbedKernel::new(device, generator, format, report)?;
-        device.launch(&[kernel.launch(
-            tiles.address,
-            SCALE,
-            k,
-            rows.address,
-            n,
-            out.address,
-        )?])?;
-
-        let (weights, sizes) = weights_and_sizes(format, &blocks, n * k);
-        let values: Vec<f32> = from_device(device, out.address, n * k)?;
-        for (index, value) in values.iter().enumerate() {
-            let (got, wanted) = (value / SCALE, weights[index]);
-            // Written so that NaN fails.
-            let close = (got - wanted).abs() <= EMBEDDING_TOLERANCE * sizes[index];
-            if !close {
-                let (row, column) = (index / k, index % k);
-                let message = format!("weight {column} of row {row} is {got:e}, not {wanted:e}");
-                return Err(Error::Device(message));
-            }
-        }
-        Ok(())
+        let failed = |fault| {
+            Error::Device(format!(
+                "the embedding {} k={} fails: {fault}",
+                format.name, shape.k
+            ))
+        };
+        check().map(drop).map_err(failed)
     }
 
     /// Renders them all, and compiles them side by side.
     pub fn compile<'k>(
         &self,
         kernels: impl Iterator<Item = (&'k Product, &'k Candidate)>,
-    ) -> Result<Vec<Result<ProductKernel>>> {
-        let sources =
-            kernels.map(|(product, candidate)| self.generator.product(product, candidate));
+    ) -> Result<Vec<Result<Compiled>>> {
+        let sources = kernels.map(|(product, candidate)| product.render(self.generator, candidate));
         let sources: Vec<_> = sources.collect::<Result<_>>()?;
-        Ok(ProductKernel::compile_all(
+        Ok(Compiled::all(
             self.device,
             &Vec::from_iter(&sources),
             self.report,
@@ -111,10 +94,12 @@ impl Checker<'_> {
     }
 
     /// Calls `kernel`, which was compiled from `candidate`, and compares every output element.
-    pub fn run(&self, case: Case, candidate: &Candidate, kernel: &ProductKernel) -> Result<()> {
-        let fixture = Fixture::new(self.device, self.generator, case, &[kernel], 0, self.report)?;
-        let outcome = fixture.check(kernel, candidate.variant.precision())?;
-        outcome.map(drop).map_err(Error::Device)
+    pub fn run(&self, case: Case, candidate: &Candidate, kernel: &Compiled) -> Result<()> {
+        let fixture = ProductFixture::new(self.testbed(), case, &[kernel], 0)?;
+        fixture
+            .check(kernel, candidate)?
+            .map(drop)
+            .map_err(Error::Device)
     }
 }
 

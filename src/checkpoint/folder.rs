@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors};
 
+use super::mapping::{FileWatch, Mapping};
 use super::tensor::Blocks;
 use super::{
     Checkpoint, Metadata, Tensor, Unreadable, bad_file, check_not_placeholder, cut_short, map_file,
@@ -52,9 +52,9 @@ pub(super) fn open(
     } else {
         shards(&path.join(INDEX))?
     };
-    let mut stored = BTreeMap::new();
+    let (mut stored, mut watch) = (BTreeMap::new(), FileWatch::default());
     for file in files {
-        for (name, tensor) in read_tensors(&path.join(file))? {
+        for (name, tensor) in read_tensors(&path.join(file), &mut watch)? {
             if stored.insert(name.clone(), tensor).is_some() {
                 return Err(bad_file(path, format!("two shards hold {name}")));
             }
@@ -79,6 +79,7 @@ pub(super) fn open(
         metadata: Metadata::Folder { path, config },
         tensors: (tensors.into_iter().map(|it| (it.name.clone(), it))).collect(),
         problems,
+        watch,
     })
 }
 
@@ -98,7 +99,7 @@ pub(super) struct Stored {
     pub dtype: String,
     /// The row length comes first.
     pub dims: Vec<usize>,
-    map: Arc<Mmap>,
+    map: Arc<Mapping>,
     range: Range<usize>,
 }
 
@@ -149,8 +150,9 @@ pub(super) fn shards(index: &Path) -> Result<BTreeSet<String>> {
         .collect()
 }
 
-fn read_tensors(path: &Path) -> Result<BTreeMap<String, Stored>> {
+fn read_tensors(path: &Path, watch: &mut FileWatch) -> Result<BTreeMap<String, Stored>> {
     let map = map_file(path)?;
+    watch.add(&map);
     check_not_placeholder(path, &map)?;
     let (header_bytes, header) =
         SafeTensors::read_metadata(&map).map_err(|error| bad_file(path, explain(&map, &error)))?;

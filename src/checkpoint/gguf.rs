@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::Mmap;
-
 use super::embedded::EmbeddedFormats;
+use super::mapping::{FileWatch, Mapping};
 use super::metadata::{Entry, GgufMetadata, Values};
 use super::shards::ShardName;
 use super::{
@@ -38,7 +37,9 @@ pub(super) fn open(path: &Path, specs: &Specs) -> Result<Checkpoint> {
         let embedded = embedded.format_of_type(tensor_type);
         embedded.or_else(|| specs.format_of_ggml_type(tensor_type))
     };
+    let mut watch = FileWatch::default();
     for file in &files {
+        watch.add(&file.map);
         file.add_tensors(format_of, &mut tensors, &mut unreadable)?;
     }
     files[0].metadata.shards = Vec::from_iter(files.iter().map(|it| it.metadata.path.clone()));
@@ -47,6 +48,7 @@ pub(super) fn open(path: &Path, specs: &Specs) -> Result<Checkpoint> {
         metadata: Metadata::Gguf(files.swap_remove(0).metadata),
         tensors,
         problems: unreadable.problems(),
+        watch,
     })
 }
 
@@ -91,7 +93,7 @@ struct File {
     metadata: GgufMetadata,
     records: Vec<Record>,
     header_bytes: usize,
-    map: Arc<Mmap>,
+    map: Arc<Mapping>,
 }
 
 impl File {
@@ -103,7 +105,8 @@ impl File {
             bytes: &map,
             position: 0,
         };
-        let (metadata, records) = reader.header()?;
+        let header = reader.header();
+        let (metadata, records) = map.check().and(header)?;
         Ok(Self {
             metadata,
             records,
@@ -139,7 +142,7 @@ impl File {
         let path = &self.metadata.path;
         let alignment = alignment(&self.metadata)?;
         let data_start = self.header_bytes.next_multiple_of(alignment);
-        let mut needed = 0;
+        let (mut needed, mut places) = (0, Vec::new());
         for record in &self.records {
             let name = record.name.clone();
             let Some(format) = format_of(record.ggml_type) else {
@@ -157,13 +160,21 @@ impl File {
             let start = data_start.saturating_add(record.offset);
             let range = start..start.saturating_add(size);
             needed = needed.max(range.end);
+            places.extend((size > 0).then_some((range.start, range.end, &record.name)));
             let tensor = Tensor::within(name, format, record.dims.clone(), self.map.clone(), range);
             tensors.insert(tensor.name.clone(), tensor);
         }
         if needed > self.map.len() {
             return Err(bad_file(path, cut_short(self.map.len(), needed)));
         }
-        Ok(())
+        places.sort_unstable();
+        match (places.array_windows()).find(|[(_, end, _), (start, ..)]| start < end) {
+            Some([(.., first), (.., second)]) => Err(damaged(
+                path,
+                &format!("tensors {first} and {second} overlap"),
+            )),
+            None => Ok(()),
+        }
     }
 }
 
@@ -190,7 +201,7 @@ struct Record {
 
 struct Reader<'a> {
     path: &'a Path,
-    bytes: &'a Arc<Mmap>,
+    bytes: &'a Arc<Mapping>,
     position: usize,
 }
 

@@ -5,16 +5,17 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use memmap2::Mmap;
+use serde_json::{Number, Value, json};
 
 use super::bad_file;
+use super::mapping::Mapping;
 use crate::error::Result;
 
 /// Each getter gives `None` for an absent key, and an error for a value of another type.
 pub struct GgufMetadata {
     pub(super) path: PathBuf,
     pub(super) entries: BTreeMap<String, Entry>,
-    pub(super) file: Arc<Mmap>,
+    pub(super) file: Arc<Mapping>,
     /// Where each key and its value lie in `file`, in order. A copy needs their exact types.
     pub(super) places: Vec<(String, Range<usize>)>,
     /// The files whose tensors were opened with it, its own included.
@@ -101,22 +102,29 @@ impl GgufMetadata {
         })
     }
 
-    /// Booleans, or integers of which 0 is false.
-    pub fn flags(&self, key: &str) -> Result<Option<Vec<bool>>> {
-        self.get(key, "an array of booleans", |entry| match entry {
-            Entry::Array(Values::Booleans(values)) => Some(values.clone()),
-            Entry::Array(Values::Integers(values)) => {
-                Some(values.iter().map(|&it| it != 0).collect())
-            }
-            _ => None,
-        })
-    }
-
     pub fn floats(&self, key: &str) -> Result<Option<&[f64]>> {
         self.get(key, "an array of floats", |entry| match entry {
             Entry::Array(Values::Floats(values)) => Some(values.as_slice()),
             _ => None,
         })
+    }
+
+    /// The value, whatever its type, with up to `most` elements of an array. JSON has no NaN or
+    /// infinity, so those become text.
+    pub fn json(&self, key: &str, most: usize) -> Option<Value> {
+        let (Entry::Scalar(values) | Entry::Array(values)) = self.entries.get(key)?;
+        let float =
+            |&x: &f64| Number::from_f64(x).map_or_else(|| json!(x.to_string()), Value::from);
+        let element = |index: usize| match values {
+            Values::Integers(values) => values.get(index).map(|it| json!(it)),
+            Values::Floats(values) => values.get(index).map(float),
+            Values::Booleans(values) => values.get(index).map(|it| json!(it)),
+            Values::Strings(values) => values.get(index).map(|it| json!(it)),
+        };
+        match self.entries[key] {
+            Entry::Scalar(_) => element(0),
+            Entry::Array(_) => Some((0..most).map_while(element).collect()),
+        }
     }
 
     fn get<'a, T>(

@@ -1,32 +1,31 @@
 //! Model files: GGUF, safetensors folders and the hub.
 
+mod bus_error;
 mod embedded;
 mod folder;
 mod gguf;
 mod gguf_writer;
 pub mod hub;
+mod mapping;
 mod metadata;
 mod quantized;
+mod reordered;
 mod shards;
 mod tensor;
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-
-use memmap2::Mmap;
 
 use crate::error::{Error, Result};
 use crate::report::Report;
 use crate::spec::Specs;
 pub use gguf::MAGIC as GGUF_MAGIC;
 pub use gguf_writer::{GgufWriter, TensorHeader};
-use hub::{Hub, Wanted};
+use hub::{Hub, HubName, Wanted};
+pub use mapping::{FileWatch, map_file};
 pub use metadata::GgufMetadata;
 pub use tensor::Tensor;
 
-const HUB_PREFIX: &str = "hf:";
 /// The most tensors that are named for one problem. Separate experts may run to many thousands.
 const NAMES_SHOWN: usize = 200;
 
@@ -37,6 +36,7 @@ pub struct Checkpoint {
     tensors: BTreeMap<String, Tensor>,
     /// Why some tensors are left out.
     problems: Vec<String>,
+    watch: FileWatch,
 }
 
 pub enum Metadata {
@@ -61,16 +61,18 @@ impl Metadata {
 }
 
 impl Checkpoint {
-    /// `model` is a GGUF file or any of its shards, a safetensors folder, `hf:owner/repo` or
-    /// `hf:owner/repo:tag`. Tensors that kgen cannot read are left out, and listed in
+    /// `model` is a GGUF file or any of its shards, a safetensors folder, or a [`HubName`].
+    /// Tensors that kgen cannot read are left out, and listed in
     /// [`Self::problems`].
     pub fn open(model: &str, specs: &Specs, offline: bool, report: &dyn Report) -> Result<Self> {
         let path = locate(model, Wanted::Model, offline, report)?;
         if !path.is_dir() {
             return gguf::open(&path, specs);
         }
-        let resolved = path.canonicalize().map_err(Error::io("open", &path))?;
-        let named = model.strip_prefix(HUB_PREFIX).map_or(&*resolved, Path::new);
+        let named = match hub_name(model)? {
+            Some(name) => name.repository.into(),
+            None => path.canonicalize().map_err(Error::io("open", &path))?,
+        };
         let name = named.file_name().unwrap_or_default().to_string_lossy();
         folder::open(&path, name.into_owned(), specs, report)
     }
@@ -96,6 +98,11 @@ impl Checkpoint {
         }
     }
 
+    /// Of the files that hold the tensors.
+    pub fn watch(&self) -> &FileWatch {
+        &self.watch
+    }
+
     /// One line for each reason why tensors were left out.
     pub fn problems(&self) -> &[String] {
         &self.problems
@@ -103,6 +110,12 @@ impl Checkpoint {
 
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.tensors.get(name)
+    }
+
+    /// Whether any tensor's name begins with `start`.
+    pub fn has_tensor_from(&self, start: &str) -> bool {
+        let next = self.tensors.range(start.to_owned()..).next();
+        next.is_some_and(|(name, _)| name.starts_with(start))
     }
 
     /// In the order of their names.
@@ -118,10 +131,8 @@ pub fn hub_config(
     offline: bool,
     report: &dyn Report,
 ) -> Result<Option<serde_json::Value>> {
-    let Some(name) = model.strip_prefix(HUB_PREFIX) else {
-        return Ok(None);
-    };
-    let Some(path) = Hub::from_environment(offline)?.fetch_config(name, report)? else {
+    let config = from_hub(model, offline, |hub, name| hub.fetch_config(name, report))?;
+    let Some(path) = config.flatten() else {
         return Ok(None);
     };
     let config = folder::read_json(&path)?;
@@ -139,26 +150,40 @@ pub fn unsupported(model: &str, problems: &[String]) -> Error {
     })
 }
 
+fn hub_name(model: &str) -> Result<Option<HubName>> {
+    HubName::of_model(model, &hub::endpoint())
+}
+
+/// `None` if `model` is a path.
+fn from_hub<T>(
+    model: &str,
+    offline: bool,
+    fetch: impl FnOnce(&Hub, &HubName) -> Result<T>,
+) -> Result<Option<T>> {
+    let Some(name) = hub_name(model)? else {
+        return Ok(None);
+    };
+    match fetch(&Hub::from_environment(offline)?, &name) {
+        // It may have been meant as a path.
+        Err(Error::Download(problem)) if model == name.repository => Err(Error::Download(format!(
+            "{model} is no file or folder here, so it was taken for a model on the hub: {problem}"
+        ))),
+        outcome => outcome.map(Some),
+    }
+}
+
 /// A link stays as it is: the other shards lie beside it, not beside its target.
 fn locate(model: &str, wanted: Wanted, offline: bool, report: &dyn Report) -> Result<PathBuf> {
-    if let Some(name) = model.strip_prefix(HUB_PREFIX) {
-        return Hub::from_environment(offline)?.fetch(name, wanted, report);
+    if let Some(path) = from_hub(model, offline, |hub, name| hub.fetch(name, wanted, report))? {
+        return Ok(path);
     }
     match Path::new(model).metadata() {
         Ok(_) => Ok(model.into()),
         Err(error) => Err(Error::Model(format!(
             "cannot open {model}: {error}; a model is a GGUF file, a safetensors folder or \
-             {HUB_PREFIX}owner/repo"
+             owner/repo on the hub"
         ))),
     }
-}
-
-pub fn map_file(path: &Path) -> Result<Arc<Mmap>> {
-    let file = File::open(path).map_err(Error::io("open", path))?;
-    // SAFETY: the map is only read. As in every program that maps weights, the file must not be
-    // changed or cut while the model runs.
-    let map = unsafe { Mmap::map(&file) }.map_err(Error::io("map", path))?;
-    Ok(Arc::new(map))
 }
 
 /// An error about the file or folder at `path`.

@@ -59,7 +59,6 @@ pub struct Tensor {
 
 impl Tensor {
     /// Panics unless `bytes` are exactly the blocks that `dims` call for.
-    #[cfg(test)]
     pub fn from_bytes(
         name: impl Into<String>,
         format: Arc<Format>,

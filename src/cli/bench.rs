@@ -12,15 +12,17 @@ use super::bench_test::Test;
 use super::console::print_line;
 use super::gpu::Gpu;
 use super::load::DeviceArgs;
-use super::output::spare_inputs;
+use super::output::{prepare_output, spare_inputs};
 use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
-use crate::backend::gpu::products_of;
+use crate::backend::gpu::problems_of;
 use crate::backend::{Capacity, Draft, ExpertReads};
+use crate::codegen::Dialect;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::model;
-use crate::report::{Report, Silent};
+use crate::ops::product::as_product;
+use crate::report::Report;
 
 #[derive(Args)]
 pub struct BenchArgs {
@@ -84,6 +86,7 @@ impl HostTraffic {
 }
 
 pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
+    prepare_output(args.trace.as_deref())?;
     let mut loader = args.device.resolve_for_measuring(session)?;
     loader.traced = args.profile || args.trace.is_some();
     let Some(model) = &args.model else {
@@ -92,16 +95,16 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
         return bench_ops(
             session,
             loader.required_gpu()?,
-            &options.rounded(&products),
+            products,
             options,
             args.json,
         );
     };
     let checkpoint = session.open_checkpoint(model)?;
     spare_inputs(args.trace.as_deref(), &checkpoint.files())?;
-    let plan = model::plan(&checkpoint, &session.report)?;
+    let graph = model::graph(&checkpoint, &session.specs)?;
     let tests = match args.tests.as_slice() {
-        [] => default_tests(loader.context.unwrap_or(plan.context), &session.report),
+        [] => default_tests(loader.context.unwrap_or(graph.context), &session.report),
         tests => tests.to_vec(),
     };
     check_fit(&tests, loader.context)?;
@@ -110,10 +113,10 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
     if loader.traced && tracer.is_none() {
         return Err(Error::Usage("--profile and --trace need a GPU".into()));
     }
-    let weight_bytes = plan.bytes_per_token() as f64;
+    let weight_bytes = graph.bytes_per_token() as f64;
     // Recurrent state is read and written.
     let sequence_bytes = |positions: f64| {
-        (plan.kv_bytes_read(loader.kv, positions as usize) + 2 * plan.state_bytes()) as f64
+        (graph.kv_bytes_read(loader.kv, positions as usize) + 2 * graph.state_bytes()) as f64
     };
 
     // A back end picks its kernels for its number of sequences, so each batch size gets its own,
@@ -126,8 +129,9 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
             draft: tests[0].draft(),
             ..Capacity::default()
         };
-        let survey = model::Inspection::new(&checkpoint, capacity.draft == Draft::Mtp);
-        let mut engine = loader.load(survey.into_plan(&Silent)?, capacity)?;
+        let survey =
+            model::Inspection::new(&checkpoint, &session.specs, capacity.draft == Draft::Mtp);
+        let mut engine = loader.load(survey.into_graph()?, capacity)?;
         for test in tests {
             let rate = test.measure(&mut engine, &session.report)?;
             let traffic = test
@@ -159,12 +163,12 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
                 };
                 engine.take_expert_reads();
                 if args.profile {
-                    let products = products_of(&plan, &tracer.info().arch, capacity)?;
+                    let dialect = Dialect::of(&tracer.info().arch);
+                    let problems = problems_of(&graph, dialect, capacity, false)?;
                     // With more tokens, the experts that are read depend on the routing.
-                    let products = products
-                        .into_iter()
+                    let products = (problems.iter().filter_map(|it| as_product(&**it)))
                         .filter(|it| it.m == 1 || it.experts.is_none());
-                    let bytes = products.map(|it| (it.to_string(), it.weight_bytes()));
+                    let bytes = products.map(|it| (it.to_string(), it.bytes_per_token()));
                     print_profile(&replays, &bytes.collect(), bandwidth);
                 }
                 if let Some((path, spans)) = args.trace.as_ref().zip(replays.last()) {

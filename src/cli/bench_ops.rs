@@ -6,22 +6,26 @@ use super::Session;
 use super::bench::round;
 use super::console::print_line;
 use super::gpu::Gpu;
-use crate::codegen::Product;
 use crate::error::Result;
-use crate::tune::{TuneOptions, time_cold};
+use crate::ops::product::{Product, note_fp4};
+use crate::tune::{Problem, TuneOptions, erased, time_cold};
 
 pub fn bench_ops(
     session: &Session,
     gpu: &Gpu,
-    products: &[Product],
+    products: Vec<Product>,
     options: &TuneOptions,
     as_json: bool,
 ) -> Result<()> {
     let bandwidth = gpu.bandwidth()?;
-    let chosen = gpu.tuner(options).choose(products)?;
+    let products = Vec::from_iter(products.into_iter().map(|it| it.rounded(options.fp4)));
+    if options.fp4 {
+        note_fp4(&erased(&products), &session.report);
+    }
+    let mut tuner = gpu.tuner(options);
+    let chosen = tuner.choose(&erased(&products))?;
     for (product, (candidate, kernel)) in products.iter().zip(chosen) {
-        let kernel = (&kernel, candidate.variant.precision());
-        let microseconds = time_cold(&*gpu.card, &gpu.generator, product, kernel, &session.report)?;
+        let microseconds = time_cold(tuner.testbed(), product, &candidate, &kernel)?;
         let rate = product.weight_bytes() as f64 / microseconds * 1e6;
         if as_json {
             print_line(json!({

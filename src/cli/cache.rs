@@ -8,7 +8,7 @@ use crate::jit::{CachePart, cache_folder, cache_limit};
 
 #[derive(Args)]
 pub struct CacheArgs {
-    /// Remove these parts first [default: all]; downloaded models are not among them
+    /// Remove these parts first [default: all]; for fetched models, see `kgen models`
     #[arg(long, value_enum, value_name = "PART", num_args = 0..)]
     clear: Option<Vec<CachePart>>,
 }
@@ -25,9 +25,8 @@ pub fn cache(args: &CacheArgs) -> Result<()> {
             CachePart::Profiles => ("profiles", String::new()),
             CachePart::Nvrtc => ("nvrtc", String::new()),
         };
-        let files = part.files(&folder);
-        let megabytes = files.iter().map(|it| it.bytes).sum::<u64>() as f64 / 1e6;
-        let count = files.len();
+        let sizes = part.sizes(&folder);
+        let (count, megabytes) = (sizes.len(), sizes.iter().sum::<u64>() as f64 / 1e6);
         print_line(format!(
             "{name:<9}{count:>7} files{megabytes:>9.1} MB{remark}"
         ))?;

@@ -1,8 +1,8 @@
-//! `kgen check`: runs the specs' test vectors, and fuzzes their kernels against the reference.
+//! `kgen check`: runs the specs' test vectors, fuzzes their kernels against the reference, and runs
+//! a tiny model of each model spec.
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use clap::Args;
@@ -11,20 +11,23 @@ use fastrand::Rng;
 use super::Session;
 use super::console::print_line;
 use super::gpu::{Gpu, GpuFlag};
-use crate::check::{Checker, Subject};
-use crate::codegen::Generator;
-use crate::device::{Card, Device, find_adapter, open_emulator};
+use crate::check::{Checker, Subject, check_model};
+use crate::device::{Card, find_adapter, open_emulator};
 use crate::error::{Error, Result};
 use crate::jit::cache_folder;
-use crate::report::Report;
+use crate::model;
+use crate::ops::Graph;
+use crate::report::{Report, Silent};
+use crate::spec::model::ModelFile;
 use crate::spec::{Additions, Format, Specs, Variant};
+use crate::tune::{Effort, TuneOptions};
 
 /// Each pair of a format and a variant gets one kernel, or more until there are so many in all.
 const FEWEST_KERNELS: usize = 20;
 
 #[derive(Args)]
 pub struct CheckArgs {
-    /// Formats and variants to check [default: what --specs adds or overrides, else all]
+    /// Formats, variants and model specs to check [default: what --specs adds or overrides, else all]
     #[arg(value_name = "NAME")]
     names: Vec<String>,
     /// Whose kernels are checked
@@ -37,12 +40,16 @@ type Pairing = (Arc<Format>, Vec<Arc<Variant>>);
 
 pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Result<()> {
     let Session { specs, report, .. } = session;
-    let pairings = match folder {
+    let (pairings, models) = match folder {
         Some(folder) if args.names.is_empty() => {
-            touched_by(specs, &Additions::read(folder)?, args.device)
+            let added = Additions::read(folder)?;
+            let models = added.models.iter().map(|name| specs.model_file(name));
+            let models = heirs_of(specs, &models.collect::<Result<Vec<_>>>()?)?;
+            (touched_by(specs, &added, args.device), models)
         }
         _ => named(specs, &args.names, args.device)?,
     };
+    let graphs = tiny_graphs(specs, &models)?;
     let formats = Vec::from_iter(pairings.iter().map(|(format, _)| format.clone()));
     let vectors: usize = formats
         .iter()
@@ -51,19 +58,66 @@ pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Resu
     print_line(format!(
         "the specs are valid; test vectors passed: {vectors}"
     ))?;
-    if pairings.is_empty() {
+    if pairings.is_empty() && graphs.is_empty() {
         return Ok(());
     }
 
-    let device = open_device(session, args.device)?;
+    let gpu = open_device(session, args.device)?;
     let checker = Checker {
         specs,
-        device: &*device,
-        generator: &Generator::new(specs, &device.info().arch)?,
+        device: &*gpu.card,
+        generator: &gpu.generator,
         report,
     };
     checker.prepare(&formats)?;
-    fuzz(&checker, &pairings)
+    fuzz(&checker, &pairings)?;
+    let options = TuneOptions {
+        effort: Effort::Off,
+        retune: false,
+        pinned: None,
+        forced: BTreeMap::new(),
+        fp4: false,
+    };
+    for (label, graph) in graphs {
+        // Each back end would note its memory plan.
+        let mut tuner = gpu.tuner(&options);
+        tuner.report = &Silent;
+        let outcome = check_model(&gpu.card, &mut tuner, &graph);
+        let agreement = outcome.map_err(|fault| Error::Device(format!("{label}: {fault}")))?;
+        print_line(format!("{label}: ok; {agreement}"))?;
+    }
+    Ok(())
+}
+
+/// A labelled graph for each kind of file that each family reads.
+fn tiny_graphs(specs: &Specs, models: &[&ModelFile]) -> Result<Vec<(String, Graph)>> {
+    let mut graphs = Vec::new();
+    for file in models {
+        for kind in file.kinds() {
+            let label = format!("{} from {}", file.name, kind.key());
+            graphs.push((label, model::tiny(file, kind, true, specs, 0)?));
+        }
+    }
+    Ok(graphs)
+}
+
+/// The families that are among `parents` or extend one. Each of these must reach a family, since
+/// nothing else could check it.
+fn heirs_of<'s>(specs: &'s Specs, parents: &[&ModelFile]) -> Result<Vec<&'s ModelFile>> {
+    let (mut heirs, mut unreached) = (Vec::new(), parents.to_vec());
+    for family in (specs.models().iter()).filter(|it| it.kinds().next().is_some()) {
+        let lineage = family.lineage(specs.models())?;
+        let is_ancestor = |parent: &&ModelFile| lineage.iter().any(|it| it.name == parent.name);
+        heirs.extend(parents.iter().any(is_ancestor).then_some(family));
+        unreached.retain(|parent| !is_ancestor(parent));
+    }
+    match unreached.first() {
+        None => Ok(heirs),
+        Some(file) => Err(file.location.error(format!(
+            "no model can use {}: give it `names` under [gguf] or [safetensors], or extend it",
+            file.name
+        ))),
+    }
 }
 
 fn fuzz(checker: &Checker, pairings: &[Pairing]) -> Result<()> {
@@ -112,18 +166,18 @@ fn fuzz(checker: &Checker, pairings: &[Pairing]) -> Result<()> {
     Ok(())
 }
 
-fn open_device(session: &Session, flag: GpuFlag) -> Result<Rc<dyn Device>> {
+fn open_device(session: &Session, flag: GpuFlag) -> Result<Gpu<'_>> {
     if flag == GpuFlag::Wgpu {
-        let adapter = Gpu::on_adapter(session, &find_adapter(true)?, None)?.card;
-        (session.report).note(&format!("checking on {}", adapter.info().name));
+        let adapter = Gpu::on_adapter(session, &find_adapter(true)?, None)?;
+        (session.report).note(&format!("checking on {}", adapter.card.info().name));
         return Ok(adapter);
     }
     let Err(error) = Card::probe() else {
-        let card = Gpu::open(session)?.card;
+        let gpu = Gpu::open(session)?;
         session
             .report
-            .note(&format!("checking on {}", card.info().name));
-        return Ok(card);
+            .note(&format!("checking on {}", gpu.card.info().name));
+        return Ok(gpu);
     };
     let error = error.to_string();
     let cause = error.lines().next().unwrap_or_default();
@@ -131,7 +185,8 @@ fn open_device(session: &Session, flag: GpuFlag) -> Result<Rc<dyn Device>> {
         "no GPU found, so checking in the emulator: {cause}"
     ));
     // Hopper has every feature but for 4-bit activations.
-    open_emulator(session.specs.arch_for((9, 0))?, &cache_folder()?)
+    let emulator = open_emulator(session.specs.arch_for((9, 0))?, &cache_folder()?)?;
+    Gpu::new(session, emulator)
 }
 
 fn variants_of(specs: &Specs, flag: GpuFlag) -> &[Arc<Variant>] {
@@ -141,19 +196,35 @@ fn variants_of(specs: &Specs, flag: GpuFlag) -> &[Arc<Variant>] {
     }
 }
 
-/// The named formats under the named variants. Naming none of a kind means all of it.
-fn named(specs: &Specs, names: &[String], flag: GpuFlag) -> Result<Vec<Pairing>> {
-    let (mut formats, mut variants) = (Vec::new(), Vec::new());
+/// The named formats under the named variants, and the named model specs. Naming only formats or
+/// only variants means all of the other kind, and naming nothing means everything.
+fn named<'s>(
+    specs: &'s Specs,
+    names: &[String],
+    flag: GpuFlag,
+) -> Result<(Vec<Pairing>, Vec<&'s ModelFile>)> {
+    let (mut formats, mut variants, mut models) = (Vec::new(), Vec::new(), Vec::new());
     for name in names {
-        match (specs.format(name), specs.variant(name)) {
-            (Ok(format), _) => formats.push(format),
-            (_, Ok(variant)) if variant.is_wgsl() != (flag == GpuFlag::Wgpu) => {
+        match (
+            specs.format(name),
+            specs.variant(name),
+            specs.model_file(name),
+        ) {
+            (Ok(format), ..) => formats.push(format),
+            (_, Ok(variant), _) if variant.is_wgsl() != (flag == GpuFlag::Wgpu) => {
                 let device = if variant.is_wgsl() { "wgpu" } else { "cuda" };
                 return Err(Error::Usage(format!("{name} needs --device {device}")));
             }
-            (_, Ok(variant)) => variants.push(variant),
-            (Err(one), Err(other)) => return Err(Error::Usage(format!("{one}\n{other}"))),
+            (_, Ok(variant), _) => variants.push(variant),
+            (.., Ok(family)) if family.kinds().next().is_some() => models.push(family),
+            (.., Ok(parent)) => models.extend(heirs_of(specs, &[parent])?),
+            (Err(a), Err(b), Err(c)) => return Err(Error::Usage(format!("{a}\n{b}\n{c}"))),
         }
+    }
+    if names.is_empty() {
+        models.extend(specs.models());
+    } else if formats.is_empty() && variants.is_empty() {
+        return Ok((Vec::new(), models));
     }
     if formats.is_empty() {
         formats = specs.formats().to_vec();
@@ -161,10 +232,8 @@ fn named(specs: &Specs, names: &[String], flag: GpuFlag) -> Result<Vec<Pairing>>
     if variants.is_empty() {
         variants = variants_of(specs, flag).to_vec();
     }
-    Ok(formats
-        .into_iter()
-        .map(|format| (format, variants.clone()))
-        .collect())
+    let pairings = formats.into_iter().map(|format| (format, variants.clone()));
+    Ok((pairings.collect(), models))
 }
 
 /// The pairs whose kernels a folder can change. Any template but a core may reach them all.

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,16 @@ const BAR_DELAY: Duration = Duration::from_millis(200);
 
 /// The time between progress lines in a log.
 const LINE_INTERVAL: Duration = Duration::from_secs(3);
+
+static DIVERTED: AtomicBool = AtomicBool::new(false);
+
+/// Set by Ctrl-C in a chat, where it stops the answer and not the command.
+pub static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Sends to stderr what would go to stdout, which from now on carries only an output file.
+pub fn divert_stdout() {
+    DIVERTED.store(true, Ordering::Relaxed);
+}
 
 /// Much of what kgen prints comes from a model's files, and must not drive the terminal.
 fn harmless(text: &str) -> String {
@@ -39,6 +50,10 @@ pub fn print_answer(text: &str) -> Result<()> {
 }
 
 fn print_exactly(text: &str) -> Result<()> {
+    if DIVERTED.load(Ordering::Relaxed) {
+        print_to_stderr(text);
+        return Ok(());
+    }
     let mut stdout = io::stdout().lock();
     write!(stdout, "{text}")
         .and_then(|()| stdout.flush())
@@ -93,6 +108,10 @@ impl Report for Console {
             Some(bar) => bar.suspend(write),
             None => write(),
         }
+    }
+
+    fn is_interrupted(&self) -> bool {
+        INTERRUPTED.load(Ordering::Relaxed)
     }
 
     fn progress(&self, name: &str, done: u64, total: u64) {

@@ -9,9 +9,9 @@ use super::console::print_line;
 use super::gpu::Gpu;
 use super::load::{Device, DeviceArgs, Loader};
 use super::{MODEL_HELP, Session};
-use crate::backend::cpu::simd::Simd;
 use crate::backend::gpu::{Comparison, compare_with_cpu};
 use crate::check::{Checker, Subject};
+use crate::cpu::simd::Simd;
 use crate::device::{Card, adapters, find_adapter};
 use crate::error::{Error, Result};
 use crate::jit::{cache_folder, cache_limit};
@@ -148,9 +148,10 @@ fn try_kernels(session: &Session, gpu: &Gpu) -> Result<String> {
 
 fn compare(session: &Session, loader: &Loader, model: &str) -> Result<()> {
     let options = loader.gpu_options("doctor --model")?;
-    let plan = model::plan(&session.open_checkpoint(model)?, &session.report)?;
+    let graph = model::graph(&session.open_checkpoint(model)?, &session.specs)?;
     let gpu = loader.required_gpu()?;
-    let comparisons = compare_with_cpu(gpu.card.clone(), &mut gpu.tuner(options), plan, loader.kv)?;
+    let comparisons =
+        compare_with_cpu(gpu.card.clone(), &mut gpu.tuner(options), graph, loader.kv)?;
     for phase in comparisons.chunk_by(|a, b| a.phase == b.phase) {
         let name = format!("{:?}", phase[0].phase).to_lowercase();
         if let Some(Comparison { step, error, .. }) = phase.iter().find(|it| it.differs()) {

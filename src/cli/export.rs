@@ -1,5 +1,6 @@
 //! `kgen export`: tuned kernels as files for projects that have no Rust and no JIT.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -7,13 +8,15 @@ use clap::Args;
 use super::Session;
 use super::console::print_line;
 use super::gpu::{Gpu, TuningArgs};
+use super::output::prepare_output;
 use super::shapes::ShapeArgs;
-use crate::codegen::{Candidate, Generator, Product};
+use crate::codegen::{Candidate, Generator};
 use crate::device::{Card, find_adapter};
 use crate::error::{Error, Result};
+use crate::ops::product::Product;
 use crate::report::Report;
 use crate::spec::Arch;
-use crate::tune::{Field, TuneOptions, distinct};
+use crate::tune::{Problem, SearchSpace, TuneOptions, erased};
 use crate::whole_file::write_whole;
 
 #[derive(Args)]
@@ -31,10 +34,12 @@ pub struct ExportArgs {
 }
 
 pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
+    prepare_output(Some(&args.out))?;
     let specs = &session.specs;
     let options = args.tuning.resolve(specs)?;
     let arch = args.arch.as_deref().map(|name| specs.arch(name));
-    let products = distinct(&args.shapes.products(session, "35b")?);
+    let (mut products, mut seen) = (args.shapes.products(session, "35b")?, HashSet::new());
+    products.retain(|it| seen.insert(it.key()));
     let (generator, candidates) = match (arch.transpose()?, Card::probe()) {
         (None, Err(error)) => {
             return Err(Error::Device(format!(
@@ -56,7 +61,7 @@ pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
     };
     let mut paths = Vec::new();
     for (product, candidate) in products.iter().zip(&candidates) {
-        let files = if generator.is_wgsl() {
+        let files = if generator.arch().is_wgsl() {
             generator.export_wgsl(product, candidate)?
         } else {
             let export = generator.export(product, candidate)?;
@@ -79,7 +84,7 @@ fn timed(
     options: &TuneOptions,
     products: &[Product],
 ) -> Result<(Generator, Vec<Candidate>)> {
-    let chosen = gpu.tuner(options).choose(products)?;
+    let chosen = gpu.tuner(options).choose(&erased(products))?;
     let candidates = chosen.into_iter().map(|(candidate, _)| candidate);
     Ok((gpu.generator, candidates.collect()))
 }
@@ -99,15 +104,15 @@ fn untimed(
         arch.name
     ));
     let generator = Generator::new(&session.specs, arch)?;
-    let field = Field {
+    let space = SearchSpace {
         specs: &session.specs,
         generator: &generator,
         options,
         sms: arch.typical_sms,
     };
-    let choose = |product| match field.pinned(product, &session.report)? {
+    let choose = |product: &Product| match space.pinned(product, &session.report)? {
         Some(entrant) => Ok(entrant.candidate),
-        None => Ok(field.candidates(product)?.remove(0)),
+        None => Ok(product.candidates(&space)?.remove(0)),
     };
     let candidates = products.iter().map(choose).collect::<Result<_>>()?;
     Ok((generator, candidates))

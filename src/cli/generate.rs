@@ -6,11 +6,13 @@ use clap::Args;
 
 use super::Session;
 use super::console::print;
+use super::output::prepare_output;
 use super::shapes::{Shape, product_of, variant_for};
 use crate::codegen::Generator;
 use crate::device::Card;
 use crate::error::{Error, Result};
 use crate::spec::Operation;
+use crate::tune::Problem;
 use crate::whole_file::write_whole;
 
 /// For when there is no card to ask.
@@ -39,6 +41,7 @@ pub struct GenArgs {
 }
 
 pub fn generate(session: &Session, args: &GenArgs) -> Result<()> {
+    prepare_output(args.out.as_deref())?;
     let specs = &session.specs;
     let arch = match &args.arch {
         Some(name) => specs.arch(name)?,
@@ -54,7 +57,7 @@ pub fn generate(session: &Session, args: &GenArgs) -> Result<()> {
         None => specs.variants_for(&arch).to_vec(),
     };
     let generator = Generator::new(specs, &arch)?;
-    let candidates = generator.candidates(&product, &variants, arch.typical_sms)?;
+    let candidates = product.candidates_among(&generator, &variants, arch.typical_sms)?;
     let has_axes = |name: String| {
         words
             .clone()
@@ -66,9 +69,9 @@ pub fn generate(session: &Session, args: &GenArgs) -> Result<()> {
             candidates[0]
         )));
     };
-    let source = generator.product(&product, candidate)?;
+    let source = product.render(&generator, candidate)?;
     let text = match arch.is_wgsl() {
-        true => source.to_modules()?,
+        true => source.to_modules(),
         false => source.to_file(),
     };
     match &args.out {

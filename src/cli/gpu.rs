@@ -13,7 +13,7 @@ use crate::jit::cache_folder;
 use crate::kernels::{measure_bandwidth, measure_pinned_bandwidth};
 use crate::report::Report;
 use crate::spec::{Arch, Operation, Specs};
-use crate::tune::{Effort, Field, Profile, Store, TuneOptions, Tuner};
+use crate::tune::{Effort, Profile, SearchSpace, Store, TuneOptions, Tuner};
 
 #[derive(Args)]
 #[command(next_help_heading = "Tuning")]
@@ -106,7 +106,7 @@ impl<'a> Gpu<'a> {
         Self::new(session, Rc::new(Adapter::open(adapter, arch)?))
     }
 
-    fn new(session: &'a Session, card: Rc<dyn Device>) -> Result<Self> {
+    pub fn new(session: &'a Session, card: Rc<dyn Device>) -> Result<Self> {
         Ok(Self {
             session,
             cache: cache_folder()?,
@@ -140,7 +140,7 @@ impl<'a> Gpu<'a> {
         }
         Tuner {
             device: &*self.card,
-            field: Field {
+            space: SearchSpace {
                 specs: &self.session.specs,
                 generator: &self.generator,
                 options,

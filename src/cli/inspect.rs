@@ -13,7 +13,8 @@ use super::{MODEL_HELP, Session, console};
 use crate::backend::{Capacity, gpu};
 use crate::checkpoint::{Checkpoint, Metadata};
 use crate::error::Result;
-use crate::model::{Graph, Inspection};
+use crate::model::Inspection;
+use crate::ops::Graph;
 use crate::text::TextSettings;
 
 /// How many unused tensors the text names. JSON has them all.
@@ -73,12 +74,12 @@ pub fn inspect(session: &Session, args: &InspectArgs) -> Result<()> {
         &session.report,
     )?;
     let Inspection {
-        plan,
+        graph,
         unused,
         mut problems,
         ..
-    } = Inspection::of(&checkpoint);
-    let memory = plan.as_ref().map(|plan| memory(plan, args)).transpose();
+    } = Inspection::of(&checkpoint, &session.specs);
+    let memory = graph.as_ref().map(|graph| memory(graph, args)).transpose();
     let text = TextSettings::load(checkpoint.metadata());
     let errors = [memory.as_ref().err(), text.as_ref().err()];
     problems.extend(errors.into_iter().flatten().map(ToString::to_string));
@@ -90,7 +91,7 @@ pub fn inspect(session: &Session, args: &InspectArgs) -> Result<()> {
         model: checkpoint.name().to_owned(),
         architecture: architecture.map(Into::into),
         formats: shares(&checkpoint),
-        bytes_per_token: plan.as_ref().map(Graph::bytes_per_token),
+        bytes_per_token: graph.as_ref().map(Graph::bytes_per_token),
         memory: memory.ok().flatten(),
         unused_tensors: unused,
         unsupported: problems,
@@ -102,14 +103,14 @@ pub fn inspect(session: &Session, args: &InspectArgs) -> Result<()> {
     }
 }
 
-fn memory(plan: &Graph, args: &InspectArgs) -> Result<Memory> {
-    let context = args.ctx.unwrap_or(plan.context);
+fn memory(graph: &Graph, args: &InspectArgs) -> Result<Memory> {
+    let context = args.ctx.unwrap_or(graph.context);
     let capacity = Capacity {
         context: Some(context),
         kv: args.kv.into(),
         ..Capacity::default()
     };
-    let footprint = gpu::footprint(plan, capacity)?;
+    let footprint = gpu::footprint(graph, capacity)?;
     Ok(Memory {
         context,
         weight_bytes: footprint.weights,

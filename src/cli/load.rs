@@ -12,7 +12,7 @@ use crate::backend::{Backend, Capacity, KvType};
 use crate::device::{Card, find_adapter};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::model::Graph;
+use crate::ops::Graph;
 use crate::report::Report;
 use crate::tune::TuneOptions;
 
@@ -184,11 +184,13 @@ impl DeviceArgs {
 }
 
 impl<'a> Loader<'a> {
-    /// Opens a back end for `plan`, and announces it.
-    pub fn load(&self, plan: Graph, mut capacity: Capacity) -> Result<Engine> {
+    /// Opens a back end for `graph`, and announces it.
+    pub fn load(&self, graph: Graph, mut capacity: Capacity) -> Result<Engine> {
         capacity.context = self.context.or(capacity.context);
-        let (vocabulary, trained) = (plan.vocabulary(), plan.context);
-        let backend = self.open_backend(plan, capacity)?;
+        let (vocabulary, trained) = (graph.vocabulary(), graph.context);
+        let backend = self.open_backend(graph, capacity);
+        let files = self.session.files.borrow();
+        let backend = files.check().and(backend)?;
         let context = backend.context();
         let remark = if context > trained {
             format!(" (beyond the {trained} that the model was trained for)")
@@ -201,7 +203,12 @@ impl<'a> Loader<'a> {
             "device: {}, context: {context} tokens{remark}",
             backend.device_name()
         ));
-        Ok(Engine::new(backend, vocabulary, capacity))
+        let mut engine = Engine::new(backend, vocabulary, capacity);
+        // A GPU has its own copy of the weights by now.
+        if self.gpu()?.is_none() {
+            engine.files = files.clone();
+        }
+        Ok(engine)
     }
 
     /// How fast the GPU reads its memory, in bytes a second. `None` on the CPU.
@@ -245,10 +252,12 @@ impl<'a> Loader<'a> {
             Device::Auto => match Card::supported(&session.specs) {
                 Ok(_) => Some(Gpu::open(session)?),
                 Err(_) if let Ok(adapter) = find_adapter(false) => Some(on_adapter(adapter)?),
+                // Most machines have no such driver, and nothing is wrong with them.
+                Err(_) if !Card::has_driver() => None,
                 Err(error) => {
                     let error = error.to_string();
                     let cause = error.lines().next().unwrap_or_default();
-                    (session.report).note(&format!("no GPU found, so running on the CPU: {cause}"));
+                    (session.report).note(&format!("running on the CPU, since {cause}"));
                     None
                 }
             },
@@ -261,13 +270,13 @@ impl<'a> Loader<'a> {
         Ok(self.gpu.get_or_init(|| gpu).as_ref())
     }
 
-    fn open_backend(&self, plan: Graph, capacity: Capacity) -> Result<Box<dyn Backend>> {
+    fn open_backend(&self, graph: Graph, capacity: Capacity) -> Result<Box<dyn Backend>> {
         if let Some(gpu) = self.gpu()? {
             let tuner = &mut gpu.tuner(&self.options);
             return Ok(Box::new(GpuBackend::new(
                 gpu.card.clone(),
                 tuner,
-                &plan,
+                &graph,
                 capacity,
             )?));
         }
@@ -280,6 +289,8 @@ impl<'a> Loader<'a> {
             ..cpu::Options::new(activations)
         };
         let report = &self.session.report;
-        Ok(Box::new(CpuBackend::open(plan, capacity, options, report)?))
+        Ok(Box::new(CpuBackend::open(
+            graph, capacity, options, report,
+        )?))
     }
 }

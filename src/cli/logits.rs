@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::load::DeviceArgs;
-use super::output::{create_output, spare_inputs};
+use super::output::{prepare_output, spare_inputs};
 use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Phase};
 use crate::error::{Error, Result};
 use crate::model;
 use crate::report::Report;
+use crate::whole_file::WholeFile;
 
 /// Tokens whose logits are held at once. Prefill rounds the same for any multiple of 64.
 pub const SCORED_AT_ONCE: usize = 128;
@@ -34,18 +35,19 @@ pub struct LogitsArgs {
 }
 
 pub fn logits(session: &Session, args: &LogitsArgs) -> Result<()> {
+    prepare_output(Some(&args.out))?;
     let loader = args.device.resolve(session)?;
     let checkpoint = session.open_checkpoint(&args.model)?;
     spare_inputs(Some(&args.out), &checkpoint.files())?;
-    let plan = model::plan(&checkpoint, &session.report)?;
+    let graph = model::graph(&checkpoint, &session.specs)?;
     let write_error = || Error::io("write", &args.out);
-    let mut out = create_output(&args.out).map_err(write_error())?;
+    let mut out = WholeFile::create(&args.out).map_err(write_error())?;
     let capacity = Capacity {
         context: Some(args.tokens.len()),
         kv: loader.kv,
         ..Capacity::default()
     };
-    let mut engine = loader.load(plan, capacity)?;
+    let mut engine = loader.load(graph, capacity)?;
     engine.check(0, &args.tokens)?;
 
     let mut sequence = engine.sequence();

@@ -5,25 +5,32 @@ mod bench_ops;
 mod bench_profile;
 mod bench_test;
 mod cache;
+mod chat;
 mod check;
 mod console;
 mod doctor;
+mod editor;
 mod export;
 mod generate;
 mod gpu;
 mod inspect;
 mod load;
 mod logits;
+mod models;
 mod output;
 mod perplexity;
 mod pinned;
 mod quantize;
 mod run;
+mod sampling;
 mod serve;
 mod shapes;
+mod signals;
+mod speaker;
 mod tokenize;
 mod tune;
 
+use std::cell::RefCell;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -31,16 +38,17 @@ use std::time::Instant;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::backend::Draft;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, FileWatch};
 use crate::error::{Error, Result};
-use crate::model::{self, Graph};
+use crate::model;
+use crate::ops::Graph;
 use crate::report::Report;
 use crate::spec::Specs;
 use crate::text::TextSettings;
 use console::Console;
 
 const MODEL_HELP: &str =
-    "A GGUF file, a safetensors folder, hf:owner/repo, or hf:owner/repo:Q4_K_M";
+    "A GGUF file, a safetensors folder, or on the hub owner/repo, owner/repo:Q4_K_M or an address";
 
 /// Runs quantized language models on GPU kernels that it generates and tunes.
 #[derive(Parser)]
@@ -89,6 +97,8 @@ enum Command {
     Perplexity(perplexity::PerplexityArgs),
     /// Check the driver, the compiler, the GPUs and the cache, or a model on the GPU
     Doctor(doctor::DoctorArgs),
+    /// List or remove the models fetched from the hub
+    Models(models::ModelsArgs),
     /// List or clear what kgen keeps between runs
     Cache(cache::CacheArgs),
     /// Print a shell's completions for kgen
@@ -101,26 +111,32 @@ struct Session {
     offline: bool,
     report: Console,
     started: Instant,
+    /// Of every model that the command has opened.
+    files: RefCell<FileWatch>,
 }
 
 impl Session {
     fn open_checkpoint(&self, model: &str) -> Result<Checkpoint> {
-        model::open(model, &self.specs, self.offline, &self.report)
+        let checkpoint = model::open(model, &self.specs, self.offline, &self.report)?;
+        self.files.borrow_mut().extend(checkpoint.watch());
+        Ok(checkpoint)
     }
 
-    /// A model's name, plan and text settings. The faults of all show together, before a back end opens.
+    /// A model's name, graph and text settings. The faults of all show together, before a back end opens.
     fn open_with_text(&self, model: &str, draft: Draft) -> Result<(String, Graph, TextSettings)> {
         let checkpoint = model::open_partly(model, &self.specs, self.offline, &self.report)?;
+        self.files.borrow_mut().extend(checkpoint.watch());
         let text = TextSettings::load(checkpoint.metadata());
-        let mut survey = model::Inspection::new(&checkpoint, draft == Draft::Mtp);
+        let mut survey = model::Inspection::new(&checkpoint, &self.specs, draft == Draft::Mtp);
         (survey.problems).extend(text.as_ref().err().map(ToString::to_string));
-        let plan = survey.into_plan(&self.report)?;
-        Ok((checkpoint.name().to_owned(), plan, text?))
+        let graph = survey.into_graph()?;
+        Ok((checkpoint.name().to_owned(), graph, text?))
     }
 }
 
 /// Runs the command given in the process's arguments.
 pub fn run_command_line() -> ExitCode {
+    quiet_wayland();
     let command_line = CommandLine::parse();
     let offline = command_line.offline;
     let Err(error) = execute(command_line) else {
@@ -145,12 +161,23 @@ pub fn run_command_line() -> ExitCode {
     }
 }
 
+/// Mesa's Vulkan layer looks for a Wayland display. Outside a desktop session, as in a container,
+/// Wayland's library then prints an error, unless it is given a whole path to find nothing at.
+fn quiet_wayland() {
+    let is_unset = |name| std::env::var_os(name).is_none_or(|value| value.is_empty());
+    if cfg!(target_os = "linux") && is_unset("XDG_RUNTIME_DIR") && is_unset("WAYLAND_DISPLAY") {
+        // SAFETY: the command has started no other thread yet.
+        unsafe { std::env::set_var("WAYLAND_DISPLAY", "/dev/null") };
+    }
+}
+
 fn execute(command_line: CommandLine) -> Result<()> {
     let session = Session {
         started: Instant::now(),
         specs: Specs::load(command_line.specs.as_deref())?,
         offline: command_line.offline,
         report: Console::new(),
+        files: RefCell::default(),
     };
     match command_line.command {
         Command::Run(args) => run::run(&session, &args),
@@ -166,6 +193,7 @@ fn execute(command_line: CommandLine) -> Result<()> {
         Command::Quantize(args) => quantize::quantize(&session, &args),
         Command::Perplexity(args) => perplexity::perplexity(&session, &args),
         Command::Doctor(args) => doctor::doctor(&session, &args),
+        Command::Models(args) => models::models(&session, &args),
         Command::Cache(args) => cache::cache(&args),
         Command::Completions { shell } => {
             let mut script = Vec::new();

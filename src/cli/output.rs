@@ -1,13 +1,51 @@
-//! Output files, which replace no input and leave nothing behind after Ctrl-C.
+//! Output files, which replace no input, have nothing printed into them, and leave no part behind
+//! when a signal ends the command.
 
 use std::path::{Path, PathBuf};
-use std::{fs, io, process, thread};
+use std::{fs, io, process};
 
-use futures_util::FutureExt;
-use tokio::runtime::Builder;
-
+use super::console::divert_stdout;
+use super::signals::{ENDING, catch};
 use crate::error::{Error, Result};
-use crate::whole_file::WholeFile;
+use crate::whole_file::discard_unfinished;
+
+/// Comes before a command that writes to `out` prints anything.
+pub fn prepare_output(out: Option<&Path>) -> Result<()> {
+    let Some(out) = out else {
+        return Ok(());
+    };
+    if receives(out, io::stderr()) {
+        return Err(Error::Usage(format!(
+            "standard error goes to {}, so notes would end up in the output; send one elsewhere",
+            out.display()
+        )));
+    }
+    if receives(out, io::stdout()) {
+        divert_stdout();
+    }
+    catch(ENDING, |number| {
+        discard_unfinished();
+        process::exit(128 + number);
+    })
+}
+
+/// Whether what is printed to `stream` would be kept as part of `path`. A terminal keeps nothing.
+#[cfg(unix)]
+fn receives(path: &Path, stream: impl std::os::fd::AsFd) -> bool {
+    use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
+    let stream = stream.as_fd().try_clone_to_owned();
+    let stream = stream.and_then(|it| fs::File::from(it).metadata());
+    let (Ok(stream), Ok(file)) = (stream, fs::metadata(path)) else {
+        return false;
+    };
+    (stream.dev(), stream.ino()) == (file.dev(), file.ino()) && !file.file_type().is_char_device()
+}
+
+#[cfg(not(unix))]
+fn receives(_: &Path, _: impl io::Write) -> bool {
+    false
+}
 
 pub fn spare_inputs(out: Option<&Path>, inputs: &[PathBuf]) -> Result<()> {
     let Some(Ok(out)) = out.map(fs::canonicalize) else {
@@ -21,29 +59,4 @@ pub fn spare_inputs(out: Option<&Path>, inputs: &[PathBuf]) -> Result<()> {
         ))),
         None => Ok(()),
     }
-}
-
-pub fn create_output(path: &Path) -> io::Result<WholeFile> {
-    let whole = WholeFile::create(path)?;
-    if let Some(name) = whole.temporary_path() {
-        remove_at_interrupt(name.to_owned())?;
-    }
-    Ok(whole)
-}
-
-/// Ctrl-C runs no destructors.
-fn remove_at_interrupt(path: PathBuf) -> io::Result<()> {
-    let runtime = Builder::new_current_thread().enable_all().build()?;
-    let mut interrupt = Box::pin(tokio::signal::ctrl_c());
-    // The first poll installs the handler.
-    if let Some(outcome) = runtime.block_on(async { (&mut interrupt).now_or_never() }) {
-        return outcome.and(Err(io::ErrorKind::Interrupted.into()));
-    }
-    let watch = move || {
-        if runtime.block_on(interrupt).is_ok() {
-            fs::remove_file(path).ok();
-            process::exit(130);
-        }
-    };
-    thread::Builder::new().spawn(watch).map(drop)
 }

@@ -2,7 +2,7 @@
 //!
 //! Windows and scored tokens are those of llama.cpp's `llama-perplexity`, so the numbers compare.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
 use rayon::prelude::*;
@@ -14,7 +14,8 @@ use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Output, Phase};
 use crate::engine::{Engine, Sequence};
 use crate::error::{Error, Result};
-use crate::model::{self, Graph};
+use crate::model;
+use crate::ops::Graph;
 use crate::report::{Report, Silent};
 use crate::text::{TextSettings, Tokenizer};
 use crate::text_file::read_text;
@@ -57,9 +58,8 @@ pub fn perplexity(session: &Session, args: &PerplexityArgs) -> Result<()> {
     if let Some(base) = &base {
         model.check_vocabulary(base)?;
     }
-    let length = (loader.context).unwrap_or(DEFAULT_WINDOW.min(model.plan.context));
-    let mut windows = windows(&model.tokenizer, &text, length, &args.file)?;
-    windows.truncate(args.windows.unwrap_or(usize::MAX));
+    let length = (loader.context).unwrap_or(DEFAULT_WINDOW.min(model.graph.context));
+    let windows = windows(&model.tokenizer, &text, length, args)?;
     let length = windows[0].len();
     let mut model = Reader::new(&loader, model, length, args.path)?;
     let mut base = (base.map(|base| Reader::new(&loader, base, length, args.path))).transpose()?;
@@ -80,16 +80,22 @@ pub fn perplexity(session: &Session, args: &PerplexityArgs) -> Result<()> {
 }
 
 /// Whole windows, or one short one. Each starts with BOS, if the model wants that.
-fn windows(tokenizer: &Tokenizer, text: &str, length: usize, file: &Path) -> Result<Vec<Vec<u32>>> {
+fn windows(
+    tokenizer: &Tokenizer,
+    text: &str,
+    length: usize,
+    args: &PerplexityArgs,
+) -> Result<Vec<Vec<u32>>> {
     if length < LEAST_WINDOW {
         let message = format!("a window needs at least {LEAST_WINDOW} tokens; raise --ctx");
         return Err(Error::Usage(message));
     }
-    let (tokens, start) = (tokenizer.encode(text)?, tokenizer.encode("")?);
+    let most = length.saturating_mul(args.windows.unwrap_or(usize::MAX));
+    let (tokens, start) = (tokenizer.encode_start(text, most)?, tokenizer.encode("")?);
     if tokens.len() < LEAST_WINDOW {
         return Err(Error::Usage(format!(
             "{} has {} tokens, and at least {LEAST_WINDOW} are needed",
-            file.display(),
+            args.file.display(),
             tokens.len()
         )));
     }
@@ -99,7 +105,7 @@ fn windows(tokenizer: &Tokenizer, text: &str, length: usize, file: &Path) -> Res
 
 struct Model<'a> {
     name: &'a str,
-    plan: Graph,
+    graph: Graph,
     tokenizer: Tokenizer,
 }
 
@@ -108,13 +114,13 @@ impl<'a> Model<'a> {
         let checkpoint = session.open_checkpoint(name)?;
         Ok(Self {
             name,
-            plan: model::plan(&checkpoint, &session.report)?,
+            graph: model::graph(&checkpoint, &session.specs)?,
             tokenizer: TextSettings::load(checkpoint.metadata())?.tokenizer,
         })
     }
 
     fn check_vocabulary(&self, base: &Self) -> Result<()> {
-        let (own, others) = (self.plan.vocabulary(), base.plan.vocabulary());
+        let (own, others) = (self.graph.vocabulary(), base.graph.vocabulary());
         let difference = match self.tokenizer.first_difference(&base.tokenizer) {
             _ if own != others => format!("they have {own} and {others} tokens"),
             Some(token) => format!("they differ at token {token}"),
@@ -143,7 +149,7 @@ impl<'a> Reader<'a> {
             kv: loader.kv,
             ..Capacity::default()
         };
-        let engine = loader.load(model.plan, capacity)?;
+        let engine = loader.load(model.graph, capacity)?;
         Ok(Self {
             name: model.name,
             path,
@@ -170,11 +176,11 @@ impl<'a> Reader<'a> {
 
     /// The logarithm of each token's probability, after each of `tokens`.
     fn predict(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
-        let mut logits = (self.engine).score(&mut self.sequence, tokens, self.path)?;
-        if !logits.iter().all(|logit| logit.is_finite()) {
-            let message = format!("{} gives logits that are not finite", self.name);
-            return Err(Error::Model(message));
-        }
+        let logits = (self.engine).score(&mut self.sequence, tokens, self.path);
+        let mut logits = logits.map_err(|error| match error {
+            Error::Model(cause) => Error::Model(format!("{}: {cause}", self.name)),
+            other => other,
+        })?;
         (logits.par_chunks_mut(self.engine.vocabulary())).for_each(|row| {
             let most = row[likeliest(row)];
             let sum: f64 = row.iter().map(|logit| f64::from(logit - most).exp()).sum();

@@ -8,11 +8,12 @@ use regex::Regex;
 
 use super::Session;
 use super::console::{is_closed_stdout, print_line};
-use super::output::{create_output, spare_inputs};
+use super::output::{prepare_output, spare_inputs};
 use crate::checkpoint::{Metadata, hub_config};
 use crate::error::{Error, Result};
 use crate::quantize::{self, Choices, Encoder, Errors, Importance, Job, Recipe};
 use crate::report::Report;
+use crate::whole_file::WholeFile;
 
 #[derive(Args)]
 pub struct QuantizeArgs {
@@ -40,6 +41,7 @@ fn parse_override(text: &str) -> Result<(Regex, String), String> {
 }
 
 pub fn quantize(session: &Session, args: &QuantizeArgs) -> Result<()> {
+    prepare_output(Some(&args.out))?;
     let Session { specs, report, .. } = session;
     let choices = choices(session, args)?;
     // Before opening, which would download a model that cannot be used.
@@ -57,13 +59,14 @@ pub fn quantize(session: &Session, args: &QuantizeArgs) -> Result<()> {
     spare_inputs(Some(&args.out), &inputs)?;
     let recipe = Recipe::new(&checkpoint, &choices, specs, report)?;
 
-    let mut out = create_output(&args.out).map_err(Error::io("write", &args.out))?;
+    let mut out = WholeFile::create(&args.out).map_err(Error::io("write", &args.out))?;
     let names = checkpoint.tensors().map(|tensor| tensor.name.len());
     let mut table = Table::new(names.max().unwrap_or(0));
     let target = (&mut out.file, args.out.as_path());
-    quantize::write(&recipe, metadata, specs, target, report, |job, errors| {
+    let written = quantize::write(&recipe, metadata, specs, target, report, |job, errors| {
         table.add(job, errors)
-    })?;
+    });
+    checkpoint.watch().check().and(written)?;
     out.finish().map_err(Error::io("write", &args.out))?;
     table.total()?;
     report.note(&format!(

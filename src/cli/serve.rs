@@ -11,7 +11,7 @@ use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Draft};
 use crate::engine::Scheduler;
 use crate::error::{Error, Result};
-use crate::model::Graph;
+use crate::ops::Graph;
 use crate::report::Report;
 use crate::server::{Access, Model, Server};
 use crate::text::{ChatFormat, SamplingChoices, TextSettings};

@@ -7,8 +7,8 @@ use clap::Args;
 
 use super::Session;
 use super::load::positive;
-use crate::codegen::Product;
 use crate::error::{Error, Result};
+use crate::ops::product::Product;
 use crate::report::Report;
 use crate::spec::{LONGEST_ROW, MOST_ROWS, MOST_TOKENS};
 use crate::spec::{Operation, ShapeCase, Specs, Variant};

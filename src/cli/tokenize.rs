@@ -1,7 +1,7 @@
 //! `kgen tokenize`: the ids of a text.
 
-use std::io;
 use std::path::Path;
+use std::{io, mem};
 
 use clap::Args;
 
@@ -24,11 +24,14 @@ pub fn tokenize(session: &Session, args: &TokenizeArgs) -> Result<()> {
     let tokenizer = TextSettings::load(&metadata)?.tokenizer;
     let text =
         io::read_to_string(io::stdin()).map_err(Error::io("read", Path::new("standard input")))?;
-    let tokens = if args.no_bos {
-        tokenizer.encode_without_bos(&text)?
-    } else {
-        tokenizer.encode(&text)?
-    };
-    let ids: Vec<String> = tokens.iter().map(u32::to_string).collect();
-    console::print_line(ids.join(" "))
+    let mut separator = "";
+    for (index, piece) in tokenizer.pieces(&text).enumerate() {
+        let (piece, mut line) = (piece?, String::new());
+        let bos = (tokenizer.bos_before(&piece)).filter(|_| index == 0 && !args.no_bos);
+        for token in bos.into_iter().chain(piece) {
+            line.extend([mem::replace(&mut separator, " "), &token.to_string()]);
+        }
+        console::print(line)?;
+    }
+    console::print_line("")
 }

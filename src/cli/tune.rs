@@ -6,19 +6,23 @@ use clap::Args;
 
 use super::console::print_line;
 use super::gpu::{EffortArgs, Gpu, GpuFlag};
-use super::output::spare_inputs;
+use super::output::{prepare_output, spare_inputs};
 use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
 use crate::backend::Capacity;
-use crate::backend::gpu::{GpuBackend, products_of};
-use crate::codegen::{Generator, Product};
+use crate::backend::gpu::{GpuBackend, problems_of};
+use crate::codegen::{Dialect, Generator};
 use crate::device::{Card, find_adapter};
 use crate::error::{Error, Result};
 use crate::jit::{Compiler, CompilerOptions, Cubin, cache_folder};
 use crate::model;
+use crate::ops::product::as_product;
 use crate::report::Report;
 use crate::spec::Arch;
-use crate::tune::{Contest, Effort, Entrant, Field, Outcome, TuneOptions, needless_spills};
+use crate::tune::{
+    Contest, Effort, Entrant, Problem, SearchSpace, TrialResult, TuneOptions, distinct, erased,
+    needless_spills,
+};
 
 #[derive(Args)]
 pub struct TuneArgs {
@@ -43,6 +47,7 @@ pub struct TuneArgs {
 }
 
 pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
+    prepare_output(args.out.as_deref())?;
     let specs = &session.specs;
     let options = TuneOptions {
         fp4: args.activations == "fp4",
@@ -70,16 +75,18 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
     let open = |model| {
         let checkpoint = session.open_checkpoint(model)?;
         spare_inputs(args.out.as_deref(), &checkpoint.files())?;
-        model::plan(&checkpoint, &session.report)
+        model::graph(&checkpoint, &session.specs)
     };
-    let plan = args.model.as_deref().map(open).transpose()?;
-    let shapes = match plan {
+    let graph = args.model.as_deref().map(open).transpose()?;
+    let shapes = match graph {
         Some(_) => Vec::new(),
         None => args.shapes.products(session, "35b")?,
     };
-    let products_on = |arch: &Arch| match &plan {
-        Some(plan) => products_of(plan, arch, Capacity::default()),
-        None => Ok(shapes.clone()),
+    let problems_on = |arch: &Arch| match &graph {
+        Some(graph) => problems_of(graph, Dialect::of(arch), Capacity::default(), options.fp4),
+        None => Ok((shapes.iter())
+            .map(|it| Box::new(it.clone().rounded(options.fp4)) as _)
+            .collect()),
     };
     match (arch, Card::probe()) {
         (None, Err(error)) if !on_adapter => Err(Error::Device(format!(
@@ -96,7 +103,12 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
                     arch.name
                 )));
             }
-            compile_only(session, &arch, &options, &products_on(&arch)?)
+            compile_only(
+                session,
+                &arch,
+                &options,
+                &distinct(problems_on(&arch)?.iter().map(Box::as_ref)),
+            )
         }
         _ if options.effort == Effort::Off => Err(Error::Usage(
             "--tune off leaves nothing to time; use quick or full".into(),
@@ -106,19 +118,20 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
                 true => Gpu::on_adapter(session, &find_adapter(true)?, None)?,
                 false => Gpu::open(session)?,
             };
-            let products = options.rounded(&products_on(gpu.generator.arch())?);
+            let problems = problems_on(gpu.generator.arch())?;
+            let problems = distinct(problems.iter().map(Box::as_ref));
             let mut tuner = gpu.tuner(&options);
-            tuner.survey(&products, &mut print_survey)?;
+            tuner.tune(&problems, &mut print_contest)?;
             // Loading the model runs the last round.
-            if let Some(plan) = plan.as_ref().filter(|_| tuner.has_finals()) {
+            if let Some(graph) = graph.as_ref().filter(|_| tuner.has_rematches()) {
                 let capacity = Capacity {
-                    context: Some(plan.context.min(1024)),
+                    context: Some(graph.context.min(1024)),
                     ..Capacity::default()
                 };
-                GpuBackend::new(gpu.card.clone(), &mut tuner, plan, capacity)?;
+                GpuBackend::new(gpu.card.clone(), &mut tuner, graph, capacity)?;
                 print_line("in the model")?;
-                for (product, (candidate, _)) in products.iter().zip(tuner.choose(&products)?) {
-                    print_line(format_args!("  {candidate:<76} {product}"))?;
+                for (problem, (candidate, _)) in problems.iter().zip(tuner.choose(&problems)?) {
+                    print_line(format_args!("  {candidate:<76} {problem}"))?;
                 }
             }
             args.out
@@ -128,28 +141,31 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
     }
 }
 
-fn print_survey(survey: &Contest) -> Result<()> {
-    print_line(&survey.product)?;
+fn print_contest(problem: &dyn Problem, contest: &Contest) -> Result<()> {
+    print_line(problem)?;
     let mut default = "default";
-    for (index, trial) in survey.trials.iter().enumerate() {
-        let result = match &trial.outcome {
-            Outcome::Dropped(reason) => format!("dropped: {reason}"),
-            Outcome::Timed {
+    for (index, trial) in contest.trials.iter().enumerate() {
+        let result = match &trial.result {
+            TrialResult::Dropped(reason) => format!("dropped: {reason}"),
+            TrialResult::Timed {
                 microseconds,
                 identical,
             } => {
-                let rate = survey.product.weight_bytes() as f64 / microseconds / 1e3;
+                let rate = match problem.weight_bytes() {
+                    0 => String::new(),
+                    bytes => format!("{:.0} GB/s", bytes as f64 / microseconds / 1e3),
+                };
                 let bits = match (std::mem::take(&mut default), identical) {
                     ("", true) => "bit-identical",
                     ("", false) => "rounds differently",
                     (default, _) => default,
                 };
-                let winner = if index == survey.finalists[0].0 {
+                let winner = if index == contest.finalists[0].0 {
                     ", winner"
                 } else {
                     ""
                 };
-                format!("{microseconds:>9.2} us {rate:>7.0} GB/s  {bits}{winner}")
+                format!("{microseconds:>9.2} us {rate:>12}  {bits}{winner}")
             }
         };
         print_line(format_args!("  {:<76} {result}", trial.candidate))?;
@@ -161,14 +177,14 @@ fn compile_only(
     session: &Session,
     arch: &Arch,
     options: &TuneOptions,
-    products: &[Product],
+    problems: &[&dyn Problem],
 ) -> Result<()> {
     let report = &session.report;
     report.note(&format!(
         "there is no {} card here: candidates are compiled, but not timed",
         arch.name
     ));
-    let field = Field {
+    let space = SearchSpace {
         specs: &session.specs,
         generator: &Generator::new(&session.specs, arch)?,
         options,
@@ -182,17 +198,18 @@ fn compile_only(
     let compiler = Compiler::open(&compiler_options, report)?;
     let mut failure = Ok(());
     // Unless they are all that is wanted, the candidates for 4-bit activations come as extras.
-    let extras = products.iter().filter_map(Product::in_fp4);
+    let extras = problems.iter().filter_map(|&it| as_product(it)?.in_fp4());
     let extras =
         extras.filter(|_| arch.has("fp4_mma") && !options.fp4 && options.forced.is_empty());
-    for product in &Vec::from_iter(options.rounded(products).into_iter().chain(extras)) {
-        let shortlist = field.shortlist(product, report)?;
+    let extras = Vec::from_iter(extras);
+    for &problem in problems.iter().chain(&erased(&extras)) {
+        let shortlist = space.shortlist(problem, report)?;
         let sources: Vec<_> = shortlist
             .iter()
             .flat_map(|it| it.source.kernels())
             .collect();
         let mut cubins = compiler.compile(&sources, arch, report).into_iter();
-        print_line(product)?;
+        print_line(problem)?;
         let compiled = |it: &Entrant| {
             let own = Vec::from_iter(cubins.by_ref().take(it.source.kernels().count()));
             own.into_iter().collect::<Result<Vec<Cubin>>>()

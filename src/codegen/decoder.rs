@@ -11,13 +11,18 @@ use crate::spec::{BinaryOp, Code, Expr, FieldKind, Format};
 /// Table and grid values are stored with this added, so that every code is an unsigned byte.
 const BYTE_BIAS: i32 = 128;
 
+/// What the formats' grids take of a block's shared memory.
+pub fn grid_words(formats: &[Arc<Format>]) -> usize {
+    Decoders::new(formats).grid_words
+}
+
 /// What `layout.cuh.tera` needs to know of a kernel's formats.
 #[derive(Serialize)]
 pub struct Decoders {
     formats: Vec<Decoder>,
     pub group_words: usize,
     grids: Vec<String>,
-    pub grid_words: usize,
+    grid_words: usize,
 }
 
 #[derive(Serialize)]

@@ -1,103 +1,36 @@
 //! Renders CUDA and WGSL source from specs and templates. Rust computes, and templates print.
 
-mod attention;
+mod candidate;
 mod decoder;
-mod delta_net;
-mod export;
+mod dialect;
 mod fp4;
-mod gemm;
-mod handover;
 mod layout;
-mod matvec;
 mod pace;
 mod passes;
-mod problem;
-mod product;
+mod signature;
+mod source;
 mod support;
 mod wgsl;
+
+use std::sync::Arc;
 
 use serde::Serialize;
 use tera::{Context, Delimiters, Tera};
 
 use crate::error::{Error, Result};
-use crate::spec::{Arch, Specs};
+use crate::spec::{Arch, Format, Specs};
 
-pub use attention::{AttentionShape, GateShape, KvType, PAGE};
-pub use delta_net::{DeltaNetShape, MOST_DRAFTS};
+pub use candidate::Candidate;
+pub use decoder::grid_words;
+pub use dialect::{Dialect, Helpers};
 pub use fp4::{block_scale_field, round_to_fp4};
-pub use gemm::prefill_scratch;
-pub use handover::REMEMBERED_ROWS;
-pub use layout::{Layout, TILE_ROWS};
+pub use layout::{Layout, STEP_VALUES, TILE_ROWS};
 pub use pace::Pace;
-pub use passes::{Extent, Pass, ProductSource};
-pub use problem::{ExpertShape, MatrixShape, Product, Router, RoutingInput};
-pub use product::{Candidate, MOST_SLOTS};
-pub use support::{
-    READ_BLOCK_BYTES, SAMPLE_PHASES, SAMPLE_ROW_BYTES, repack_threads, sample_blocks,
-};
-pub use wgsl::{Binding, Interface, Kind};
-
-/// One rendered kernel. The compiler gets `prelude` followed by `body`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Source {
-    /// The name of its one `extern "C"` kernel.
-    pub name: String,
-    /// The hardware primitives, which the emulator replaces.
-    pub prelude: String,
-    pub body: String,
-    pub threads: u32,
-    /// All its shared memory, which `shared_memory<T>()` gives.
-    pub shared_bytes: usize,
-    /// Blocks whose shared memory a multiprocessor must hold at once.
-    pub resident: usize,
-}
-
-impl Source {
-    /// A product's problem and candidate, which its first lines give; else the kernel's name.
-    pub fn title(&self) -> (&str, &str) {
-        let mut lines = self.body.lines().map(|line| line.trim_start_matches("// "));
-        let (problem, candidate) = (
-            lines.next().unwrap_or_default(),
-            lines.next().unwrap_or_default(),
-        );
-        match candidate
-            .split_once(':')
-            .filter(|_| problem.contains(" m="))
-        {
-            Some((candidate, _)) => (problem, candidate),
-            None => (&self.name, ""),
-        }
-    }
-
-    /// The same kernel, with a first parameter through which it reports its times. `stopwatch` comes
-    /// from [`Generator::stopwatch`].
-    pub fn with_stopwatch(&self, stopwatch: &str) -> Self {
-        let opening = format!(") {}(", self.name);
-        let (helpers, kernel) = self.body.rsplit_once(&opening).unwrap_or_default();
-        let kernel = (kernel.replacen(") {\n", ") {\n  Stopwatch stopwatch(times);\n", 1))
-            .replace("await_inputs();", "await_inputs(), stopwatch.ready();");
-        Self {
-            body: format!("{stopwatch}{helpers}{opening}u64* times, {kernel}"),
-            ..self.clone()
-        }
-    }
-
-    /// The names of the kernel's parameters, in order. The template alone decides them.
-    pub fn parameters(&self) -> Vec<String> {
-        if self.is_wgsl() {
-            let declared = Interface::of(self).unwrap_or_default().parameters;
-            return declared.into_iter().map(|it| it.name).collect();
-        }
-        let list = (self.body.rsplit_once(&format!(") {}(", self.name)))
-            .and_then(|(_, rest)| rest.split_once(')'))
-            .map_or("", |(list, _)| list);
-        (list
-            .split(',')
-            .filter_map(|it| it.split_whitespace().last()))
-        .map(str::to_owned)
-        .collect()
-    }
-}
+pub use passes::{Extent, Pass, Rendered, Workspace};
+pub use signature::{Access, Parameter, Signature, Type, common};
+pub use source::Source;
+pub use support::{READ_BLOCK_BYTES, repack_threads};
+pub use wgsl::Binding;
 
 /// The templates, ready to render for one architecture.
 pub struct Generator {
@@ -116,9 +49,9 @@ impl Generator {
             ..Delimiters::default()
         };
         tera.set_delimiters(delimiters).map_err(template_error)?;
-        let (templates, prelude) = match arch.is_wgsl() {
-            true => (specs.shaders().iter(), "prelude.wgsl.tera"),
-            false => (specs.templates().iter(), "prelude.cuh.tera"),
+        let (templates, prelude) = match Dialect::of(arch) {
+            Dialect::Cuda => (specs.templates().iter(), "prelude.cuh.tera"),
+            Dialect::Wgsl => (specs.shaders().iter(), "prelude.wgsl.tera"),
         };
         tera.add_raw_templates(templates.map(|(name, text)| (name, hide_tag_lines(text))))
             .map_err(template_error)?;
@@ -136,7 +69,6 @@ impl Generator {
         Ok(generator)
     }
 
-    #[cfg(test)]
     pub fn prelude(&self) -> &str {
         &self.prelude
     }
@@ -145,41 +77,93 @@ impl Generator {
         &self.arch
     }
 
-    /// Empty for WGSL, whose kernels are timed from outside.
-    pub fn stopwatch(&self) -> Result<String> {
-        if self.is_wgsl() {
-            return Ok(String::new());
-        }
-        self.render("stopwatch.cuh.tera", &Context::new())
+    pub fn dialect(&self) -> Dialect {
+        Dialect::of(&self.arch)
     }
 
-    fn render(&self, template: &str, context: &Context) -> Result<String> {
+    /// An empty one, to add parameters to.
+    pub fn signature(&self) -> Signature {
+        Signature::new(self.dialect())
+    }
+
+    /// Empty for WGSL, whose kernels are timed from outside.
+    pub fn stopwatch(&self) -> Result<String> {
+        match self.dialect() {
+            Dialect::Cuda => self.render("stopwatch.cuh.tera", &Context::new()),
+            Dialect::Wgsl => Ok(String::new()),
+        }
+    }
+
+    /// What the `layout` template needs to decode `formats`, and the kernel's [`Source::table`].
+    pub fn decoders(&self, formats: &[Arc<Format>]) -> Result<(Context, Vec<u32>)> {
+        match self.dialect() {
+            Dialect::Cuda => Ok((context_of(&decoder::Decoders::new(formats))?, Vec::new())),
+            Dialect::Wgsl => self.wgsl_decoders(formats),
+        }
+    }
+
+    pub fn render(&self, template: &str, context: &Context) -> Result<String> {
         self.tera.render(template, context).map_err(template_error)
     }
 
-    /// Renders a whole kernel. Its template also sees `name`, `threads` and `shared_bytes`.
-    fn kernel(&self, template: &str, head: Head, mut context: Context) -> Result<Source> {
-        context.extend(context_of(&head)?);
+    /// Renders a whole kernel from the dialect's template of that `stem`, which also sees `name`,
+    /// `threads`, `shared_bytes` and CUDA's list of `parameters`.
+    pub fn kernel(&self, stem: &str, head: Head, mut context: Context) -> Result<Source> {
+        let (template, parameters) = (self.dialect().template(stem), head.signature.cuda_list());
+        context.insert("name", &head.name);
+        context.insert("threads", &head.threads);
+        context.insert("shared_bytes", &head.shared_bytes);
+        context.insert("parameters", &parameters);
+        let body = self.render(&template, &context)?;
+        if self.dialect() == Dialect::Cuda && !body.contains(&format!("({parameters}) {{\n")) {
+            return Err(Error::Compile(format!(
+                "the kernel of {template} must take `({{{{ parameters }}}})`; start again from kgen's own"
+            )));
+        }
         Ok(Source {
-            body: self.render(template, &context)?,
+            body,
             prelude: self.prelude.clone(),
+            entry_points: vec![head.name.clone()],
             name: head.name,
+            signature: head.signature,
             threads: head.threads as u32,
             shared_bytes: head.shared_bytes,
             resident: 1,
+            table: head.table,
+            label: None,
         })
     }
 }
 
 /// What a launch must know of a kernel.
-#[derive(Serialize)]
-struct Head {
+pub struct Head {
     name: String,
     threads: usize,
+    signature: Signature,
     shared_bytes: usize,
+    pub table: Vec<u32>,
 }
 
-fn context_of(values: &impl Serialize) -> Result<Context> {
+impl Head {
+    pub fn new(name: impl Into<String>, threads: usize, signature: Signature) -> Self {
+        Self {
+            name: name.into(),
+            threads,
+            signature,
+            shared_bytes: 0,
+            table: Vec::new(),
+        }
+    }
+
+    pub fn shared(self, shared_bytes: usize) -> Self {
+        Self {
+            shared_bytes,
+            ..self
+        }
+    }
+}
+
+pub fn context_of(values: &impl Serialize) -> Result<Context> {
     Context::from_serialize(values).map_err(template_error)
 }
 

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Pace, Source};
+use super::{Candidate, Pace, Source};
 
 /// A size that follows the number of tokens. Each token brings `entries`, which are taken `chunk` at
 /// a time, and up to `spare` more chunks are left partly filled.
@@ -15,8 +15,10 @@ pub struct Extent {
 }
 
 impl Extent {
+    pub const NONE: Self = Self::chunked(0, 1);
+
     /// `per_chunk` for each `chunk` tokens.
-    pub fn chunked(per_chunk: usize, chunk: usize) -> Self {
+    pub const fn chunked(per_chunk: usize, chunk: usize) -> Self {
         Self {
             per_chunk,
             entries: 1,
@@ -39,22 +41,57 @@ impl Extent {
 pub struct Pass {
     pub source: Source,
     pub blocks: Extent,
+    /// Arguments of its own.
+    pub integers: Vec<(&'static str, usize)>,
 }
 
+impl Pass {
+    pub fn new(source: Source, blocks: Extent) -> Self {
+        Self {
+            source,
+            blocks,
+            integers: Vec::new(),
+        }
+    }
+}
+
+/// Memory that starts with every byte as `fill`, and that each call leaves ready for the next. All
+/// kernels that give the same `name` share it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Workspace {
+    pub name: &'static str,
+    pub bytes: Extent,
+    pub fill: u8,
+}
+
+/// The source of a candidate.
 #[derive(Clone, PartialEq, Eq)]
-pub struct ProductSource {
+pub struct Rendered {
     /// In the order of their launches.
     pub passes: Vec<Pass>,
-    /// The index of the pass that reads the weights.
+    /// The index of the pass that does most of the work.
     pub main: usize,
     pub pace: Pace,
-    /// See [`super::Candidate::order`].
+    /// See [`Candidate::order`].
     pub order: String,
     /// Bytes through which the passes hand on their results.
     pub scratch: Extent,
+    pub workspace: Option<Workspace>,
 }
 
-impl ProductSource {
+impl Rendered {
+    /// The last pass is the main one.
+    pub fn new(candidate: &Candidate, passes: Vec<Pass>) -> Self {
+        Self {
+            main: passes.len() - 1,
+            passes,
+            pace: candidate.pace,
+            order: candidate.order.clone(),
+            scratch: Extent::NONE,
+            workspace: None,
+        }
+    }
+
     pub fn kernels(&self) -> impl Iterator<Item = &Source> {
         self.passes.iter().map(|pass| &pass.source)
     }

@@ -1,12 +1,13 @@
 //! The generation loop for one sequence.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::{Capture, DraftStatistics, Engine, Sequence, Turn};
 use crate::backend::{Output, PAGE};
 use crate::error::{Error, Result};
 use crate::report::Report;
-use crate::sampling::Sampling;
+use crate::sampling::{NO_TOKEN, Sampling, not_finite, penalize_repeats, sample};
 
 /// A template may end a prompt with a few tokens that the next turn's lacks, such as the opening
 /// of a thought. A chat's capture stays this far before the end.
@@ -22,6 +23,8 @@ pub struct Conversation {
 pub struct Request<'a> {
     pub prompt: &'a [u32],
     pub sampling: Sampling,
+    /// With one, the host draws each token, and no drafts are verified.
+    pub repetition_penalty: Option<f32>,
     pub stop_tokens: &'a [u32],
     /// The most tokens to generate; at least 1.
     pub limit: Option<usize>,
@@ -46,6 +49,23 @@ pub struct Generation {
     pub decode_steps: usize,
     pub drafts: DraftStatistics,
     pub decode_time: Duration,
+}
+
+/// Draws under a repetition penalty, which no back end's sampler knows.
+struct Penalized {
+    sampling: Sampling,
+    penalty: f32,
+    seen: HashSet<u32>,
+}
+
+impl Penalized {
+    /// `logits` are those after the last token of `sequence`.
+    fn draw(&mut self, mut logits: Vec<f32>, sequence: &Sequence) -> u32 {
+        penalize_repeats(&mut logits, &self.seen, self.penalty);
+        let token = sample(&logits, &self.sampling, sequence.tokens.len() - 1);
+        self.seen.insert(token);
+        token
+    }
 }
 
 impl Engine {
@@ -90,17 +110,31 @@ impl Engine {
         mut emit: impl FnMut(u32) -> Result<()>,
     ) -> Result<Generation> {
         let sampling = [request.sampling];
-        let output = Output::Tokens(&sampling);
+        let mut on_host = request.repetition_penalty.map(|penalty| Penalized {
+            sampling: request.sampling,
+            penalty,
+            seen: request.prompt.iter().copied().collect(),
+        });
+        let output = match on_host {
+            Some(_) => Output::Logits,
+            None => Output::Tokens(&sampling),
+        };
         let start = Instant::now();
         let before_capture = self.move_capture(conversation, request.prompt, report)?;
         let sequence = &mut conversation.sequence;
         let prefill = self.prefill(sequence, request.prompt, output, report)?;
         let first_token = Instant::now();
         let no_token = || Error::Device("the back end drew no token".into());
-        let mut drawn = vec![prefill.drawn.ok_or_else(no_token)?];
+        let mut drawn = match &mut on_host {
+            Some(host) => vec![host.draw(self.logits()?, sequence)],
+            None => Vec::from_iter(prefill.drawn),
+        };
         let (mut decode_steps, mut drafts) = (0, DraftStatistics::default());
         let mut most = request.limit.unwrap_or(usize::MAX);
         let finish = loop {
+            if drawn.contains(&NO_TOKEN) {
+                return Err(not_finite());
+            }
             most -= drawn.len();
             let token = drawn.pop().ok_or_else(no_token)?;
             drawn.into_iter().try_for_each(&mut emit)?;
@@ -118,11 +152,14 @@ impl Engine {
                 sequence,
                 token,
                 sampling: request.sampling,
-                most,
+                most: if on_host.is_some() { 1 } else { most },
                 stop_tokens: request.stop_tokens,
             };
             let step = self.step(&mut [turn])?.remove(0);
-            drawn = step.tokens;
+            drawn = match &mut on_host {
+                Some(host) => vec![host.draw(self.logits()?, sequence)],
+                None => step.tokens,
+            };
             decode_steps += 1;
             drafts += step.drafts;
         };

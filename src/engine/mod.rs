@@ -12,8 +12,10 @@ mod speculate;
 use std::rc::Rc;
 
 use crate::backend::{Backend, Capacity, ExpertReads, Output, Phase, Row};
+use crate::checkpoint::FileWatch;
 use crate::error::{Error, Result};
 use crate::report::Report;
+use crate::sampling::{are_finite, not_finite};
 use pages::PageList;
 use sequence::OutputRow;
 
@@ -23,6 +25,8 @@ pub use generate::{Conversation, Finish, Generation, Request};
 pub use scheduler::{Event, Job, JobId, Scheduler, Statistics};
 pub use sequence::Sequence;
 pub use speculate::Turn;
+
+const READING: &str = "reading the prompt";
 
 pub struct Engine {
     backend: Box<dyn Backend>,
@@ -34,13 +38,15 @@ pub struct Engine {
     slots: Vec<Rc<u32>>,
     /// How often the back end has run.
     runs: u64,
+    /// The files from which the back end reads weights as it runs.
+    pub files: FileWatch,
 }
 
 /// What a prefill did.
 pub struct Prefill {
     /// The tokens that ran; the rest of the prompt was in the cache.
     pub computed: usize,
-    /// The token after the prompt, if one was asked for.
+    /// The token after the prompt, if one was asked for. It may be [`NO_TOKEN`](crate::sampling::NO_TOKEN).
     pub drawn: Option<u32>,
 }
 
@@ -54,6 +60,7 @@ impl Engine {
             capacity,
             slots: (0..capacity.slots() as u32).map(Rc::new).collect(),
             runs: 0,
+            files: FileWatch::default(),
         }
     }
 
@@ -108,7 +115,11 @@ impl Engine {
             (sequence.output, sequence.drafts) = (Some(self.output_row(0)), 0);
             sequence.tokens.extend(&prompt[start..end]);
             sequence.prefilled = end;
-            report.progress("reading the prompt", (end - kept) as u64, computed as u64);
+            if !last && report.is_interrupted() {
+                report.progress(READING, computed as u64, computed as u64);
+                return Err(Error::Interrupted);
+            }
+            report.progress(READING, (end - kept) as u64, computed as u64);
         }
         Ok(Prefill {
             computed,
@@ -133,7 +144,10 @@ impl Engine {
             self.check(sequence.tokens.len(), tokens)?;
             self.make_room(sequence, sequence.tokens.len() + tokens.len())?;
             self.runs += 1;
-            logits.extend((self.backend).prompt_logits(&Vec::from_iter(sequence.rows(tokens)))?);
+            logits.extend(finite(
+                (self.backend).prompt_logits(&Vec::from_iter(sequence.rows(tokens)))?,
+            )?);
+            self.files.check()?;
             sequence.tokens.extend(tokens);
         }
         Ok(logits)
@@ -167,7 +181,8 @@ impl Engine {
 
     fn run(&mut self, phase: Phase, rows: &[Row], output: Output) -> Result<Vec<u32>> {
         self.runs += 1;
-        self.backend.run(phase, rows, output)
+        let drawn = self.backend.run(phase, rows, output);
+        self.files.check().and(drawn)
     }
 
     fn output_row(&self, row: usize) -> OutputRow {
@@ -184,7 +199,7 @@ impl Engine {
 
     /// The logits of the last prefill or decode, one output row after another.
     pub fn logits(&mut self) -> Result<Vec<f32>> {
-        self.backend.logits()
+        finite(self.backend.logits()?)
     }
 
     /// See [`Backend::take_expert_reads`].
@@ -209,4 +224,8 @@ impl Engine {
             None => Ok(()),
         }
     }
+}
+
+fn finite(logits: Vec<f32>) -> Result<Vec<f32>> {
+    are_finite(&logits).then_some(logits).ok_or_else(not_finite)
 }

@@ -9,7 +9,7 @@ use super::drafts::{DraftStatistics, look_up};
 use super::{Engine, Sequence};
 use crate::backend::{Draft, MOST_DRAFTS, Output};
 use crate::error::{Error, Result};
-use crate::sampling::Sampling;
+use crate::sampling::{NO_TOKEN, Sampling};
 
 /// One sequence's part in [`Engine::step`].
 pub struct Turn<'a> {
@@ -167,7 +167,8 @@ impl Engine {
             self.runs += 1;
             let drawn = self.backend.draft(step, &rows, &samplings)?;
             for (index, token) in active.into_iter().zip(drawn) {
-                guesses[index].push(token);
+                // A wrong guess costs only time, so a draft block that fails ends no answer.
+                guesses[index].push(if token == NO_TOKEN { 0 } else { token });
             }
         }
         Ok(guesses)

@@ -41,12 +41,28 @@ impl Bounded {
         )
     }
 
+    pub fn by(self, other: Self) -> Self {
+        self.binary(Binary::Multiply, other)
+    }
+
     pub fn plus(self, other: Self) -> Self {
         self.binary(Binary::Add, other)
     }
 
+    /// Describes the first of `results` that is outside its bounds.
+    pub fn first_miss(results: &[f32], bounds: &[Self]) -> Option<String> {
+        let index = results
+            .iter()
+            .zip(bounds)
+            .position(|(&got, it)| !it.allows(got))?;
+        let (got, Self { value, error }) = (results[index], bounds[index]);
+        Some(format!(
+            "element {index} is {got:e}, not {value:.7e} ± {error:.1e}"
+        ))
+    }
+
     /// NaN passes only where anything does.
-    pub fn allows(self, result: f32) -> bool {
+    fn allows(self, result: f32) -> bool {
         let distance = (f64::from(result) - self.value).abs();
         self.error.is_infinite() || distance <= self.error + f64::from(f32::MIN_POSITIVE)
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
+use super::Row;
 use crate::state_digest::StatePart;
 
 /// Positions in a page of the KV cache. A page number stands for that page in every layer.
@@ -48,6 +49,20 @@ pub enum KvType {
     F16,
     /// A byte for each value, then an `f32` scale, padded so that heads can be read in eights.
     Q8,
+}
+
+/// How much state a back end holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    pub kv: KvType,
+    /// Positions of one sequence.
+    pub context: usize,
+    pub pages: usize,
+    pub slots: usize,
+    /// Sequences that may have drafts.
+    pub stashes: usize,
+    /// The most rows that go through a ring at once. They never overwrite what their first sees.
+    pub ring_rows: usize,
 }
 
 impl Heads {
@@ -111,12 +126,59 @@ impl State {
         !matches!(self, Self::Paged(_))
     }
 
-    /// The pages of a slot's ring, in which `batch` rows never overwrite what their first sees.
-    pub fn ring_pages(&self, context: usize, batch: usize) -> Option<usize> {
+    /// The pages of each slot's ring.
+    pub fn ring_pages(&self, room: &Room) -> Option<usize> {
         let Self::Ring { window, .. } = self else {
             return None;
         };
-        Some(context.min(window + batch - 1).div_ceil(PAGE))
+        Some(room.context.min(window + room.ring_rows - 1).div_ceil(PAGE))
+    }
+
+    /// What a device holds of it for one slot or, if it is not by slot, for one page.
+    pub fn share_bytes(&self, room: &Room) -> usize {
+        match self {
+            Self::Paged(heads) | Self::Ring { heads, .. } => {
+                self.ring_pages(room).unwrap_or(1) * heads.page_bytes(room.kv)
+            }
+            Self::Recurrent(recurrent) => recurrent.device_bytes(),
+        }
+    }
+
+    fn shares_bytes(&self, room: &Room) -> usize {
+        let shares = if self.is_by_slot() {
+            room.slots
+        } else {
+            room.pages
+        };
+        shares.saturating_mul(self.share_bytes(room))
+    }
+
+    fn stashes_bytes(&self, room: &Room) -> usize {
+        (self.recurrent()).map_or(0, |it| room.stashes * it.stash_bytes)
+    }
+
+    /// On a device, the stashes follow the shares, if there are any.
+    pub fn stash_offset(&self, room: &Room) -> Option<usize> {
+        (self.stashes_bytes(room) > 0).then(|| self.shares_bytes(room))
+    }
+
+    pub fn device_bytes(&self, room: &Room) -> usize {
+        (self.shares_bytes(room)).saturating_add(self.stashes_bytes(room))
+    }
+
+    /// The CPU undoes drafts from a copy of the state before them.
+    pub fn cpu_bytes(&self, room: &Room) -> usize {
+        self.recurrent().map_or(self.device_bytes(room), |it| {
+            (room.slots + room.stashes * usize::from(it.stash_bytes > 0)) * it.cpu_bytes()
+        })
+    }
+
+    /// Which of its pages holds the one that has this `index` in the sequence of `row`.
+    pub fn page_of(&self, room: &Room, row: &Row, index: usize) -> usize {
+        match self.ring_pages(room) {
+            Some(ring) => row.slot as usize * ring + index % ring,
+            None => row.pages[index] as usize,
+        }
     }
 
     /// The positions whose keys a row at `position` sees.

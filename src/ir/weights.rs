@@ -21,6 +21,17 @@ impl Matrix {
     pub fn k(&self) -> usize {
         self.tensor.dims[0]
     }
+
+    /// Back ends work through a row in groups of 32 weights.
+    pub fn check_row_length(&self) -> Result<(), String> {
+        match self.k() {
+            k if k.is_multiple_of(32) => Ok(()),
+            k => Err(format!(
+                "{} has rows of {k} weights, and kgen needs a multiple of 32",
+                self.tensor.name
+            )),
+        }
+    }
 }
 
 /// One affine map, or one for each expert.

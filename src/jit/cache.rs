@@ -1,6 +1,7 @@
 //! The cubin cache: plain `.cubin` files, each with a `.json` file that describes and checks it.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Cubin, digest, mark_used};
 use crate::codegen::Source;
 use crate::error::Result;
-use crate::whole_file::write_whole;
+use crate::whole_file::write_unsynced;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -40,7 +41,7 @@ impl Entry {
 
     /// A damaged entry counts as missing.
     pub fn load(&self) -> Option<Cubin> {
-        let stored: Sidecar = serde_json::from_slice(&fs::read(self.sidecar_path()).ok()?).ok()?;
+        let stored = read_sidecar(&self.sidecar_path())?;
         let cubin = Cubin {
             image: fs::read(&self.path).ok()?,
             path: self.path.clone(),
@@ -54,8 +55,9 @@ impl Entry {
 
     pub fn store(&self, cubin: &Cubin) -> Result<()> {
         let sidecar = serde_json::to_vec(&self.sidecar(cubin)).expect("its fields are plain");
-        write_whole(&self.path, &cubin.image)?;
-        write_whole(&self.sidecar_path(), &sidecar)
+        // The sidecar is what shows a cubin to be kgen's, so it comes first.
+        write_unsynced(&self.sidecar_path(), &sidecar)?;
+        write_unsynced(&self.path, &cubin.image)
     }
 
     fn sidecar_path(&self) -> PathBuf {
@@ -71,4 +73,12 @@ impl Entry {
             spilled_bytes: cubin.spilled_bytes,
         }
     }
+}
+
+pub fn is_sidecar(path: &Path) -> bool {
+    read_sidecar(path).is_some()
+}
+
+fn read_sidecar(path: &Path) -> Option<Sidecar> {
+    serde_json::from_reader(BufReader::new(File::open(path).ok()?)).ok()
 }

@@ -1,4 +1,4 @@
-//! What all of kgen's caches share: their folder and their digests.
+//! What all of kgen's caches share: their folder, their names and their digests.
 
 use std::env;
 use std::path::PathBuf;
@@ -24,4 +24,14 @@ pub fn digest(parts: &[&[u8]]) -> String {
         hasher.update(part);
     }
     format!("{:.32x}", hasher.finalize())
+}
+
+pub fn is_digest(text: &str) -> bool {
+    text.len() == 32 && text.bytes().all(|it| it.is_ascii_hexdigit())
+}
+
+/// The file in the cache's `profiles` for a card and a compiler.
+pub fn profile_name(gpu: &str, sms: usize, arch: &str, compiler: &str) -> String {
+    let name = format!("{gpu} {sms} {arch} {compiler}");
+    name.replace(|it: char| !it.is_ascii_alphanumeric(), "-") + ".toml"
 }

@@ -116,10 +116,15 @@ pub fn install_pinned(options: &CompilerOptions, report: &dyn Report) -> Result<
     Ok(library.parent().map(Path::to_owned))
 }
 
-/// Whether an installation makes a folder of this name in the cache.
-pub fn is_installed_as(folder: &str) -> bool {
-    let is_target = |it: &Release| it.target_in(Path::new("")) == Path::new(folder);
-    folder == PARTIAL_FOLDER || RELEASES.iter().any(is_target)
+/// Whether `folder` has the name of an installation, and holds nothing but the parts of a wheel.
+pub fn is_installation(folder: &Path) -> bool {
+    let is_target = |it: &Release| folder.ends_with(it.target_in(Path::new("")));
+    let is_wheels = |it: fs::DirEntry| {
+        let name = it.file_name().to_string_lossy().into_owned();
+        name == "nvidia" || name.starts_with("nvidia_cuda_nvrtc")
+    };
+    (folder.ends_with(PARTIAL_FOLDER) || RELEASES.iter().any(is_target))
+        && fs::read_dir(folder).is_ok_and(|entries| entries.flatten().all(is_wheels))
 }
 
 /// Opens the NVRTC that cudarc should take, and gives its path or name.
@@ -262,11 +267,16 @@ impl Release {
             return Ok(library);
         }
 
-        // Either folder can only be the remains of an interrupted or damaged installation.
+        // An interrupted or damaged installation may have left either folder.
         let partial = cache.join(PARTIAL_FOLDER);
         for folder in [&partial, &target] {
-            if folder.exists() {
+            if is_installation(folder) {
                 fs::remove_dir_all(folder).map_err(Error::io("remove", folder))?;
+            } else if folder.exists() {
+                return Err(Error::Download(format!(
+                    "{} holds files that are not kgen's; move it, or choose another KGEN_CACHE",
+                    folder.display()
+                )));
             }
         }
         self.run_pip(&partial)?;

@@ -1,6 +1,7 @@
 //! Compiles rendered sources to cubins with NVRTC, in parallel and through a cache on disk.
 
 mod cache;
+mod contents;
 mod files;
 mod locate;
 mod nvrtc;
@@ -20,7 +21,7 @@ use crate::report::Report;
 use crate::spec::Arch;
 use cache::Entry;
 
-pub use files::{cache_folder, digest};
+pub use files::{cache_folder, digest, profile_name};
 pub use locate::{LOADER_VARIABLE, find_or_install, install_pinned};
 pub use nvrtc::Nvrtc;
 pub use usage::{CachePart, cache_limit, mark_used, trim_cache};

@@ -1,15 +1,16 @@
 //! What the cache holds, and keeping it within its limit.
 
-use std::path::{Path, PathBuf};
+use std::io::ErrorKind;
+use std::path::Path;
 use std::time::SystemTime;
 use std::{env, fs};
 
+use super::contents::{self, Group};
 use crate::error::{Error, Result};
 
 const LIMIT_VARIABLE: &str = "KGEN_CACHE_MB";
 const DEFAULT_LIMIT_MB: u64 = 2000;
 
-/// Only these are ever removed: `KGEN_CACHE` may name a folder that holds other things too.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[cfg_attr(feature = "engine", derive(clap::ValueEnum))]
 pub enum CachePart {
@@ -21,50 +22,44 @@ pub enum CachePart {
     Nvrtc,
 }
 
-pub struct CachedFile {
-    path: PathBuf,
-    pub bytes: u64,
-    used: SystemTime,
-}
-
 impl CachePart {
-    fn holds(self, folder: &str) -> bool {
+    fn groups(self, cache: &Path) -> Vec<Group> {
         match self {
-            Self::Kernels => matches!(folder, "cubins" | "emulator"),
-            Self::Profiles => folder == "profiles",
-            Self::Nvrtc => super::locate::is_installed_as(folder),
+            Self::Kernels => [kernels(cache), contents::emulator_runtimes(cache)].concat(),
+            Self::Profiles => contents::profiles(cache),
+            Self::Nvrtc => contents::compilers(cache),
         }
     }
 
-    fn folders(self, cache: &Path) -> impl Iterator<Item = PathBuf> {
-        let entries = fs::read_dir(cache).into_iter().flatten().flatten();
-        let own = entries.filter(move |it| self.holds(&it.file_name().to_string_lossy()));
-        own.map(|it| it.path())
-    }
-
-    pub fn files(self, cache: &Path) -> Vec<CachedFile> {
-        let (mut folders, mut files) = (Vec::from_iter(self.folders(cache)), Vec::new());
-        while let Some(folder) = folders.pop() {
-            // Another process may remove anything meanwhile.
-            for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-                match entry.metadata() {
-                    Ok(it) if it.is_dir() => folders.push(entry.path()),
-                    Ok(it) => files.push(CachedFile {
-                        path: entry.path(),
-                        bytes: it.len(),
-                        used: it.modified().unwrap_or(SystemTime::UNIX_EPOCH),
-                    }),
-                    Err(_) => {}
-                }
-            }
-        }
-        files
+    /// The bytes of each file.
+    pub fn sizes(self, cache: &Path) -> Vec<u64> {
+        let groups = self.groups(cache);
+        let files = groups.iter().flat_map(metadata);
+        files.map(|it| it.len()).collect()
     }
 
     pub fn clear(self, cache: &Path) -> Result<()> {
-        (self.folders(cache))
-            .try_for_each(|it| fs::remove_dir_all(&it).map_err(Error::io("remove", &it)))
+        for path in self.groups(cache).concat() {
+            match fs::remove_file(&path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                outcome => outcome.map_err(Error::io("remove", &path))?,
+            }
+            // Only an empty folder can be removed.
+            for folder in path.ancestors().skip(1).take_while(|it| *it != cache) {
+                fs::remove_dir(folder).ok();
+            }
+        }
+        Ok(())
     }
+}
+
+/// Without the emulator's runtime, which a running emulator needs.
+fn kernels(cache: &Path) -> Vec<Group> {
+    [contents::cubins(cache), contents::emulated_kernels(cache)].concat()
+}
+
+fn metadata(group: &Group) -> impl Iterator<Item = fs::Metadata> {
+    group.iter().filter_map(|path| path.symlink_metadata().ok())
 }
 
 /// In bytes, for [`CachePart::Kernels`].
@@ -83,18 +78,13 @@ pub fn cache_limit() -> Result<u64> {
 
 /// Removes the kernels that were used longest ago, until the rest take at most `limit` bytes.
 pub fn trim_cache(cache: &Path, limit: u64) {
-    let mut files = CachePart::Kernels.files(cache);
-    // The emulator's own few files are not kernels, and a running emulator needs them.
-    files.retain(|it| {
-        let name = it.path.file_name().unwrap_or_default().to_string_lossy();
-        name.contains('-') || name.starts_with('.')
-    });
-    files.sort_by_key(|it| std::cmp::Reverse(it.used));
+    let mut groups = kernels(cache);
+    groups.sort_by_cached_key(|it| metadata(it).filter_map(|it| it.modified().ok()).max());
     let mut total = 0;
-    for file in files {
-        total += file.bytes;
+    for group in groups.iter().rev() {
+        total += metadata(group).map(|it| it.len()).sum::<u64>();
         if total > limit {
-            fs::remove_file(file.path).ok();
+            group.iter().for_each(|path| drop(fs::remove_file(path)));
         }
     }
 }

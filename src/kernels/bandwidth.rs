@@ -1,6 +1,6 @@
 //! How fast the card reads its own memory: the yardstick for every other kernel.
 
-use super::Kernel;
+use super::{Arguments, Kernel};
 use crate::codegen::{Generator, READ_BLOCK_BYTES};
 use crate::device::{Buffer, Device};
 use crate::error::Result;
@@ -40,8 +40,11 @@ fn time_reads(
 ) -> Result<f64> {
     let kernel = Kernel::compile(device, &generator.read()?, report)?;
     let blocks = buffer.bytes / READ_BLOCK_BYTES;
-    let arguments = [("from", buffer.address), ("out", buffer.address)];
-    let graph = device.record(&[kernel.launch(blocks, &arguments)?])?;
+    let (mut arguments, sink) = (Arguments::default(), device.allocate(16)?);
+    arguments
+        .address("memory", buffer.address)
+        .address("out", sink.address);
+    let graph = device.record(&[kernel.launch(blocks, &[&arguments])?])?;
     let mut fastest = f64::INFINITY;
     for _ in 0..9 {
         fastest = fastest.min(graph.time()?);

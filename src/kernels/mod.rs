@@ -1,79 +1,78 @@
-//! Compiled kernels with typed operands, on any [`Device`]. Nothing here allocates or waits for a
-//! call: a call is a list of [`Launch`]es, to queue or to record in a graph.
+//! Compiled kernels on any [`Device`], called by their arguments' names. Nothing here allocates or
+//! waits for a call: a call is a list of [`Launch`]es, to queue or to record in a graph.
 
-mod attention;
+mod arguments;
 mod bandwidth;
-mod delta_net;
-mod handover;
-mod product;
-mod rows;
-mod stage;
+mod compiled;
 mod upload;
 
-use crate::codegen::{Extent, Pass, Source};
+use std::collections::HashMap;
+
+use crate::codegen::{Access, Parameter, Signature, Source};
 use crate::device::{Address, Buffer, Device, Function, Launch};
 use crate::error::{Error, Result};
 use crate::report::Report;
 
-pub use attention::{AttentionKernel, AttentionOperands};
+pub use arguments::{Argument, Arguments, ExpertEntry};
 pub use bandwidth::{measure_bandwidth, measure_pinned_bandwidth};
-pub use delta_net::{DeltaNetKernel, DeltaNetOperands, DeltaNetWeights};
-pub use handover::{HandoverKernel, HandoverOperands};
-pub use product::{ExpertEntry, ProductKernel, ProductOperands, Residual, Routes, Weights};
-pub use rows::{DeviceRow, EmbedKernel, SampleKernel};
-pub use stage::StageKernel;
+pub use compiled::Compiled;
 pub use upload::Uploader;
 
-/// RMSNorm's weights on the device, and its epsilon.
-#[derive(Clone, Copy, Default)]
-pub struct DeviceNorm {
-    pub gain: Address,
-    pub epsilon: f32,
-}
-
-/// A function that is called by its parameters' names, so that only its template knows their order.
 #[derive(Clone)]
-struct Kernel {
+pub struct Kernel {
     name: String,
     function: Function,
-    parameters: Vec<String>,
+    signature: Signature,
     threads: usize,
 }
 
 impl Kernel {
-    fn new(source: &Source, function: Function) -> Self {
-        Self {
-            name: source.name.clone(),
-            function,
-            parameters: source.parameters(),
-            threads: source.threads as usize,
-        }
-    }
-
+    /// Compiles all side by side, and each text once. One's failure does not fail the others.
     fn compile_all(
         device: &dyn Device,
         sources: &[&Source],
         report: &dyn Report,
     ) -> Vec<Result<Self>> {
-        let functions = device.compile(sources, report);
-        (sources.iter().zip(functions))
-            .map(|(source, function)| Ok(Self::new(source, function?)))
-            .collect()
+        let (mut distinct, mut indices) = (Vec::new(), HashMap::new());
+        for &source in sources {
+            indices.entry(source).or_insert_with(|| {
+                distinct.push(source);
+                distinct.len() - 1
+            });
+        }
+        let functions = device.compile(&distinct, report);
+        let kernel = |source: &&Source| match &functions[indices[source]] {
+            Ok(function) => Ok(Self {
+                name: source.name.clone(),
+                function: function.clone(),
+                signature: source.signature.clone(),
+                threads: source.threads as usize,
+            }),
+            Err(Error::Compile(message)) => Err(Error::Compile(message.clone())),
+            Err(other) => Err(Error::Device(other.to_string())),
+        };
+        sources.iter().map(kernel).collect()
     }
 
-    fn compile(device: &dyn Device, source: &Source, report: &dyn Report) -> Result<Self> {
+    pub fn compile(device: &dyn Device, source: &Source, report: &dyn Report) -> Result<Self> {
         Self::compile_all(device, &[source], report).remove(0)
     }
 
-    /// `arguments` may hold more than the kernel takes.
-    fn launch(&self, blocks: usize, arguments: &[(impl AsRef<str>, u64)]) -> Result<Launch> {
-        let find = |parameter: &String| {
-            let found = arguments
-                .iter()
-                .find(|(name, _)| name.as_ref() == parameter);
-            found.map(|&(_, value)| value).ok_or_else(|| {
+    /// The first of `arguments` to have a name gives it. They may hold more than the kernel takes.
+    pub fn launch(&self, blocks: usize, arguments: &[&Arguments]) -> Result<Launch> {
+        let word = |parameter: &Parameter| {
+            let given = arguments.iter().find_map(|it| it.get(&parameter.argument));
+            match (parameter.access, given) {
+                (Access::Integer, Some(Argument::Integer(value))) => Ok(value),
+                (Access::Float, Some(Argument::Float(value))) => Ok(value.to_bits().into()),
+                (Access::Integer | Access::Float, _) => Err(given),
+                (_, Some(Argument::Address(address))) => Ok(address),
+                _ => Err(given),
+            }
+            .map_err(|given| {
+                let Parameter { name, access, .. } = parameter;
                 Error::Compile(format!(
-                    "the template of {} takes `{parameter}`, which kgen does not pass",
+                    "{} takes `{name}` as {access:?}, but has {given:?}",
                     self.name
                 ))
             })
@@ -84,47 +83,36 @@ impl Kernel {
                 self.name
             ))
         };
-        Ok(Launch {
+        let launch = Launch {
             function: self.function.clone(),
             blocks: i32::try_from(blocks).map_err(|_| too_many())? as u32,
-            arguments: self.parameters.iter().map(find).collect::<Result<_>>()?,
-        })
-    }
-}
-
-/// Kernels that run one after another on the same arguments, each with its blocks.
-#[derive(Clone)]
-struct Passes(Vec<(Kernel, Extent)>);
-
-impl Passes {
-    /// Compiles all side by side. One's failure does not fail the others.
-    fn compile_all(device: &dyn Device, all: &[&[Pass]], report: &dyn Report) -> Vec<Result<Self>> {
-        let sources = Vec::from_iter(all.iter().copied().flatten().map(|pass| &pass.source));
-        let mut compiled = Kernel::compile_all(device, &sources, report).into_iter();
-        let assemble = |passes: &&[Pass]| {
-            let own = Vec::from_iter(passes.iter().zip(&mut compiled));
-            let own = own
-                .into_iter()
-                .map(|(pass, kernel)| Ok((kernel?, pass.blocks)));
-            own.collect::<Result<_>>().map(Self)
+            arguments: self
+                .signature
+                .parameters
+                .iter()
+                .map(word)
+                .collect::<Result<_>>()?,
         };
-        all.iter().map(assemble).collect()
+        self.check_writes(&launch.arguments)?;
+        Ok(launch)
     }
 
-    fn compile(device: &dyn Device, passes: &[Pass], report: &dyn Report) -> Result<Self> {
-        Self::compile_all(device, &[passes], report).remove(0)
+    /// Blocks run in any order, so what one writes through a parameter, none may reach through another.
+    fn check_writes(&self, words: &[u64]) -> Result<()> {
+        let arrays = || {
+            let all = self.signature.parameters.iter().zip(words);
+            all.filter(|&(parameter, &address)| parameter.is_array() && address != 0)
+        };
+        for (written, address) in arrays().filter(|(parameter, _)| parameter.is_written()) {
+            if let Some((other, _)) = arrays().find(|it| it.1 == address && it.0 != written) {
+                return Err(Error::Device(format!(
+                    "{} would write `{}` over its own `{}`",
+                    self.name, written.name, other.name
+                )));
+            }
+        }
+        Ok(())
     }
-
-    fn launches(&self, rows: usize, arguments: &[(impl AsRef<str>, u64)]) -> Result<Vec<Launch>> {
-        (self.0.iter())
-            .map(|(kernel, blocks)| kernel.launch(blocks.of(rows), arguments))
-            .collect()
-    }
-}
-
-/// A float as an argument, which kernels read with `as_float`.
-fn float(value: f32) -> u64 {
-    value.to_bits().into()
 }
 
 pub fn to_device<T: bytemuck::NoUninit>(device: &dyn Device, values: &[T]) -> Result<Buffer> {

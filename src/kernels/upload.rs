@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::Kernel;
+use super::{Arguments, Kernel};
 use crate::codegen::{Generator, Layout, TILE_ROWS, repack_threads};
 use crate::device::{Address, Buffer, Device};
 use crate::error::Result;
@@ -79,16 +79,14 @@ impl<'a> Uploader<'a> {
         from: Address,
         to: Address,
     ) -> Result<()> {
-        let arguments = [
-            ("blocks", from),
-            ("tiles", to),
-            ("matrices", count as u64),
-            ("n", n as u64),
-            ("k", k as u64),
-        ];
+        let mut arguments = Arguments::default();
+        (arguments.address("blocks", from).address("tiles", to))
+            .integer("matrices", count)
+            .integer("n", n)
+            .integer("k", k);
         let kernel = &self.repackers[&format.name];
         let blocks = (count * repack_threads(n, k)).div_ceil(kernel.threads);
-        self.device.launch(&[kernel.launch(blocks, &arguments)?])
+        self.device.launch(&[kernel.launch(blocks, &[&arguments])?])
     }
 
     fn staging(&mut self, bytes: usize) -> Result<Address> {

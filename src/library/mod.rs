@@ -1,5 +1,5 @@
 //! The public kernel library. This file and `operations` are a thin shell over cudarc's types; the
-//! logic is in `workshop` and `operator`, which run on any device.
+//! logic is in `setup` and `operator`, which run on any device.
 
 macro_rules! opaque_debug {
     ($($name:ty),*) => {$(
@@ -15,9 +15,9 @@ mod error;
 mod operations;
 pub(crate) mod operator;
 mod options;
+pub(crate) mod setup;
 #[cfg(feature = "wgpu")]
 pub mod webgpu;
-pub(crate) mod workshop;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -28,7 +28,7 @@ use crate::device::{Buffer, Card, Device, Launch, failed_to};
 use crate::error::Result as Inner;
 use crate::kernels::{from_device, to_device};
 use operator::{Span, wrong};
-use workshop::{Matrices, Piece, Workshop};
+use setup::{Matrices, Piece, Setup};
 
 pub use error::{Error, ErrorKind};
 pub use operations::{Indexed, Input, InputRows, Matmul, MoeDown, MoeGateUp, Quantized};
@@ -46,7 +46,7 @@ struct Shared {
     /// may be one that cannot.
     card: Card,
     stream: Arc<CudaStream>,
-    workshop: Mutex<Workshop>,
+    setup: Mutex<Setup>,
     /// A `u32` that kernels set when they meet an id out of range.
     fault: Buffer,
 }
@@ -100,13 +100,13 @@ impl Library {
         let open = || {
             let (specs, tuning, cache) = options.resolve()?;
             let card = Card::beside(stream, &specs, &cache)?;
-            let workshop = Workshop::new(specs, tuning, cache, card.info())?;
+            let setup = Setup::new(specs, tuning, cache, card.info())?;
             let fault = to_device(&card, &[0u32])?;
             card.wait()?;
             Ok(Self(Arc::new(Shared {
                 card,
                 stream: stream.clone(),
-                workshop: Mutex::new(workshop),
+                setup: Mutex::new(setup),
                 fault,
             })))
         };
@@ -136,7 +136,7 @@ impl Library {
             });
             let pieces = pieces.collect::<Inner<Vec<_>>>()?;
             self.synchronize()?;
-            (self.workshop()).matrices(&self.0.card, format, shape, &pieces, scales)
+            (self.setup()).matrices(&self.0.card, format, shape, &pieces, scales)
         };
         Ok(Weights {
             matrices: Arc::new(repack().map_err(Error)?),
@@ -151,8 +151,8 @@ impl Library {
         self.synchronize().and_then(take).map_err(Error)
     }
 
-    fn workshop(&self) -> MutexGuard<'_, Workshop> {
-        (self.0.workshop.lock()).unwrap_or_else(PoisonError::into_inner)
+    fn setup(&self) -> MutexGuard<'_, Setup> {
+        (self.0.setup.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 
     fn synchronize(&self) -> Inner<()> {

@@ -3,7 +3,7 @@
 use cudarc::driver::{DevicePtr, DevicePtrMut};
 
 use super::operator::{Activations, Call, Operator, Rows};
-use super::workshop::Request;
+use super::setup::Request;
 use super::{Access, Batch, Error, Library, Weights};
 use crate::error::Result as Inner;
 use crate::spec::Operation;
@@ -134,7 +134,7 @@ impl Library {
 
     /// Room for up to `rows` rows of `k` activations. It holds none at first.
     pub fn quantized(&self, rows: usize, k: usize) -> Result<Quantized, Error> {
-        let activations = self.workshop().activations(&self.0.card, rows, k);
+        let activations = self.setup().activations(&self.0.card, rows, k);
         Ok(Quantized {
             activations: activations.map_err(Error)?,
             library: self.clone(),
@@ -146,7 +146,7 @@ impl Library {
             self.owns("the weights", &weights.library).map_err(Error)?;
         }
         let matrices: Vec<_> = weights.iter().map(|it| &*it.matrices).collect();
-        let operator = self.workshop().operator(&self.0.card, request, &matrices);
+        let operator = self.setup().operator(&self.0.card, request, &matrices);
         Ok(Bound {
             operator: operator.map_err(Error)?,
             library: self.clone(),

@@ -1,9 +1,10 @@
 //! The library's calls on any device: lengths are checked, and a batch is cut into launches.
 
-use crate::codegen::Product;
+use crate::codegen::common;
 use crate::device::{Address, Buffer, Launch};
 use crate::error::{Error, Result};
-use crate::kernels::{ProductKernel, ProductOperands, Routes, StageKernel, Weights};
+use crate::kernels::{Arguments, Compiled};
+use crate::ops::product::{Product, StageKernel};
 
 pub fn wrong<T>(message: impl Into<String>) -> Result<T> {
     Err(Error::Usage(message.into()))
@@ -91,8 +92,8 @@ pub struct Call<'a> {
 /// A tuned kernel with its weights, which must outlive it.
 pub struct Operator {
     pub product: Product,
-    pub kernel: ProductKernel,
-    pub weights: Vec<Weights>,
+    pub kernel: Compiled,
+    pub weights: Arguments,
     /// The kernel's tokens for each of the caller's: above 1 where each slot has its own input.
     pub spread: usize,
     /// The most tokens in a launch, for which `scratch` has room.
@@ -120,21 +121,20 @@ impl Operator {
         for first in (0..tokens).step_by(self.at_once) {
             let input = input + (first * token_bytes) as u64;
             let staged = matches!(call.input, Rows::Quantized(_));
-            let own = self.kernel.launches(&ProductOperands {
-                limits: [f32::INFINITY; 2],
-                tokens: self.at_once.min(tokens - first),
-                input,
-                weights: self.weights.clone(),
-                routes: ids.as_ref().map(|ids| Routes::Given {
-                    ids: ids(first),
-                    shares: shares.as_ref().map_or(0, |shares| shares(first)),
-                    fault: call.fault,
-                }),
-                norm: None,
-                residual: None,
-                outputs: vec![output(first)],
-                scratch: if staged { input } else { self.scratch.address },
-            })?;
+            let mut arguments = Arguments::default();
+            (arguments
+                .address("x", if staged { 0 } else { input })
+                .address("out0", output(first)))
+            .address("ids", ids.as_ref().map_or(0, |ids| ids(first)))
+            .address("shares", shares.as_ref().map_or(0, |shares| shares(first)))
+            .address("fault", call.fault)
+            // Staged rows stand in for the scratch memory that the first launch would fill.
+            .address(
+                common::SCRATCH,
+                if staged { input } else { self.scratch.address },
+            );
+            let count = self.at_once.min(tokens - first);
+            let own = self.kernel.launches(count, &[&arguments, &self.weights])?;
             // The first of a quantized product's two launches would do the staging.
             launches.extend(own.into_iter().skip(staged.into()));
         }

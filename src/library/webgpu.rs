@@ -28,7 +28,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use wgpu::{BufferSlice, BufferUsages, ComputePass};
 
 use super::operator::{Call, Operator, Rows, Span, wrong};
-use super::workshop::{Matrices, Piece, Request, Workshop};
+use super::setup::{Matrices, Piece, Request, Setup};
 use super::{Batch, Error, InputRows, Options, take_fault};
 use crate::device::{Adapter, Buffer, Device};
 use crate::error::Result as Inner;
@@ -43,7 +43,7 @@ pub struct Library(Arc<Shared>);
 
 struct Shared {
     adapter: Adapter,
-    workshop: Mutex<Workshop>,
+    setup: Mutex<Setup>,
     /// A `u32` that kernels set when they meet an id out of range.
     fault: Buffer,
 }
@@ -72,7 +72,7 @@ impl Library {
             let (specs, tuning, cache) = options.resolve()?;
             let adapter = Adapter::beside(device, queue)?;
             Ok(Self(Arc::new(Shared {
-                workshop: Mutex::new(Workshop::new(specs, tuning, cache, adapter.info())?),
+                setup: Mutex::new(Setup::new(specs, tuning, cache, adapter.info())?),
                 fault: to_device(&adapter, &[0u32])?,
                 adapter,
             })))
@@ -92,7 +92,7 @@ impl Library {
         scales: Option<&[f32]>,
     ) -> Result<Weights, Error> {
         let pieces: Vec<_> = blocks.iter().copied().map(Piece::Host).collect();
-        let matrices = (self.workshop()).matrices(&self.0.adapter, format, shape, &pieces, scales);
+        let matrices = (self.setup()).matrices(&self.0.adapter, format, shape, &pieces, scales);
         Ok(Weights {
             matrices: Arc::new(matrices.map_err(Error)?),
             library: self.clone(),
@@ -116,7 +116,7 @@ impl Library {
         } else if batch.quantized {
             wrong("WGSL operations take f32 activations only; drop Batch::quantized")
         } else {
-            (self.workshop()).operator(&self.0.adapter, request, &[&weights.matrices])
+            (self.setup()).operator(&self.0.adapter, request, &[&weights.matrices])
         };
         Ok(Indexed {
             operator: operator.map_err(Error)?,
@@ -130,8 +130,8 @@ impl Library {
         take_fault(&self.0.adapter, &self.0.fault).map_err(Error)
     }
 
-    fn workshop(&self) -> MutexGuard<'_, Workshop> {
-        (self.0.workshop.lock()).unwrap_or_else(PoisonError::into_inner)
+    fn setup(&self) -> MutexGuard<'_, Setup> {
+        (self.0.setup.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The span lasts as long as the buffer that comes with it.

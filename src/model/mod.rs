@@ -1,33 +1,38 @@
-//! Architectures: each turns a checkpoint into a [`Graph`].
+//! Turns a checkpoint into a [`Graph`], by evaluating the model spec of its family.
 //!
-//! `settings` and `names` know how files spell things, `weights` finds and checks tensors, and
-//! `architectures` holds the mathematics, written with `builder`.
+//! `build` holds the outline of a model and `evaluate` runs the spec's definitions, which read the
+//! file through `settings` and `weights`.
 
-mod architectures;
-mod builder;
-mod memory;
+mod build;
+mod evaluate;
+mod fault;
+mod functions;
 mod names;
-mod plan;
-mod rope;
+mod random;
 mod settings;
+mod tensors;
 mod weights;
 
+use serde_json::Value;
+
 use crate::checkpoint::{self, Checkpoint, Metadata};
-use crate::codegen::MOST_DRAFTS;
 use crate::error::{Error, Result};
+use crate::ir::MOST_DRAFTS;
+use crate::ops::Graph;
 use crate::report::Report;
 use crate::spec::Specs;
-use architectures::Architecture;
-use builder::Builder;
-pub use plan::{
-    Attention, DeltaNet, DraftBlock, Drafter, Experts, Gate, Graph, Handover, Join, Matrix, Norm,
-    Op, Rope, RopeStyle, Routing, Scoring, Value,
-};
-use settings::Settings;
-use weights::Weights;
+use crate::spec::model::{FileKind, Model, ModelFile};
+use evaluate::Evaluator;
+use names::Names;
+use random::RandomTensors;
+use settings::{Settings, Stated};
+use tensors::Tensors;
 
-/// How many unused tensors a note names.
-const UNUSED_SHOWN: usize = 5;
+/// The most elements of a `range`, or of a list among the settings.
+const LONGEST_LIST: usize = 4096;
+
+/// How many unknown tensors an error names.
+const UNKNOWN_SHOWN: usize = 5;
 
 /// [`Checkpoint::open`], but unreadable tensors are an error, which names unsupported settings too.
 pub fn open(model: &str, specs: &Specs, offline: bool, report: &dyn Report) -> Result<Checkpoint> {
@@ -35,7 +40,7 @@ pub fn open(model: &str, specs: &Specs, offline: bool, report: &dyn Report) -> R
     if checkpoint.problems().is_empty() {
         return Ok(checkpoint);
     }
-    let problems = Inspection::of(&checkpoint).problems;
+    let problems = Inspection::of(&checkpoint, specs).problems;
     Err(checkpoint::unsupported(checkpoint.name(), &problems))
 }
 
@@ -48,95 +53,146 @@ pub fn open_partly(
     report: &dyn Report,
 ) -> Result<Checkpoint> {
     if let Some(config) = checkpoint::hub_config(model, offline, report)? {
-        Architecture::of_config(&config)
-            .and_then(|it| Settings::from_config(&config, it.gguf_name, 0))
-            .map_err(|error| checkpoint::unsupported(model, &lines(&error)))?;
+        let problems = config_problems(&config, specs).unwrap_or_else(|it| vec![it.to_string()]);
+        if !problems.is_empty() {
+            return Err(checkpoint::unsupported(model, &problems));
+        }
     }
     Checkpoint::open(model, specs, offline, report)
 }
 
-pub fn plan(checkpoint: &Checkpoint, report: &dyn Report) -> Result<Graph> {
-    Inspection::of(checkpoint).into_plan(report)
+pub fn graph(checkpoint: &Checkpoint, specs: &Specs) -> Result<Graph> {
+    Inspection::of(checkpoint, specs).into_graph()
 }
 
-/// What came of planning a checkpoint.
+/// A spec's model with its tiny settings for one kind of file, random `f32` weights and, with
+/// `mtp`, its draft blocks. Its parents are among `specs`.
+pub fn tiny(
+    file: &ModelFile,
+    kind: FileKind,
+    mtp: bool,
+    specs: &Specs,
+    seed: u64,
+) -> Result<Graph> {
+    let model = file.link(kind, specs.models())?;
+    let names = Names::check(&model)?;
+    let stated = Stated::Json(&model.tiny, "the tiny settings");
+    let tensors = Tensors::Random(RandomTensors::new(specs.format("F32")?, seed));
+    let mut evaluator = Evaluator::new(&names, Settings::new(stated, &model.defaults), tensors);
+    let built = match evaluator.check().into_iter().next() {
+        Some(fault) => Err(fault),
+        None => evaluator.build(if mtp { MOST_DRAFTS } else { 0 }),
+    };
+    (built.map(|it| it.graph)).map_err(|fault| fault.into_spec_error(&model.location))
+}
+
+/// What came of building a checkpoint's graph.
 pub struct Inspection<'c> {
     name: &'c str,
     /// `None` only if there are problems.
-    pub plan: Option<Graph>,
-    /// Tensors that the plan does not read.
+    pub graph: Option<Graph>,
+    /// Tensors that the graph does not read. Those that its spec does not know are a problem too.
     pub unused: Vec<String>,
     /// One line for each thing that keeps the model from running.
     pub problems: Vec<String>,
 }
 
 impl<'c> Inspection<'c> {
-    pub fn of(checkpoint: &'c Checkpoint) -> Self {
-        Self::new(checkpoint, false)
+    pub fn of(checkpoint: &'c Checkpoint, specs: &Specs) -> Self {
+        Self::new(checkpoint, specs, false)
     }
 
-    /// With `mtp`, the plan has the blocks that draft further tokens, and lacking them is a problem.
-    pub fn new(checkpoint: &'c Checkpoint, mtp: bool) -> Self {
-        let mut weights = Weights::new(checkpoint);
-        let mut problems = checkpoint.problems().to_vec();
-        let drafts = if mtp { MOST_DRAFTS } else { 0 };
-        let plan =
-            read_settings(checkpoint.metadata(), drafts).and_then(|(architecture, settings)| {
-                // Tensors that could not be read would only be reported again, as missing.
-                let build =
-                    || (architecture.build)(Builder::new(&settings, &mut weights)?, &settings);
-                problems.is_empty().then(build).transpose()
-            });
-        problems.extend(plan.as_ref().err().into_iter().flat_map(lines));
-        let plan = plan.ok().flatten();
-        if mtp && plan.as_ref().is_some_and(|it| it.drafter.blocks.is_empty()) {
-            let problem = "--draft mtp needs the MTP block of a qwen35, qwen35moe or step35 model, \
-                           and this one has none; --draft ngram works with any";
-            problems.push(problem.into());
-        }
-        let unused = plan.iter().flat_map(|_| weights.unused());
-        Self {
+    /// With `mtp`, the graph has the blocks that draft further tokens, and lacking them is a problem.
+    pub fn new(checkpoint: &'c Checkpoint, specs: &Specs, mtp: bool) -> Self {
+        let mut inspection = Self {
             name: checkpoint.name(),
-            unused: unused.map(Into::into).collect(),
-            plan,
-            problems,
-        }
-    }
-
-    /// Fails with all the problems, or notes the unused tensors.
-    pub fn into_plan(self, report: &dyn Report) -> Result<Graph> {
-        let Some(plan) = self.plan.filter(|_| self.problems.is_empty()) else {
-            return Err(checkpoint::unsupported(self.name, &self.problems));
+            graph: None,
+            unused: Vec::new(),
+            problems: checkpoint.problems().to_vec(),
         };
-        let unused = self.unused;
-        if !unused.is_empty() {
-            let mut list = unused[..unused.len().min(UNUSED_SHOWN)].join(", ");
-            if unused.len() > UNUSED_SHOWN {
-                list += &format!(" and {} more", unused.len() - UNUSED_SHOWN);
-            }
-            report.note(&format!("{}: unused tensors: {list}", self.name));
+        if let Err(error) = inspection.evaluate(checkpoint, specs, mtp) {
+            inspection.problems.push(error.to_string());
         }
-        Ok(plan)
+        inspection
+    }
+
+    fn evaluate(&mut self, checkpoint: &Checkpoint, specs: &Specs, mtp: bool) -> Result<()> {
+        let (model, stated) = match checkpoint.metadata() {
+            Metadata::Gguf(metadata) => {
+                let key = "general.architecture";
+                let name = metadata.string(key)?.ok_or_else(|| missing(key))?;
+                let model = specs.model_for(FileKind::Gguf, name)?;
+                (model, Stated::Gguf(metadata, name))
+            }
+            Metadata::Folder { config, .. } => of_config(config, specs)?,
+        };
+        let (names, settings) = (
+            Names::check(&model)?,
+            Settings::new(stated, &model.defaults),
+        );
+        let mut evaluator = Evaluator::new(&names, settings, Tensors::of(checkpoint));
+        (self.problems).extend(evaluator.check().iter().map(ToString::to_string));
+        // Tensors that could not be read would only be reported again, as missing.
+        if !self.problems.is_empty() {
+            return Ok(());
+        }
+        let built = evaluator.build(if mtp { MOST_DRAFTS } else { 0 });
+        let built = built.map_err(|fault| Error::Model(fault.to_string()))?;
+        if !built.unknown.is_empty() {
+            self.problems.push(unknown_tensors(&built.unknown, &model));
+        }
+        if mtp && built.graph.drafter.blocks.is_empty() {
+            let problem = "--draft mtp needs an MTP block, and this model has none; --draft ngram \
+                           works with any";
+            self.problems.push(problem.into());
+        }
+        self.unused = Vec::from_iter(
+            [built.unknown, built.ignored]
+                .concat()
+                .into_iter()
+                .map(Into::into),
+        );
+        self.graph = Some(built.graph);
+        Ok(())
+    }
+
+    /// Fails with all the problems.
+    pub fn into_graph(self) -> Result<Graph> {
+        let graph = self.graph.filter(|_| self.problems.is_empty());
+        graph.ok_or_else(|| checkpoint::unsupported(self.name, &self.problems))
     }
 }
 
-fn read_settings(metadata: &Metadata, drafts: usize) -> Result<(&'static Architecture, Settings)> {
-    let (architecture, settings) = match metadata {
-        Metadata::Gguf(metadata) => {
-            let architecture = Architecture::of_gguf(metadata)?;
-            let settings = Settings::from_gguf(metadata, architecture.gguf_name, drafts)?;
-            (architecture, settings)
-        }
-        Metadata::Folder { config, .. } => {
-            let architecture = Architecture::of_config(config)?;
-            let settings = Settings::from_config(config, architecture.gguf_name, drafts)?;
-            (architecture, settings)
-        }
-    };
-    settings.check()?;
-    Ok((architecture, settings))
+fn of_config<'c>(config: &'c Value, specs: &Specs) -> Result<(Model, Stated<'c>)> {
+    let key = "model_type";
+    let name = config[key].as_str().ok_or_else(|| missing(key))?;
+    let model = specs.model_for(FileKind::Safetensors, name)?;
+    Ok((model, Stated::Json(config, "config.json")))
 }
 
-fn lines(error: &Error) -> Vec<String> {
-    error.to_string().lines().map(Into::into).collect()
+/// What a spec's checks find without the weights.
+fn config_problems(config: &Value, specs: &Specs) -> Result<Vec<String>> {
+    let (model, stated) = of_config(config, specs)?;
+    let (names, settings) = (
+        Names::check(&model)?,
+        Settings::new(stated, &model.defaults),
+    );
+    let faults = Evaluator::new(&names, settings, Tensors::Absent).check();
+    Ok(faults.iter().map(ToString::to_string).collect())
+}
+
+fn missing(key: &str) -> Error {
+    Error::Model(format!("{key} is missing"))
+}
+
+fn unknown_tensors(names: &[&str], model: &Model) -> String {
+    let mut list = names[..names.len().min(UNKNOWN_SHOWN)].join(", ");
+    if names.len() > UNKNOWN_SHOWN {
+        list += &format!(" and {} more", names.len() - UNKNOWN_SHOWN);
+    }
+    format!(
+        "{} has no use for {list}, and the model could be wrong without; a spec under --specs DIR \
+         can use such tensors or list them under `ignore`",
+        model.location.file
+    )
 }

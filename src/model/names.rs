@@ -1,198 +1,242 @@
-//! What GGUF and Hugging Face checkpoints call each tensor, without the `.weight` at the end.
+//! What the names in a model spec mean. All are checked before any is evaluated, so a misspelling
+//! shows even in a branch that no model at hand takes.
 
-/// Stands for the expert's number, in checkpoints that have a tensor for each expert.
-pub const EXPERT: &str = "{expert}";
+use std::collections::HashMap;
+use std::ptr;
 
-/// Stands in place of `model.` in most checkpoints that also hold a vision model.
-pub const NESTED: &str = "model.language_model.";
+use super::functions::{self, operation_of};
+use crate::error::Result;
+use crate::ops::{Builder, rows};
+use crate::spec::Location;
+use crate::spec::model::{Definition, Layout, Model, Shape, Syntax, TensorSpec};
 
-/// A tensor's spellings, without the prefix of its layer.
-pub struct Part {
-    gguf: &'static [&'static str],
-    hugging_face: &'static [&'static str],
+/// Stands for an expert's number in a tensor's name.
+pub const EXPERT: &str = "expert";
+
+/// How many definitions may wait for each other.
+const DEEPEST_CHAIN: usize = 48;
+
+#[derive(Clone, Copy)]
+pub enum Meaning<'m> {
+    Definition(&'m Definition),
+    Tensor(&'m str, &'m TensorSpec),
 }
 
-/// A tensor's spellings in full.
-pub struct Name {
-    pub gguf: Vec<String>,
-    pub hugging_face: Vec<String>,
-    /// In a Hugging Face checkpoint that has [`NESTED`] tensors.
-    pub nested: Vec<String>,
-}
+/// Tells one definition or tensor from all the others, its namesakes included.
+pub type Identity = *const ();
 
-impl Part {
-    pub fn global(&self) -> Name {
-        self.prefixed("", "")
+impl<'m> Meaning<'m> {
+    /// Within a definition, its own name means what it replaces.
+    pub fn of(model: &'m Model, name: &str, within: Option<&'m Definition>) -> Option<Self> {
+        let definition = match within {
+            Some(own) if own.name == name => own.inherited.as_deref(),
+            _ => model.definitions.get(name),
+        };
+        definition.map(Self::Definition).or_else(|| {
+            let (name, tensor) = model.tensors.get_key_value(name)?;
+            Some(Self::Tensor(name, tensor))
+        })
     }
 
-    pub fn at(&self, layer: usize) -> Name {
-        self.prefixed(&format!("blk.{layer}."), &format!("model.layers.{layer}."))
+    pub fn identity(self) -> Identity {
+        match self {
+            Self::Definition(definition) => ptr::from_ref(definition).cast(),
+            Self::Tensor(_, tensor) => ptr::from_ref(tensor).cast(),
+        }
     }
 
-    fn prefixed(&self, gguf: &str, hugging_face: &str) -> Name {
-        let join = |prefix, stems: &[&str]| stems.iter().map(|s| format!("{prefix}{s}")).collect();
-        let hugging_face: Vec<String> = join(hugging_face, self.hugging_face);
-        let nest = |name: &String| name.replacen("model.", NESTED, 1);
-        Name {
-            gguf: join(gguf, self.gguf),
-            nested: hugging_face.iter().map(nest).collect(),
-            hugging_face,
+    pub fn parameters(self) -> Option<&'m [String]> {
+        match self {
+            Self::Definition(definition) => definition.parameters.as_deref(),
+            Self::Tensor(..) => None,
         }
     }
 }
 
-const fn part(gguf: &'static [&'static str], hugging_face: &'static [&'static str]) -> Part {
-    Part { gguf, hugging_face }
+/// A spec in which every name is known and nothing depends on itself.
+pub struct Names<'m> {
+    pub model: &'m Model,
+    /// For all that is checked: whether it calls more than elementwise functions.
+    operates: HashMap<Identity, bool>,
+    /// What is being checked, from the outermost in.
+    chain: Vec<(Identity, &'m str)>,
 }
 
-pub const EMBEDDING: Part = part(&["token_embd"], &["model.embed_tokens"]);
-pub const OUTPUT_NORM: Part = part(&["output_norm"], &["model.norm"]);
-pub const OUTPUT: Part = part(&["output"], &["lm_head"]);
-pub const ROPE_DIVISORS: Part = part(&["rope_freqs"], &[]);
-pub const SHORT_DIVISORS: Part = part(&["rope_factors_short"], &[]);
-pub const LONG_DIVISORS: Part = part(&["rope_factors_long"], &[]);
-
-pub const ATTENTION_NORM: Part = part(&["attn_norm"], &["input_layernorm"]);
-pub const QUERY: Part = part(&["attn_q"], &["self_attn.q_proj"]);
-pub const KEY: Part = part(&["attn_k"], &["self_attn.k_proj"]);
-pub const VALUE: Part = part(&["attn_v"], &["self_attn.v_proj"]);
-pub const QUERY_KEY_VALUE: Part = part(&["attn_qkv"], &[]);
-pub const QUERY_NORM: Part = part(&["attn_q_norm"], &["self_attn.q_norm"]);
-pub const KEY_NORM: Part = part(&["attn_k_norm"], &["self_attn.k_norm"]);
-pub const ATTENTION_OUTPUT: Part = part(&["attn_output"], &["self_attn.o_proj"]);
-pub const HEAD_GATE: Part = part(&["attn_gate"], &["self_attn.g_proj"]);
-
-pub const DELTA_U: Part = part(&["attn_qkv"], &["linear_attn.in_proj_qkv"]);
-pub const DELTA_Z: Part = part(&["attn_gate"], &["linear_attn.in_proj_z"]);
-pub const DELTA_U_Z: Part = part(&["attn_qkv_gate"], &[]);
-pub const BETA: Part = part(&["ssm_beta"], &["linear_attn.in_proj_b"]);
-pub const ALPHA: Part = part(&["ssm_alpha"], &["linear_attn.in_proj_a"]);
-pub const BETA_ALPHA: Part = part(&["ssm_beta_alpha"], &[]);
-pub const ALPHA_BIAS: Part = part(&["ssm_dt.bias", "ssm_dt"], &["linear_attn.dt_bias"]);
-pub const DECAY: Part = part(&["ssm_a"], &["linear_attn.A_log"]);
-pub const CONVOLUTION: Part = part(&["ssm_conv1d"], &["linear_attn.conv1d"]);
-pub const DELTA_NORM: Part = part(&["ssm_norm"], &["linear_attn.norm"]);
-pub const DELTA_OUTPUT: Part = part(&["ssm_out"], &["linear_attn.out_proj"]);
-
-pub const FEED_FORWARD_NORM: Part = part(
-    &["ffn_norm", "post_attention_norm"],
-    &["post_attention_layernorm"],
-);
-pub const ROUTER: Part = part(
-    &["ffn_gate_inp"],
-    &[
-        "mlp.gate",
-        "block_sparse_moe.router.layer",
-        "block_sparse_moe.router",
-        "block_sparse_moe.gate",
-        "moe.gate",
-    ],
-);
-pub const ROUTER_BIAS: Part = part(
-    &["exp_probs_b.bias"],
-    &["moe.router_bias", "mlp.gate.e_score_correction_bias"],
-);
-pub const SHARED_GATE: Part = part(&["ffn_gate_inp_shexp"], &["mlp.shared_expert_gate"]);
-
-pub const DRAFT_EMBEDDING: Part = part(&["nextn.embed_tokens"], &["embed_tokens"]);
-pub const DRAFT_EMBEDDING_NORM: Part = part(&["nextn.enorm"], &["enorm", "pre_fc_norm_embedding"]);
-pub const DRAFT_HIDDEN_NORM: Part = part(&["nextn.hnorm"], &["hnorm", "pre_fc_norm_hidden"]);
-pub const DRAFT_INPUT: Part = part(&["nextn.eh_proj"], &["eh_proj", "fc"]);
-pub const DRAFT_OUTPUT_NORM: Part = part(
-    &["nextn.shared_head_norm"],
-    &["transformer.shared_head.norm", "norm"],
-);
-pub const DRAFT_OUTPUT: Part = part(
-    &["nextn.shared_head_head"],
-    &["transformer.shared_head.output"],
-);
-
-/// The name that a tensor under Qwen's `mtp.` would have if its block were layer `layer`.
-pub fn draft_as_layer(name: &str, layer: usize, nested: bool) -> Option<String> {
-    let name = name.strip_prefix("mtp.")?;
-    let name = name.strip_prefix("layers.0.").unwrap_or(name);
-    let model = if nested { NESTED } else { "model." };
-    Some(format!("{model}layers.{layer}.{name}"))
+#[derive(Clone, Copy)]
+struct Place<'m, 'a> {
+    within: Option<&'m Definition>,
+    variables: &'a [&'m str],
+    location: &'m Location,
 }
 
-pub struct FeedForward {
-    pub gate: Part,
-    pub up: Part,
-    /// The gate's rows and then the up rows, in place of the two.
-    pub gate_up: Part,
-    pub down: Part,
+impl<'m> Names<'m> {
+    pub fn check(model: &'m Model) -> Result<Self> {
+        let mut names = Self {
+            model,
+            operates: HashMap::new(),
+            chain: Vec::new(),
+        };
+        for (name, tensor) in &model.tensors {
+            names.visit(Meaning::Tensor(name, tensor), &tensor.location)?;
+        }
+        for definition in model.definitions.values() {
+            names.visit(Meaning::Definition(definition), &definition.location)?;
+        }
+        for check in model.checks.values() {
+            names.body(check, None)?;
+        }
+        Ok(names)
+    }
+
+    /// Such a function computes the rows that it names, so that their uses share them. In any
+    /// other they stay parts of one expression, which a product can take as its epilogue.
+    pub fn operates(&self, function: &Definition) -> bool {
+        self.operates.get(&Meaning::Definition(function).identity()) == Some(&true)
+    }
+
+    fn visit(&mut self, meaning: Meaning<'m>, from: &Location) -> Result<bool> {
+        let identity = meaning.identity();
+        if let Some(&operates) = self.operates.get(&identity) {
+            return Ok(operates);
+        }
+        let name = match meaning {
+            Meaning::Definition(definition) => &definition.name,
+            Meaning::Tensor(name, _) => name,
+        };
+        if let Some(start) = self.chain.iter().position(|it| it.0 == identity) {
+            let cycle = Vec::from_iter(self.chain[start..].iter().map(|it| it.1)).join(" needs ");
+            return Err(from.error(format!("a cycle of definitions: {cycle} needs {name}")));
+        }
+        if self.chain.len() == DEEPEST_CHAIN {
+            return Err(from.error(format!("definitions nest more than {DEEPEST_CHAIN} deep")));
+        }
+        self.chain.push((identity, name));
+        let operates = match meaning {
+            Meaning::Definition(definition) => self.body(definition, Some(definition))?,
+            Meaning::Tensor(_, tensor) => self.tensor(tensor).map(|()| false)?,
+        };
+        self.chain.pop();
+        self.operates.insert(identity, operates);
+        Ok(operates)
+    }
+
+    fn body(&mut self, definition: &'m Definition, within: Option<&'m Definition>) -> Result<bool> {
+        let mut variables = Vec::from_iter(definition.parameters.iter().flatten().map(|it| &**it));
+        let mut operates = false;
+        for statement in &*definition.body {
+            let place = Place {
+                within,
+                variables: &variables,
+                location: &statement.location,
+            };
+            operates |= self.expression(&statement.value, place)?;
+            variables.extend(statement.target.as_deref());
+        }
+        Ok(operates)
+    }
+
+    fn tensor(&mut self, tensor: &'m TensorSpec) -> Result<()> {
+        let location = &tensor.location;
+        let place = |variables| Place {
+            within: None,
+            variables,
+            location,
+        };
+        for spelling in &tensor.spellings {
+            let fits = match tensor.shape {
+                Shape::Vector(_) => spelling.layout == Layout::default(),
+                Shape::Matrix(_) => !spelling.layout.interleaved,
+                Shape::Parts(_) => true,
+            };
+            if !fits {
+                let message = "only matrices can be transposed, and only `parts` interleaved";
+                return Err(location.error(message));
+            }
+            self.expression(&spelling.name, place(&[EXPERT]))?;
+        }
+        match &tensor.shape {
+            Shape::Vector(dims) | Shape::Matrix(dims) => (dims.iter().flatten())
+                .try_for_each(|dim| self.expression(dim, place(&[])).map(drop)),
+            Shape::Parts(parts) => {
+                let is_sized = |part| {
+                    let shape = self.model.tensors.get(part).map(|it| &it.shape);
+                    matches!(shape, Some(Shape::Matrix(dims)) if dims.iter().all(Option::is_some))
+                };
+                match parts.iter().find(|part| !is_sized(*part)) {
+                    Some(part) => Err(format!("the part `{part}` is no matrix of a stated shape")),
+                    None if parts.len() < 2 => Err("list at least two parts".into()),
+                    None => Ok(()),
+                }
+                .map_err(|message| location.error(message))
+            }
+        }
+    }
+
+    fn expression(&mut self, whole: &'m Syntax, place: Place<'m, '_>) -> Result<bool> {
+        let (mut operates, mut rest) = (false, vec![whole]);
+        while let Some(syntax) = rest.pop() {
+            rest.extend(syntax.parts().into_iter().rev());
+            match syntax {
+                Syntax::Name(name) if !place.variables.contains(&&**name) => {
+                    self.value(name, place)?
+                }
+                Syntax::Call {
+                    function,
+                    positional,
+                    named,
+                } => operates |= self.call(function, positional.len(), named, place)?,
+                _ => {}
+            }
+        }
+        Ok(operates)
+    }
+
+    fn value(&mut self, name: &str, place: Place<'m, '_>) -> Result<()> {
+        let message = match Meaning::of(self.model, name, place.within) {
+            Some(meaning) if meaning.parameters().is_none() => {
+                return self.visit(meaning, place.location).map(drop);
+            }
+            Some(_) => format!("`{name}` is a function, so give it its arguments"),
+            None => unknown("name", name, place),
+        };
+        Err(place.location.error(message))
+    }
+
+    fn call(
+        &mut self,
+        name: &str,
+        positional: usize,
+        named: &[(String, Syntax)],
+        place: Place<'m, '_>,
+    ) -> Result<bool> {
+        let fail = |message| Err(place.location.error(message));
+        if let Some(meaning) = Meaning::of(self.model, name, place.within) {
+            return match meaning.parameters() {
+                None => fail(format!("`{name}` is a value, not a function")),
+                Some(parameters) if parameters.len() != positional || !named.is_empty() => fail(
+                    format!("`{name}` takes ({}), by position", parameters.join(", ")),
+                ),
+                Some(_) => self.visit(meaning, place.location),
+            };
+        }
+        let operation = Builder::functions().find(|it| it.name == operation_of(name));
+        if operation.is_none() && functions::named(name).is_none() {
+            return fail(unknown("function", name, place));
+        }
+        let parameters = operation.map_or(&[][..], |it| it.parameters);
+        if let Some((key, _)) = named.iter().find(|it| !parameters.contains(&&*it.0)) {
+            return fail(format!("`{name}` has no parameter `{key}`"));
+        }
+        let is_elementwise = |name| rows::KIND.functions.iter().any(|it| it.name == name);
+        Ok(operation.is_some_and(|it| !is_elementwise(it.name)))
+    }
 }
 
-pub const DENSE: FeedForward = FeedForward {
-    gate: part(&["ffn_gate"], &["mlp.gate_proj"]),
-    up: part(&["ffn_up"], &["mlp.up_proj"]),
-    gate_up: part(&[], &[]),
-    down: part(&["ffn_down"], &["mlp.down_proj"]),
-};
-
-pub const SHARED_EXPERT: FeedForward = FeedForward {
-    gate: part(
-        &["ffn_gate_shexp"],
-        &[
-            "mlp.shared_expert.gate_proj",
-            "mlp.shared_experts.gate_proj",
-            "share_expert.gate_proj",
-        ],
-    ),
-    up: part(
-        &["ffn_up_shexp"],
-        &[
-            "mlp.shared_expert.up_proj",
-            "mlp.shared_experts.up_proj",
-            "share_expert.up_proj",
-        ],
-    ),
-    gate_up: part(&[], &["shared_mlp.input_linear"]),
-    down: part(
-        &["ffn_down_shexp"],
-        &[
-            "shared_mlp.output_linear",
-            "mlp.shared_expert.down_proj",
-            "mlp.shared_experts.down_proj",
-            "share_expert.down_proj",
-        ],
-    ),
-};
-
-pub const EXPERTS: FeedForward = FeedForward {
-    gate: part(
-        &["ffn_gate_exps"],
-        &[
-            "block_sparse_moe.experts.{expert}.w1",
-            "moe.gate_proj",
-            "mlp.experts.{expert}.gate_proj",
-        ],
-    ),
-    up: part(
-        &["ffn_up_exps"],
-        &[
-            "block_sparse_moe.experts.{expert}.w3",
-            "moe.up_proj",
-            "mlp.experts.{expert}.up_proj",
-        ],
-    ),
-    gate_up: part(
-        &["ffn_gate_up_exps"],
-        &[
-            "mlp.experts.gate_up_proj",
-            "block_sparse_moe.input_linear",
-            "block_sparse_moe.experts.gate_up_proj",
-        ],
-    ),
-    down: part(
-        &["ffn_down_exps"],
-        &[
-            "block_sparse_moe.experts.{expert}.w2",
-            "moe.down_proj",
-            "mlp.experts.{expert}.down_proj",
-            "mlp.experts.down_proj",
-            "block_sparse_moe.output_linear",
-            "block_sparse_moe.experts.down_proj",
-        ],
-    ),
-};
+fn unknown(kind: &str, name: &str, place: Place) -> String {
+    match place.within {
+        Some(own) if own.name == name => {
+            format!("within `{name}`, that name means a parent's, and no parent has one")
+        }
+        _ => format!("unknown {kind} `{name}`"),
+    }
+}

@@ -1,253 +1,256 @@
-//! Finds tensors under any of their spellings, checks their shapes and remembers which were used.
+//! Finds a spec's tensor under any of its spellings, alone or as a part of a fused one, and makes a
+//! vector or matrices of it.
 
-use std::collections::{HashMap, HashSet};
-use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
 
-use super::names::{EXPERT, FeedForward, NESTED, Name, draft_as_layer};
-use super::{Experts, Matrix};
-use crate::checkpoint::{Checkpoint, Metadata, Tensor};
-use crate::error::{Error, Result};
+use super::evaluate::{Evaluator, Frame};
+use super::fault::{Evaluated, Fault};
+use super::names::EXPERT;
+use super::tensors::Dims;
+use crate::ir::{Matrix, Weights};
+use crate::ops::Term;
+use crate::spec::model::{Layout, Shape, Syntax, TensorSpec};
 
-/// Back ends work through a row in groups of this many weights.
-const ROW_MULTIPLE: usize = 32;
+/// Keeps the place of the expert's number, in checkpoints that have a tensor for each expert.
+const EXPERT_MARK: &str = "{expert}";
 
-/// Tensors that have no effect: calibration for quantized activations, and a buffer that older
-/// versions of transformers saved.
-const IGNORED_SUFFIXES: [&str; 2] = [".input_scale", ".rotary_emb.inv_freq"];
-
-pub struct Projection {
-    pub matrix: Matrix,
-    pub bias: Option<Arc<[f32]>>,
+/// A spelling for the layer at hand.
+struct Stem {
+    name: String,
+    layout: Layout,
 }
 
-pub struct Weights<'c> {
-    checkpoint: &'c Checkpoint,
-    used: HashSet<&'c str>,
-    nested: bool,
-    /// A draft block's tensors, by the names of a further layer.
-    aliases: HashMap<String, &'c Tensor>,
+impl Stem {
+    fn of_expert(&self, expert: usize) -> String {
+        self.name.replace(EXPERT_MARK, &expert.to_string())
+    }
+
+    fn is_by_expert(&self) -> bool {
+        self.name.contains(EXPERT_MARK)
+    }
 }
 
-impl<'c> Weights<'c> {
-    pub fn new(checkpoint: &'c Checkpoint) -> Self {
-        let used = HashSet::new();
-        let nested = checkpoint.tensors().any(|it| it.name.starts_with(NESTED));
-        Self {
-            checkpoint,
-            used,
-            nested,
-            aliases: HashMap::new(),
+impl<'m> Evaluator<'m> {
+    /// Only a tensor that the file lacks altogether is an absence.
+    pub fn tensor(&mut self, name: &str, spec: &'m TensorSpec) -> Evaluated<Term> {
+        let stems = self.stems(spec)?;
+        if let Some(stem) = self.present(&stems) {
+            return self.read(spec, stem, &stems).map_err(Fault::fatal);
         }
+        let mut sought = Vec::from_iter(stems.iter().map(|it| it.name.clone()));
+        for fused in self.names.model.tensors.values() {
+            if let Shape::Parts(parts) = &fused.shape
+                && let Some(index) = parts.iter().position(|part| part == name)
+            {
+                let fused_stems = self.stems(fused)?;
+                if let Some(stem) = self.present(&fused_stems) {
+                    let part = self.part(parts, index, stem, &stems);
+                    return part.map(Term::Weights).map_err(Fault::fatal);
+                }
+                if stems.is_empty() {
+                    sought.extend(fused_stems.into_iter().map(|it| it.name));
+                }
+            }
+        }
+        Err(Fault::absence(match sought.is_empty() {
+            true => format!("the spec gives `{name}` no name in this kind of file"),
+            false => format!(
+                "the tensor {}.weight is missing",
+                sought.join(".weight or ")
+            ),
+        }))
     }
 
-    /// Lets a draft block that is stored apart from the layers be found as layer `first`.
-    pub fn number_drafts_from(&mut self, first: usize) {
-        let alias = |it: &'c Tensor| Some((draft_as_layer(&it.name, first, self.nested)?, it));
-        self.aliases = self.checkpoint.tensors().filter_map(alias).collect();
-    }
-
-    pub fn unused(&self) -> Vec<&'c str> {
-        (self.checkpoint.tensors())
-            .map(|tensor| tensor.name.as_str())
-            .filter(|name| !self.used.contains(name))
-            .filter(|name| !IGNORED_SUFFIXES.iter().any(|end| name.ends_with(end)))
-            .collect()
-    }
-
-    pub fn has(&self, name: &Name) -> bool {
-        self.stem(name).is_ok()
-    }
-
-    pub fn vector(&mut self, name: &Name, length: usize) -> Result<Arc<[f32]>> {
-        self.values(name, &[length])
-    }
-
-    /// A vector that may go on beyond `length`.
-    pub fn leading(&mut self, name: &Name, length: usize) -> Result<Arc<[f32]>> {
-        let stored = self.weight(self.stem(name)?)?.dims.first().copied();
-        self.vector(name, length.max(stored.unwrap_or(0)))
-    }
-
-    pub fn values(&mut self, name: &Name, dims: &[usize]) -> Result<Arc<[f32]>> {
-        let tensor = self.weight(self.stem(name)?)?;
-        Ok(self.take(tensor, dims)?.to_f32().into())
-    }
-
-    /// A matrix with as many rows as the file gives it.
-    pub fn table(&mut self, name: &Name, k: usize) -> Result<Matrix> {
-        let stem = self.stem(name)?;
-        let rows = self.weight(stem)?.dims.get(1).map_or(1, |&n| n.max(1));
-        self.matrix(stem, k, rows)
-    }
-
-    pub fn projection(&mut self, name: &Name, k: usize, n: usize) -> Result<Projection> {
-        Ok(Projection {
-            matrix: self.matrix(self.stem(name)?, k, n)?,
-            bias: self.bias(name, n)?,
-        })
-    }
-
-    /// Projections of one input, each with its `n`. The file may hold them as the rows of `fused`.
-    pub fn projections<const N: usize>(
-        &mut self,
-        parts: [(Name, usize); N],
-        fused: &Name,
-        k: usize,
-    ) -> Result<[Projection; N]> {
-        let is_fused = self.has(fused) || self.spellings(&parts[0].0).is_empty();
-        let total = parts.iter().map(|(_, n)| n).sum();
-        let whole = (is_fused.then(|| self.projection(fused, k, total))).transpose()?;
-        let mut projections = Vec::new();
-        let mut start = 0;
-        for (name, n) in parts {
-            let rows = start..start + n;
-            start += n;
-            projections.push(match &whole {
-                None => self.projection(&name, k, n)?,
-                Some(Projection { matrix, bias }) => Projection {
-                    matrix: slice(matrix, rows.clone()),
-                    bias: match bias {
-                        Some(bias) => Some(bias[rows].into()),
-                        None => self.bias(&name, n)?,
-                    },
-                },
+    fn stems(&mut self, spec: &'m TensorSpec) -> Evaluated<Vec<Stem>> {
+        let frame = Frame {
+            within: None,
+            variables: vec![(EXPERT, Term::Text(EXPERT_MARK.into()))],
+        };
+        let mut stems = Vec::new();
+        for spelling in &spec.spellings {
+            let name = self.join(slice::from_ref(&spelling.name), &frame);
+            stems.push(Stem {
+                name: name.map_err(Fault::fatal)?,
+                layout: spelling.layout,
             });
         }
-        Ok((projections.try_into().ok()).expect("each part gave a projection"))
+        Ok(stems)
     }
 
-    pub fn experts(&mut self, name: &Name, [k, n, count]: [usize; 3]) -> Result<Experts> {
-        let stem = self.stem(name)?;
-        let bias = format!("{}.bias", stem.replace(EXPERT, "0"));
-        if self.tensor(&bias).is_some() {
-            let message = format!("{bias} is a bias on experts, which kgen does not support");
-            return Err(Error::Model(message));
+    fn present<'s>(&self, stems: &'s [Stem]) -> Option<&'s Stem> {
+        (stems.iter()).find(|stem| self.tensors.has(&self.weight_name(&stem.of_expert(0))))
+    }
+
+    /// Stacks of experts, and some vectors, have no suffix.
+    fn weight_name(&self, stem: &str) -> String {
+        match self.tensors.has(stem) {
+            true => stem.into(),
+            false => format!("{stem}.weight"),
         }
-        if stem.contains(EXPERT) {
-            return self.separate_experts(stem, [k, n, count]);
-        }
-        let stack = self.take(self.weight(stem)?, &[k, n, count])?;
-        check_row_length(stack)?;
-        let scales = self.side(stem, "scale", count)?;
-        let expert = |index: usize| Matrix {
-            tensor: stack.slice_rows(index * n..(index + 1) * n),
-            scale: scales.as_ref().map_or(1.0, |scales| scales[index]),
+    }
+
+    fn dims(&mut self, dims: &'m [Option<Syntax>]) -> Evaluated<Vec<Option<usize>>> {
+        let mut size = |dim| match self.number(dim, &Frame::default())? {
+            size if size.fract() == 0.0 && (1.0..=i32::MAX.into()).contains(&size) => {
+                Ok(size as usize)
+            }
+            other => Err(format!("a tensor cannot have a dimension of {other}").into()),
         };
-        Ok(Experts((0..count).map(expert).collect()))
+        (dims.iter().map(|it| it.as_ref().map(&mut size).transpose())).collect()
     }
 
-    fn separate_experts(&mut self, stem: &str, [k, n, count]: [usize; 3]) -> Result<Experts> {
-        let matrices: Arc<[Matrix]> = (0..count)
-            .map(|expert| self.matrix(&stem.replace(EXPERT, &expert.to_string()), k, n))
-            .collect::<Result<_>>()?;
+    fn read(&mut self, spec: &'m TensorSpec, stem: &Stem, stems: &[Stem]) -> Evaluated<Term> {
+        match &spec.shape {
+            Shape::Vector(dims) => {
+                let (name, dims) = (self.weight_name(&stem.name), self.dims(dims)?);
+                let typical = if dims.len() == 1 { spec.typical } else { 0.0 };
+                let values = self.tensors.take(&name, &dims, typical)?.to_f32();
+                Ok(Term::Vector(values.into_iter().map(f64::from).collect()))
+            }
+            Shape::Matrix(dims) => {
+                let dims = self.dims(dims)?;
+                let matrices = self.matrices(stem, &dims)?;
+                let bias = self.bias(stems, &matrices, spec.needs_bias)?;
+                Ok(Term::Weights(Weights { matrices, bias }))
+            }
+            Shape::Parts(_) => Err("a tensor with `parts` is used through those parts".into()),
+        }
+    }
+
+    /// Part `index` of the fused tensor at `stem`. Its bias may lie apart, under `own_stems`.
+    fn part(
+        &mut self,
+        parts: &[String],
+        index: usize,
+        stem: &Stem,
+        own_stems: &[Stem],
+    ) -> Evaluated<Weights> {
+        let (model, mut shapes) = (self.names.model, Vec::new());
+        for part in parts {
+            if let Shape::Matrix(dims) = &model.tensors[part].shape {
+                shapes.push(self.dims(dims)?);
+            }
+        }
+        let rows = Vec::from_iter(shapes.iter().filter_map(|dims| dims[1]));
+        let (start, total): (usize, usize) = (rows[..index].iter().sum(), rows.iter().sum());
+        let (range, is_interleaved) = (start..start + rows[index], stem.layout.interleaved);
+        if is_interleaved && rows.iter().any(|&count| count != rows[0]) {
+            return Err(format!("parts of {rows:?} rows cannot be interleaved").into());
+        }
+        shapes[index][1] = Some(total);
+        let whole = self.matrices(stem, &shapes[index])?;
+        let slice = |whole: &Matrix| Matrix {
+            tensor: match is_interleaved {
+                true => whole.tensor.every_nth_row(index, parts.len()),
+                false => whole.tensor.slice_rows(range.clone()),
+            },
+            scale: whole.scale,
+        };
+        let matrices: Arc<[Matrix]> = whole.iter().map(slice).collect();
+        let is_own = |row: usize| match is_interleaved {
+            true => row % parts.len() == index,
+            false => range.contains(&(row % total)),
+        };
+        let bias = match self.bias(slice::from_ref(stem), &whole, false)? {
+            Some(bias) => Some(
+                (0..bias.len())
+                    .filter(|&it| is_own(it))
+                    .map(|it| bias[it])
+                    .collect(),
+            ),
+            None => self.bias(
+                own_stems,
+                &matrices,
+                model.tensors[&parts[index]].needs_bias,
+            )?,
+        };
+        Ok(Weights { matrices, bias })
+    }
+
+    /// One, or one for each expert.
+    fn matrices(&mut self, stem: &Stem, dims: &Dims) -> Evaluated<Arc<[Matrix]>> {
+        if !stem.is_by_expert() {
+            return self.stack(&stem.name, stem.layout, dims).map(Into::into);
+        }
+        let mut matrices = Vec::new();
+        for expert in 0..dims.get(2).copied().flatten().unwrap_or(1) {
+            matrices.extend(self.stack(&stem.of_expert(expert), stem.layout, &dims[..2])?);
+        }
         let first = &matrices[0].tensor;
         let mut tensors = matrices.iter().map(|matrix| &matrix.tensor);
         match tensors.find(|tensor| !Arc::ptr_eq(&tensor.format, &first.format)) {
-            None => Ok(Experts(matrices)),
-            Some(other) => Err(Error::Model(format!(
+            None => Ok(matrices.into()),
+            Some(other) => Err(Fault::from(format!(
                 "{} is {} and {} is {}, but a layer's experts must share a type",
                 first.name, first.format.name, other.name, other.format.name
             ))),
         }
     }
 
-    pub fn gate_up_experts(
+    /// The matrices of one tensor, with their side scales.
+    fn stack(&mut self, stem: &str, layout: Layout, dims: &Dims) -> Evaluated<Vec<Matrix>> {
+        let (name, mut stored_dims) = (self.weight_name(stem), dims.to_vec());
+        if layout.transposed {
+            stored_dims.swap(0, 1);
+        }
+        let mut tensor = self.tensors.take(&name, &stored_dims, 0.0)?;
+        if layout.transposed {
+            tensor = tensor.transposed().ok_or_else(|| {
+                format!("{name} has a row for each input, which kgen reads only as plain floats")
+            })?;
+        }
+        let (n, count) = (tensor.dims[1], tensor.dims.get(2).copied());
+        let (side, mut scales) = (format!("{stem}.scale"), vec![1.0; count.unwrap_or(1)]);
+        if self.tensors.has(&side) {
+            scales = self
+                .tensors
+                .take(&side, &[Some(scales.len())], 1.0)?
+                .to_f32();
+        }
+        let matrix = |(index, scale)| Matrix {
+            tensor: match count {
+                Some(_) => tensor.slice_rows(index * n..(index + 1) * n),
+                None => tensor.clone(),
+            },
+            scale,
+        };
+        Ok(scales.into_iter().enumerate().map(matrix).collect())
+    }
+
+    /// The bias that lies under any of `stems`.
+    fn bias(
         &mut self,
-        names: &FeedForward,
-        layer: usize,
-        [k, n, count]: [usize; 3],
-    ) -> Result<[Experts; 2]> {
-        let fused = names.gate_up.at(layer);
-        if !self.has(&fused) {
-            let gate = self.experts(&names.gate.at(layer), [k, n, count])?;
-            return Ok([gate, self.experts(&names.up.at(layer), [k, n, count])?]);
+        stems: &[Stem],
+        matrices: &[Matrix],
+        is_needed: bool,
+    ) -> Evaluated<Option<Arc<[f32]>>> {
+        let suffixed = |stem: &Stem| {
+            [".bias", "_bias"].map(|suffix| Stem {
+                name: format!("{}{suffix}", stem.name),
+                layout: stem.layout,
+            })
+        };
+        let names = Vec::from_iter(stems.iter().flat_map(suffixed));
+        let found = names.iter().find(|it| self.tensors.has(&it.of_expert(0)));
+        let Some(name) = found.or(names.first().filter(|_| is_needed)) else {
+            return match is_needed {
+                true => Err(format!("{} lacks its bias", matrices[0].tensor.name).into()),
+                false => Ok(None),
+            };
+        };
+        let (tensors, rows) = match name.is_by_expert() {
+            true => (matrices.len(), 1),
+            false => (1, matrices.len()),
+        };
+        let (dims, mut bias) = ([Some(matrices[0].n()), Some(rows)], Vec::new());
+        for expert in 0..tensors {
+            bias.extend(
+                self.tensors
+                    .take(&name.of_expert(expert), &dims, 0.0)?
+                    .to_f32(),
+            );
         }
-        let Experts(both) = self.experts(&fused, [k, 2 * n, count])?;
-        Ok([0..n, n..2 * n]
-            .map(|rows| Experts(both.iter().map(|it| slice(it, rows.clone())).collect())))
-    }
-
-    fn matrix(&mut self, stem: &str, k: usize, n: usize) -> Result<Matrix> {
-        let mut tensor = self.take(self.weight(stem)?, &[k, n])?.clone();
-        tensor.dims = vec![k, n];
-        check_row_length(&tensor)?;
-        let scale = self.side(stem, "scale", 1)?.map_or(1.0, |scale| scale[0]);
-        Ok(Matrix { tensor, scale })
-    }
-
-    fn bias(&mut self, name: &Name, n: usize) -> Result<Option<Arc<[f32]>>> {
-        for stem in self.spellings(name) {
-            if let Some(bias) = self.side(stem, "bias", n)? {
-                return Ok(Some(bias));
-            }
-        }
-        Ok(None)
-    }
-
-    /// An optional vector that goes with a weight.
-    fn side(&mut self, stem: &str, suffix: &str, length: usize) -> Result<Option<Arc<[f32]>>> {
-        let tensor = self.tensor(&format!("{stem}.{suffix}"));
-        (tensor.map(|tensor| Ok(self.take(tensor, &[length])?.to_f32().into()))).transpose()
-    }
-
-    /// Writers differ in whether they keep trailing dims of 1, so those do not count.
-    fn take(&mut self, tensor: &'c Tensor, dims: &[usize]) -> Result<&'c Tensor> {
-        let dim = |dims: &[usize], axis| dims.get(axis).copied().unwrap_or(1);
-        let rank = dims.len().max(tensor.dims.len());
-        if (0..rank).any(|axis| dim(dims, axis) != dim(&tensor.dims, axis)) {
-            return Err(Error::Model(format!(
-                "{} has the shape {:?}, but the model's settings call for {dims:?} (row length first)",
-                tensor.name, tensor.dims
-            )));
-        }
-        self.used.insert(&tensor.name);
-        Ok(tensor)
-    }
-
-    fn tensor(&self, name: &str) -> Option<&'c Tensor> {
-        (self.checkpoint.tensor(name)).or_else(|| self.aliases.get(name).copied())
-    }
-
-    /// Stacks of experts in Hugging Face checkpoints may have no suffix.
-    fn weight(&self, stem: &str) -> Result<&'c Tensor> {
-        (self.tensor(&format!("{stem}.weight")))
-            .or_else(|| self.tensor(stem))
-            .ok_or_else(|| Error::Model(format!("the tensor {stem}.weight is missing")))
-    }
-
-    /// The spelling that this checkpoint uses.
-    fn stem<'n>(&self, name: &'n Name) -> Result<&'n str> {
-        let stems = self.spellings(name);
-        let is_present = |stem: &&String| self.weight(&stem.replace(EXPERT, "0")).is_ok();
-        (stems.iter().find(is_present).map(String::as_str)).ok_or_else(|| {
-            let names = stems.join(".weight or ");
-            Error::Model(format!("the tensor {names}.weight is missing"))
-        })
-    }
-
-    fn spellings<'n>(&self, name: &'n Name) -> &'n [String] {
-        match self.checkpoint.metadata() {
-            Metadata::Gguf(_) => &name.gguf,
-            Metadata::Folder { .. } if self.nested => &name.nested,
-            Metadata::Folder { .. } => &name.hugging_face,
-        }
-    }
-}
-
-fn slice(matrix: &Matrix, rows: Range<usize>) -> Matrix {
-    Matrix {
-        tensor: matrix.tensor.slice_rows(rows),
-        scale: matrix.scale,
-    }
-}
-
-fn check_row_length(tensor: &Tensor) -> Result<()> {
-    match tensor.dims[0] {
-        k if k.is_multiple_of(ROW_MULTIPLE) => Ok(()),
-        k => Err(Error::Model(format!(
-            "{} has rows of {k} weights, and kgen needs a multiple of {ROW_MULTIPLE}",
-            tensor.name
-        ))),
+        Ok(Some(bias.into()))
     }
 }

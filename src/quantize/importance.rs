@@ -31,6 +31,7 @@ impl Importance {
         } else {
             read_older_form(&file).unwrap_or_default()
         };
+        file.check()?;
         let importance = Self {
             path: path.to_owned(),
             sums,

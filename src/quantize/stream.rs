@@ -69,6 +69,7 @@ pub fn write(
     let (mut done, total) = (0, encoded.map(Job::weights).sum::<usize>() as u64);
     for job in &recipe.jobs {
         let Some(encoder) = &job.encoder else {
+            check_copy(job.tensor)?;
             put(&job.tensor.bytes())?;
             finished(job, Errors::default())?;
             continue;
@@ -117,6 +118,31 @@ fn headers(recipe: &Recipe, specs: &Specs) -> Result<Vec<TensorHeader>> {
     Ok(headers)
 }
 
+fn check_copy(tensor: &Tensor) -> Result<()> {
+    let (&k, outer) = tensor.dims.split_first().unwrap_or((&1, &[]));
+    let bytes = tensor.bytes();
+    let Some(row_bytes @ 1..) = tensor.format.row_bytes(k) else {
+        return Ok(());
+    };
+    let check = |values: &mut Vec<f32>, row: usize| {
+        (tensor.format).decode(&bytes[row * row_bytes..][..row_bytes], values);
+        check_finite(values, tensor, row)
+    };
+    let rows = (0..outer.iter().product()).into_par_iter();
+    rows.try_for_each_init(|| vec![0.0; k], check)
+}
+
+fn check_finite(values: &[f32], tensor: &Tensor, row: usize) -> Result<()> {
+    // Without an early exit, this vectorises.
+    if (values.iter()).fold(true, |all, value| all & value.is_finite()) {
+        return Ok(());
+    }
+    Err(Error::Model(format!(
+        "row {row} of {} has a weight that is not finite; the model is damaged",
+        tensor.name
+    )))
+}
+
 /// A whole tensor, or one expert of a stack.
 struct Matrix<'a> {
     tensor: &'a Tensor,
@@ -146,14 +172,8 @@ impl<'a> Matrix<'a> {
         let mut values = vec![0.0; self.importance.len()];
         (self.tensor.format).decode(&self.tensor.row(row), &mut values);
         values.iter_mut().for_each(|value| *value *= self.old_scale);
-        // Without an early exit, this vectorises.
-        if (values.iter()).fold(true, |all, value| all & value.is_finite()) {
-            return Ok(values);
-        }
-        Err(Error::Model(format!(
-            "row {row} of {} has a weight that is not finite; the model is damaged",
-            self.tensor.name
-        )))
+        check_finite(&values, self.tensor, row)?;
+        Ok(values)
     }
 
     /// What the weights are divided by to suit the format's range: 1 unless that is narrow.

@@ -92,8 +92,10 @@ impl Service {
             )));
         }
         let seed = controls.seed.unwrap_or_else(|| fastrand::u64(..));
-        let sampling = controls.sampling.resolve(self.model.text.sampling, seed)?;
-        let (adjustments, alternatives) = (controls.adjustments, controls.alternatives);
+        let settings = controls.sampling.resolve(self.model.text.sampling, seed)?;
+        let (mut adjustments, alternatives) = (controls.adjustments, controls.alternatives);
+        adjustments.repetition = settings.repetition_penalty;
+        let sampling = settings.draw;
         Ok(Prepared {
             picker: Picker::if_needed(&prompt, sampling, adjustments, alternatives, matcher),
             prompt,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::arch::WGSL;
 use super::files::{File, Folder, Layer};
+use super::model::{FileKind, Model, ModelFile};
 use super::source::Source;
 use super::{Arch, Format, ShapeSet, Variant};
 use crate::error::{Error, Result};
@@ -22,6 +23,7 @@ pub struct Specs {
     /// From the oldest to the newest.
     archs: Vec<Arch>,
     shapes: Vec<ShapeSet>,
+    models: Vec<ModelFile>,
     templates: BTreeMap<String, String>,
     shaders: BTreeMap<String, String>,
 }
@@ -43,6 +45,10 @@ impl Specs {
         let shapes = merge(layers().map(|layer| &layer.shapes), |file, text| {
             ShapeSet::parse(file, text, &formats)
         })?;
+        let models = merge(layers().map(|layer| &layer.models), ModelFile::parse)?;
+        for model in &models {
+            model.lineage(&models)?;
+        }
         let texts = |folder: fn(&Layer) -> &Folder| -> BTreeMap<_, _> {
             let files = layers().flat_map(folder);
             files
@@ -62,6 +68,16 @@ impl Specs {
                 return Err(variant.core_location.error(message));
             }
         }
+        if let [built_in, own] = &Vec::from_iter(layers())[..] {
+            let cores = |wgsl| {
+                variants
+                    .iter()
+                    .filter(move |it| it.is_wgsl() == wgsl)
+                    .map(|it| &*it.core)
+            };
+            refuse_unused(&built_in.templates, &own.templates, cores(false))?;
+            refuse_unused(&built_in.shaders, &own.shaders, cores(true))?;
+        }
         Ok(Self {
             formats,
             built_in_formats,
@@ -71,6 +87,7 @@ impl Specs {
             shaders,
             archs,
             shapes,
+            models,
             templates,
         })
     }
@@ -168,6 +185,29 @@ impl Specs {
         find_named("shape set", name, &self.shapes, |set| &set.name)
     }
 
+    /// As they are written, without what they inherit.
+    pub fn models(&self) -> &[ModelFile] {
+        &self.models
+    }
+
+    pub fn model_file(&self, name: &str) -> Result<&ModelFile> {
+        find_named("model spec", name, &self.models, |model| &model.name)
+    }
+
+    /// The model spec that files of this kind call `name`.
+    pub fn model_for(&self, kind: FileKind, name: &str) -> Result<Model> {
+        let is_it = |model: &&ModelFile| model.names(kind).iter().any(|it| it == name);
+        let model = self.models.iter().find(is_it).ok_or_else(|| {
+            let known = self.models.iter().flat_map(|model| model.names(kind));
+            let known = Vec::from_iter(known.cloned()).join(", ");
+            Error::Model(format!(
+                "unknown architecture {name}; kgen runs {known}, and others with a model spec \
+                 under --specs DIR"
+            ))
+        })?;
+        model.link(kind, &self.models)
+    }
+
     /// Template texts by their path within `templates/cuda`.
     pub fn templates(&self) -> &BTreeMap<String, String> {
         &self.templates
@@ -183,6 +223,7 @@ impl Specs {
 pub struct Additions {
     pub formats: Vec<String>,
     pub variants: Vec<String>,
+    pub models: Vec<String>,
     /// Paths within `templates/cuda`, and within `templates/wgsl`.
     pub templates: Vec<String>,
     pub shaders: Vec<String>,
@@ -193,7 +234,9 @@ impl Additions {
         let layer = Layer::read(folder)?;
         let formats = merge([&layer.formats].into_iter(), Format::parse)?;
         let variants = merge([&layer.variants].into_iter(), Variant::parse)?;
+        let models = merge([&layer.models].into_iter(), ModelFile::parse)?;
         Ok(Self {
+            models: models.into_iter().map(|it| it.name).collect(),
             formats: formats.into_iter().map(|it| it.name).collect(),
             variants: variants.into_iter().map(|it| it.name).collect(),
             templates: layer.templates.into_keys().collect(),
@@ -264,6 +307,19 @@ impl Spec for Variant {
     }
 }
 
+impl Spec for ModelFile {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn clash(&self, other: &Self) -> Option<&'static str> {
+        let is_shared = |&kind: &FileKind| {
+            (self.names(kind).iter()).any(|name| other.names(kind).contains(name))
+        };
+        FileKind::ALL.into_iter().find(is_shared).map(FileKind::key)
+    }
+}
+
 impl Spec for ShapeSet {
     fn name(&self) -> &str {
         &self.name
@@ -310,6 +366,34 @@ fn merge<'a, T: Spec>(
         }
     }
     Ok(merged)
+}
+
+/// A template that was meant to replace a built-in one would otherwise do nothing, unnoticed, once
+/// that one has moved.
+fn refuse_unused<'a>(
+    built_in: &Folder,
+    own: &Folder,
+    cores: impl Iterator<Item = &'a str>,
+) -> Result<()> {
+    let cores = Vec::from_iter(cores);
+    let is_rendered = |path: &String| built_in.contains_key(path) || cores.contains(&&**path);
+    let (mut used, mut unused): (Vec<_>, Vec<_>) = own.iter().partition(|it| is_rendered(it.0));
+    while let Some((_, user)) = used.pop() {
+        let names = |path| {
+            ['"', '\'', '`']
+                .iter()
+                .any(|it| user.text.contains(&format!("{it}{path}{it}")))
+        };
+        used.extend(unused.extract_if(.., |it| names(it.0)));
+    }
+    match unused.first() {
+        None => Ok(()),
+        Some((_, file)) => Err(Error::Usage(format!(
+            "nothing uses the template {}: it replaces no built-in one, is no variant's core, and \
+             no template in use includes it; CHANGELOG.md says where templates have moved",
+            file.label
+        ))),
+    }
 }
 
 fn error_at(file: &File, key: &str, message: String) -> Error {

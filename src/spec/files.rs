@@ -29,6 +29,7 @@ pub(super) struct Layer {
     pub variants: Folder,
     pub archs: Folder,
     pub shapes: Folder,
+    pub models: Folder,
     pub templates: Folder,
     /// The templates in WGSL.
     pub shaders: Folder,
@@ -45,6 +46,7 @@ impl Layer {
             variants: specs("variants")?,
             archs: specs("archs")?,
             shapes: specs("shapes")?,
+            models: specs("models")?,
             templates: read_embedded(TEMPLATES.entries(), "templates/cuda", is_template)?,
             shaders: read_embedded(SHADERS.entries(), "templates/wgsl", is_template)?,
         })
@@ -58,10 +60,17 @@ impl Layer {
             variants: specs("variants")?,
             archs: specs("archs")?,
             shapes: specs("shapes")?,
+            models: specs("models")?,
             templates: read_folder(&root.join("templates").join("cuda"), "", is_template)?,
             shaders: read_folder(&root.join("templates").join("wgsl"), "", is_template)?,
         };
-        let specs = [&layer.formats, &layer.variants, &layer.archs, &layer.shapes];
+        let specs = [
+            &layer.formats,
+            &layer.variants,
+            &layer.archs,
+            &layer.shapes,
+            &layer.models,
+        ];
         let templates = [&layer.templates, &layer.shaders];
         if specs
             .iter()
@@ -69,8 +78,8 @@ impl Layer {
             .all(|folder| folder.is_empty())
         {
             return Err(Error::Usage(format!(
-                "{} holds no specs: put .toml files in its formats/, variants/, archs/ or \
-                 shapes/, or templates in its templates/cuda/ or templates/wgsl/",
+                "{} holds no specs: put .toml files in its formats/, variants/, models/, \
+                 archs/ or shapes/, or templates in its templates/cuda/ or templates/wgsl/",
                 root.display()
             )));
         }

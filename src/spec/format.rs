@@ -29,6 +29,14 @@ pub struct Format {
 }
 
 impl Format {
+    /// For `serialize_with`, in keys and names.
+    pub fn serialize_name<S: serde::Serializer>(
+        format: &std::sync::Arc<Self>,
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&format.name)
+    }
+
     pub fn is_float(&self) -> bool {
         matches!(self.code, Code::Float { .. })
     }

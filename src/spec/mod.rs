@@ -1,4 +1,4 @@
-//! The spec language: formats, variants, GPU architectures and shape sets, read from TOML.
+//! The spec language: formats, variants, models, GPU architectures and shape sets, read from TOML.
 //! `docs/specs.md` is its reference.
 
 mod arch;
@@ -8,6 +8,7 @@ mod expr;
 mod files;
 mod format;
 mod format_file;
+pub mod model;
 mod placement;
 mod redundant;
 mod rules;
@@ -23,4 +24,5 @@ pub use catalog::{Additions, Specs};
 pub use expr::{BinaryOp, Expr};
 pub use format::{Code, Field, FieldKind, Format, Piece, Stored};
 pub use shapes::{LONGEST_ROW, MOST_ROWS, MOST_TOKENS, ShapeCase, ShapeSet};
+pub use source::Location;
 pub use variant::{Configuration, Facts, GemmFacts, Input, Kind, Operation, Precision, Variant};

@@ -27,7 +27,7 @@ pub(super) fn in_file_order<T>(entries: &Entries<T>) -> Vec<(&Spanned<String>, &
 
 /// A line of a spec, kept for faults that show only after the file has been read.
 #[derive(Clone, Debug)]
-pub(super) struct Location {
+pub struct Location {
     pub file: String,
     pub line: usize,
 }
@@ -85,6 +85,20 @@ impl<'a> Source<'a> {
 
     pub fn locate<T>(&self, item: &Spanned<T>) -> Location {
         self.location_of(item.span())
+    }
+
+    /// The place of each line of a string's value. An escaped line break can shift them, but not
+    /// out of the string.
+    pub fn locate_lines<T>(&self, string: &Spanned<T>) -> impl Fn(usize) -> Location + use<T> {
+        let (start, written) = (self.locate(string), &self.text[string.span()]);
+        let (skipped, last) = (
+            usize::from(written.get(3..4) == Some("\n")),
+            written.matches('\n').count(),
+        );
+        move |line| Location {
+            file: start.file.clone(),
+            line: start.line + last.min(skipped + line),
+        }
     }
 
     /// The line of a top-level key.

@@ -1,4 +1,5 @@
-//! Reads an expression from its text.
+//! Reads an expression from its text. The longer expressions of model specs share its tokens,
+//! operators and limits.
 
 use super::source::is_name_character;
 use super::{BinaryOp, Expr};
@@ -8,7 +9,7 @@ const MAX_TOKENS: usize = 256;
 const MAX_NESTING: usize = 32;
 
 /// Operators, from the loosest binding to the tightest.
-const LEVELS: [&[(&str, BinaryOp)]; 5] = [
+pub(super) const LEVELS: [&[(&str, BinaryOp)]; 5] = [
     &[("||", BinaryOp::Or)],
     &[("&&", BinaryOp::And)],
     &[
@@ -26,60 +27,89 @@ const LEVELS: [&[(&str, BinaryOp)]; 5] = [
         ("%", BinaryOp::Remainder),
     ],
 ];
-const COMPARISON_LEVEL: usize = 2;
+pub(super) const COMPARISON_LEVEL: usize = 2;
+pub(super) const CHAINED: &str = "comparisons do not chain; join them with `&&`";
 
 impl Expr {
     pub(super) fn parse(text: &str) -> Result<Self, String> {
-        let tokens = tokenize(text)?;
-        let mut parser = Parser {
-            rest: &tokens,
-            nesting: 0,
-        };
-        let expression = parser.binary(0)?;
-        match parser.take() {
-            None => Ok(expression),
-            extra => Err(expected("an operator", extra)),
-        }
+        Parser::whole(&tokenize(text, token_length)?, |parser| parser.binary(0))
     }
 }
 
-fn tokenize(text: &str) -> Result<Vec<&str>, String> {
+/// The bytes of the token that `text` starts with.
+pub(super) fn token_length(text: &str) -> usize {
     let in_word = |character| is_name_character(character) || character == '.';
+    match text.get(..2) {
+        Some("||" | "&&" | "<=" | ">=" | "==" | "!=" | "<<" | ">>") => 2,
+        _ if text.starts_with(in_word) => text.find(|next| !in_word(next)).unwrap_or(text.len()),
+        _ => text.ceil_char_boundary(1),
+    }
+}
+
+pub(super) fn tokenize(text: &str, token_length: fn(&str) -> usize) -> Result<Vec<&str>, String> {
     let mut tokens = Vec::new();
     let mut rest = text.trim_start();
-    while let Some(first) = rest.chars().next() {
+    while !rest.is_empty() {
         if tokens.len() == MAX_TOKENS {
             return Err(format!("this expression has more than {MAX_TOKENS} tokens"));
         }
-        let length = match rest.get(..2) {
-            Some("||" | "&&" | "<=" | ">=" | "==" | "!=" | "<<" | ">>") => 2,
-            _ if in_word(first) => rest.find(|next| !in_word(next)).unwrap_or(rest.len()),
-            _ => first.len_utf8(),
-        };
+        let length = token_length(rest);
         tokens.push(&rest[..length]);
         rest = rest[length..].trim_start();
     }
     Ok(tokens)
 }
 
-fn expected(wanted: &str, found: Option<&str>) -> String {
+pub(super) fn expected(wanted: &str, found: Option<&str>) -> String {
     match found {
         Some(token) => format!("expected {wanted}, found `{}`", token.escape_debug()),
         None => format!("expected {wanted} before the end of the expression"),
     }
 }
 
-struct Parser<'a> {
-    rest: &'a [&'a str],
+pub(super) struct Parser<'a> {
+    pub rest: &'a [&'a str],
     nesting: usize,
 }
 
 impl<'a> Parser<'a> {
-    fn take(&mut self) -> Option<&'a str> {
+    /// What `read` makes of all the tokens.
+    pub fn whole<T>(
+        tokens: &'a [&'a str],
+        read: impl FnOnce(&mut Self) -> Result<T, String>,
+    ) -> Result<T, String> {
+        let mut parser = Self {
+            rest: tokens,
+            nesting: 0,
+        };
+        let expression = read(&mut parser)?;
+        match parser.take() {
+            None => Ok(expression),
+            extra => Err(expected("an operator", extra)),
+        }
+    }
+
+    /// Runs `read` one level further in.
+    pub fn nested<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, String>,
+    ) -> Result<T, String> {
+        self.nesting += 1;
+        if self.nesting > MAX_NESTING {
+            return Err(format!(
+                "this expression nests more than {MAX_NESTING} deep"
+            ));
+        }
+        let expression = read(self)?;
+        self.nesting -= 1;
+        Ok(expression)
+    }
+
+    pub fn take(&mut self) -> Option<&'a str> {
         self.rest.split_off_first().copied()
     }
 
-    fn expect(&mut self, symbol: &str) -> Result<(), String> {
+    pub fn expect(&mut self, symbol: &str) -> Result<(), String> {
         match self.take() {
             Some(token) if token == symbol => Ok(()),
             other => Err(expected(&format!("`{symbol}`"), other)),
@@ -95,27 +125,21 @@ impl<'a> Parser<'a> {
 
     fn binary(&mut self, level: usize) -> Result<Expr, String> {
         if level == LEVELS.len() {
-            return self.operand();
+            return self.nested(Self::operand);
         }
         let mut left = self.binary(level + 1)?;
         while let Some(op) = self.take_operator(level) {
             left = Expr::Binary(op, left.into(), self.binary(level + 1)?.into());
             if level == COMPARISON_LEVEL && self.take_operator(level).is_some() {
-                return Err("comparisons do not chain; join them with `&&`".into());
+                return Err(CHAINED.into());
             }
         }
         Ok(left)
     }
 
     fn operand(&mut self) -> Result<Expr, String> {
-        self.nesting += 1;
-        if self.nesting > MAX_NESTING {
-            return Err(format!(
-                "this expression nests more than {MAX_NESTING} deep"
-            ));
-        }
-        let operand = match self.take() {
-            Some("-") => Expr::Negate(self.operand()?.into()),
+        Ok(match self.take() {
+            Some("-") => Expr::Negate(self.nested(Self::operand)?.into()),
             Some("(") => {
                 let inner = self.binary(0)?;
                 self.expect(")")?;
@@ -127,9 +151,7 @@ impl<'a> Parser<'a> {
                 _ => Expr::Name(word.to_owned()),
             },
             other => return Err(expected("a number, a name or `(`", other)),
-        };
-        self.nesting -= 1;
-        Ok(operand)
+        })
     }
 
     fn call(&mut self, function: &str) -> Result<Expr, String> {

@@ -83,6 +83,7 @@ fn sampling(generation: &Value) -> SamplingChoices {
             .map(SamplingChoices::top_k_from_file),
         top_p: float("top_p"),
         min_p: float("min_p"),
+        repetition_penalty: float("repetition_penalty"),
     }
 }
 

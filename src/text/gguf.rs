@@ -73,6 +73,7 @@ pub(super) fn load(metadata: &GgufMetadata) -> Result<TextSettings> {
                 .map(SamplingChoices::top_k_from_file),
             top_p: float("general.sampling.top_p")?,
             min_p: float("general.sampling.min_p")?,
+            repetition_penalty: float("general.sampling.penalty_repeat")?,
         },
     })
 }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use llguidance::Matcher;
 
 use crate::error::{Error, Result};
-use crate::sampling::{Sampling, sample};
+use crate::sampling::{Sampling, penalize_repeats, sample};
 
 /// Changes to the logits, in the order of the fields, before [`Sampling`] applies.
 #[derive(Clone, Default, PartialEq)]
@@ -86,14 +86,7 @@ impl Picker {
     fn adjusted(&self, logits: &[f32]) -> Vec<f32> {
         let (mut logits, by) = (logits.to_vec(), &self.adjustments);
         if let Some(penalty) = by.repetition {
-            for &token in &self.seen {
-                let logit = &mut logits[token as usize];
-                *logit *= if *logit > 0.0 {
-                    penalty.recip()
-                } else {
-                    penalty
-                };
-            }
+            penalize_repeats(&mut logits, &self.seen, penalty);
         }
         for (&token, &uses) in &self.uses {
             logits[token as usize] -= by.presence + by.frequency * uses as f32;

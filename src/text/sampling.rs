@@ -1,7 +1,11 @@
 //! Sampling settings: the user's come first, then the model's, then kgen's.
 
+use std::ops::RangeInclusive;
+
 use crate::error::{Error, Result};
 use crate::sampling::Sampling;
+
+pub const REPETITION_PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
 
 /// The settings that a user or a model states.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -10,6 +14,15 @@ pub struct SamplingChoices {
     pub top_k: Option<u32>,
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+/// The settings in use.
+#[derive(Clone, Copy, Debug)]
+pub struct SamplingSettings {
+    pub draw: Sampling,
+    /// Applies before the draw, on the host. `None` in place of 1, which changes nothing.
+    pub repetition_penalty: Option<f32>,
 }
 
 /// For a model that states nothing.
@@ -37,22 +50,27 @@ impl SamplingChoices {
     }
 
     /// Fills in what the user, `self`, left open. The user's values are in range already.
-    pub fn resolve(self, model: Self, seed: u64) -> Result<Sampling> {
+    pub fn resolve(self, model: Self, seed: u64) -> Result<SamplingSettings> {
         let silent = model == Self::default();
         let fallback = if silent { CAUTIOUS } else { TRANSFORMERS };
-        let sampling = self.over(model.over(Sampling { seed, ..fallback }));
-        for (flag, value, most) in [
-            ("--temp", sampling.temperature, f32::MAX),
-            ("--top-p", sampling.top_p, 1.0),
-            ("--min-p", sampling.min_p, 1.0),
+        let draw = self.over(model.over(Sampling { seed, ..fallback }));
+        let penalty = (self.repetition_penalty.or(model.repetition_penalty)).unwrap_or(1.0);
+        for (flag, value, range) in [
+            ("--temp", draw.temperature, 0.0..=f32::MAX),
+            ("--top-p", draw.top_p, 0.0..=1.0),
+            ("--min-p", draw.min_p, 0.0..=1.0),
+            ("--repeat-penalty", penalty, REPETITION_PENALTIES),
         ] {
-            if !(0.0..=most).contains(&value) {
+            if !range.contains(&value) {
                 return Err(Error::Model(format!(
                     "the model's default for {flag} is {value}, which is out of range; pass {flag}"
                 )));
             }
         }
-        Ok(sampling)
+        Ok(SamplingSettings {
+            draw,
+            repetition_penalty: (penalty != 1.0).then_some(penalty),
+        })
     }
 
     fn over(self, base: Sampling) -> Sampling {

@@ -5,6 +5,7 @@ use tokenizers::{
     PostProcessorWrapper, PreTokenizer, TokenizerImpl,
 };
 
+use super::pieces::Pieces;
 use super::words::Splitter;
 use crate::error::{Error, Result};
 
@@ -52,13 +53,34 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// The tokens of a whole prompt. The names of special tokens in it become those tokens.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let tokens = self.encode_without_bos(text)?;
-        // Many chat templates write the BOS token themselves, and a second one harms answers.
-        let bos = self.bos.filter(|bos| tokens.first() != Some(bos));
-        Ok(bos.into_iter().chain(tokens).collect())
+        self.encode_start(text, usize::MAX)
     }
 
-    pub fn encode_without_bos(&self, text: &str) -> Result<Vec<u32>> {
+    /// The first `most` tokens of [`Self::encode`], for which little more of the text is read.
+    pub fn encode_start(&self, text: &str, most: usize) -> Result<Vec<u32>> {
+        let (mut tokens, mut pieces) = (Vec::new(), self.pieces(text));
+        while tokens.len() < most
+            && let Some(piece) = pieces.next()
+        {
+            tokens.extend(piece?);
+        }
+        tokens.splice(..0, self.bos_before(&tokens));
+        tokens.truncate(most);
+        Ok(tokens)
+    }
+
+    /// Many chat templates write the BOS token themselves, and a second one harms answers.
+    pub fn bos_before(&self, tokens: &[u32]) -> Option<u32> {
+        self.bos.filter(|bos| tokens.first() != Some(bos))
+    }
+
+    /// The tokens of `text` with no BOS added, some at a time, in memory that does not grow with it.
+    pub fn pieces(&self, text: &str) -> impl Iterator<Item = Result<Vec<u32>>> {
+        Pieces::new(text, |piece: &str| self.encode_at_once(piece))
+    }
+
+    /// Takes about 85 bytes for each byte of `text`.
+    pub fn encode_at_once(&self, text: &str) -> Result<Vec<u32>> {
         self.tokens(text)
             .map_err(|error| Error::Model(format!("cannot tokenize the prompt: {error}")))
     }

@@ -1,205 +1,191 @@
-//! Picks the fastest correct kernel for each product, on the card that will run it.
+//! Picks the fastest correct kernels for each problem, on the card that will run them.
 //!
-//! The variants' cost models choose a shortlist. It is compiled, each kernel's output is checked
-//! against the reference, and those that pass are timed in turns on weights too large for L2.
+//! A problem gives a shortlist of candidates. It is compiled, each kernel's output is checked
+//! against the reference, and those that pass are timed in turns on operands too large for L2.
 
-mod choices;
-mod field;
-mod finals;
-mod fixture;
+mod contest;
+mod in_model;
+mod problem;
 mod profile;
-mod reference;
+mod search_space;
 mod shipped;
-mod survey;
 mod synthetic;
-mod twins;
+mod widen;
 
 use std::collections::{HashMap, HashSet};
 
-use crate::codegen::{Candidate, Product};
+use crate::codegen::Candidate;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kernels::ProductKernel;
+use crate::kernels::Compiled;
 use crate::report::Report;
 
-pub use field::{Effort, Entrant, Field, TuneOptions};
-pub use finals::Arena;
-use finals::{Final, Finalist};
-pub use fixture::Fixture;
+pub use contest::{Contest, TrialResult, needless_spills, time_cold};
+pub use in_model::TimedModel;
+use in_model::{Finalist, Rematch};
+pub use problem::{Fixture, Key, Problem, Testbed, Verdict, write_name};
+use profile::Entry;
 pub use profile::{Profile, Store};
-pub use reference::{Case, weights_and_sizes};
-pub use survey::{Contest, Outcome, needless_spills, time_cold};
-pub use synthetic::random_blocks;
+pub use search_space::{Effort, Entrant, SearchSpace, TuneOptions};
+pub use synthetic::{Activations, random_blocks, random_values};
 
-/// Each product once, in order of appearance.
-pub fn distinct(products: &[Product]) -> Vec<Product> {
+/// Each problem once, in order of appearance.
+pub fn distinct<'p>(problems: impl Iterator<Item = &'p dyn Problem>) -> Vec<&'p dyn Problem> {
     let mut seen = HashSet::new();
-    let firsts = products
-        .iter()
-        .filter(|product| seen.insert(product.to_string()));
-    firsts.cloned().collect()
+    problems.filter(|it| seen.insert(it.key())).collect()
+}
+
+/// Problems of one type, as the tuner takes them.
+pub fn erased<P: Problem>(problems: &[P]) -> Vec<&dyn Problem> {
+    problems.iter().map(|it| it as &dyn Problem).collect()
 }
 
 pub struct Tuner<'a> {
     pub device: &'a dyn Device,
-    pub field: Field<'a>,
+    pub space: SearchSpace<'a>,
     pub store: Store,
     pub report: &'a dyn Report,
 }
 
-impl Tuner<'_> {
-    /// A kernel for each product: pinned, stored, newly tuned or, with no effort, the default.
-    pub fn choose(&mut self, products: &[Product]) -> Result<Vec<(Candidate, ProductKernel)>> {
-        let products = &self.field.options.rounded(products);
-        if self.field.options.fp4 {
-            let (count, all) = (products.iter().filter(|it| it.fp4).count(), products.len());
-            (self.report).note(&format!("{count} of {all} products take 4-bit activations"));
+impl<'a> Tuner<'a> {
+    pub fn testbed(&self) -> Testbed<'a> {
+        Testbed {
+            device: self.device,
+            generator: self.space.generator,
+            report: self.report,
         }
-        // A tuning file may come from another card or compiler.
-        let (mut known, mut unknown, mut unproven) = (Vec::new(), Vec::new(), HashMap::new());
-        for product in distinct(products) {
-            let pinned = self.field.pinned(&product, self.report)?;
-            if pinned.is_some() && self.field.options.effort > Effort::Off {
-                unproven.insert(product.to_string(), product.clone());
+    }
+
+    /// Kernels for each problem: pinned, stored, newly tuned or, with no effort, the default.
+    pub fn choose(&mut self, problems: &[&dyn Problem]) -> Result<Vec<(Candidate, Compiled)>> {
+        let options = self.space.options;
+        let (mut known, mut unknown, mut unproven) = (Vec::new(), Vec::new(), HashSet::new());
+        for problem in distinct(problems.iter().copied()) {
+            let pinned = self.space.pinned(problem, self.report)?;
+            // A tuning file may come from another card or compiler.
+            if pinned.is_some() && options.effort > Effort::Off {
+                unproven.insert(problem.key());
             }
-            match pinned.map_or_else(|| self.recall(&product), |it| Ok(Some(it)))? {
-                Some(entrant) => known.push((product.to_string(), entrant)),
-                None => unknown.push(product),
+            match pinned.map_or_else(|| self.recall(problem), |it| Ok(Some(it)))? {
+                Some(entrant) => known.push((problem, entrant)),
+                None => unknown.push(problem),
             }
         }
 
         if !unknown.is_empty()
-            && self.field.options.effort == Effort::Quick
-            && !self.field.options.retune
-            && !self.field.specs.has_own_variants()
+            && options.effort == Effort::Quick
+            && !options.retune
+            && !self.space.specs.has_own_variants()
             && let Some(shipped) = Profile::shipped(&self.device.info().name)?
         {
             known.extend(self.adopt(&shipped, &mut unknown)?);
         }
 
         let mut chosen = HashMap::new();
-        self.survey(&unknown, &mut |survey| {
-            let choice = (
-                survey.winner().candidate.clone(),
-                survey.finalists[0].1.clone(),
-            );
-            chosen.insert(survey.product.to_string(), choice);
+        self.tune(&unknown, &mut |problem, contest| {
+            let kernel = contest.finalists[0].1.clone();
+            chosen.insert(problem.key(), (contest.winner().candidate.clone(), kernel));
             Ok(())
         })?;
-        let sources: Vec<_> = known.iter().map(|(_, entrant)| &entrant.source).collect();
-        let kernels = ProductKernel::compile_all(self.device, &sources, self.report);
-        for ((key, entrant), kernel) in known.into_iter().zip(kernels) {
+        let kernels = self.compile(known.iter().map(|(_, entrant)| entrant));
+        for ((problem, entrant), kernel) in known.into_iter().zip(kernels) {
             let (candidate, kernel) = (entrant.candidate, kernel?);
-            if let Some(product) = unproven.get(&key)
-                && let Err(wrong) = self.check(product, &candidate, &kernel)?
+            if unproven.contains(&problem.key())
+                && let Err(wrong) = self.check(problem, &candidate, &kernel)?
             {
                 return Err(Error::Tune(format!(
-                    "the tuning file names {candidate} for {product}, which is wrong here: {wrong}; \
+                    "the tuning file names {candidate} for {problem}, which is wrong here: {wrong}; \
                      drop --tuning, or write the file again on this card"
                 )));
             }
-            chosen.insert(key, (candidate, kernel));
+            chosen.insert(problem.key(), (candidate, kernel));
         }
-        Ok(products
+        Ok(problems
             .iter()
-            .map(|it| chosen[&it.to_string()].clone())
+            .map(|it| chosen[&it.key()].clone())
             .collect())
     }
 
-    /// Runs `kernel` once against the reference. Gives its first wrong element, if any.
-    fn check(
-        &self,
-        product: &Product,
-        candidate: &Candidate,
-        kernel: &ProductKernel,
-    ) -> Result<Result<(), String>> {
-        let (case, generator) = (Case::for_tuning(product), self.field.generator);
-        let fixture = Fixture::new(self.device, generator, case, &[kernel], 0, self.report)?;
-        Ok(fixture
-            .check(kernel, candidate.variant.precision())?
-            .map(drop))
+    fn compile<'e>(&self, entrants: impl Iterator<Item = &'e Entrant>) -> Vec<Result<Compiled>> {
+        let sources = Vec::from_iter(entrants.map(|entrant| &entrant.source));
+        Compiled::all(self.device, &sources, self.report)
     }
 
-    fn recall(&self, product: &Product) -> Result<Option<Entrant>> {
-        let (field, options) = (&self.field, self.field.options);
-        let forced = field.forced(product).map(|variant| variant.name.as_str());
+    /// Runs `kernel` once against the reference.
+    fn check(
+        &self,
+        problem: &dyn Problem,
+        candidate: &Candidate,
+        kernel: &Compiled,
+    ) -> Result<Verdict> {
+        (problem.fixture(self.testbed(), &[kernel], 0)?).check(kernel, candidate)
+    }
+
+    fn recall(&self, problem: &dyn Problem) -> Result<Option<Entrant>> {
+        let (space, options) = (&self.space, self.space.options);
+        let forced = problem.forced(options).map(|variant| variant.name.as_str());
         if options.effort == Effort::Off {
-            return Ok(field.shortlist(product, self.report)?.pop());
+            return Ok(space.shortlist(problem, self.report)?.pop());
         }
-        let stored = self.store.profile.find(product, forced);
+        let stored = self.store.profile.find(problem, forced);
         let Some(entry) = stored.filter(|it| !options.retune && it.effort >= options.effort) else {
             return Ok(None);
         };
-        Ok(field
-            .named(product, entry)?
-            .filter(|it| field.digest(product, &it.source) == entry.source))
+        let entrant = space.named(problem, entry)?;
+        Ok(entrant.filter(|it| space.digest(problem, &it.source) == entry.source))
     }
 
-    /// Tunes each product whatever is stored, stores the results, and hands on each as it ends.
-    pub fn survey(
+    /// Tunes each problem whatever is stored, stores the results, and hands on each as it ends.
+    pub fn tune(
         &mut self,
-        products: &[Product],
-        each: &mut dyn FnMut(&Contest) -> Result<()>,
+        problems: &[&dyn Problem],
+        each: &mut dyn FnMut(&dyn Problem, &Contest) -> Result<()>,
     ) -> Result<()> {
-        if products.is_empty() {
+        if problems.is_empty() {
             return Ok(());
         }
-        let started = std::time::Instant::now();
-        let shortlists = products
+        let (started, total) = (std::time::Instant::now(), problems.len() as u64);
+        let shortlists = problems
             .iter()
-            .map(|product| self.field.shortlist(product, self.report));
+            .map(|&it| self.space.shortlist(it, self.report));
         let shortlists = shortlists.collect::<Result<Vec<_>>>()?;
-        let sources: Vec<_> = shortlists.iter().flatten().map(|it| &it.source).collect();
-        let mut kernels =
-            ProductKernel::compile_all(self.device, &sources, self.report).into_iter();
+        let mut kernels = self.compile(shortlists.iter().flatten()).into_iter();
 
-        for (done, (product, shortlist)) in products.iter().zip(&shortlists).enumerate() {
-            self.report
-                .progress("tuning", done as u64, products.len() as u64);
+        for ((&problem, shortlist), done) in problems.iter().zip(&shortlists).zip(0..) {
+            self.report.progress("tuning", done, total);
             let candidates = shortlist.iter().map(|entrant| entrant.candidate.clone());
             let entries = candidates.zip(&mut kernels).collect();
-            let survey = Contest::run(
-                self.device,
-                self.field.generator,
-                product,
-                entries,
-                self.report,
-            )?;
-            let forced = self
-                .field
-                .forced(product)
-                .map(|variant| variant.name.clone());
-            let finalist = |(trial, kernel): &(usize, ProductKernel)| Finalist {
+            let contest = Contest::run(self.testbed(), problem, entries)?;
+            let finalist = |(trial, kernel): &(usize, Compiled)| Finalist {
                 candidate: shortlist[*trial].candidate.clone(),
                 kernel: kernel.clone(),
-                source_digest: self.field.digest(product, &shortlist[*trial].source),
+                source_digest: self.space.digest(problem, &shortlist[*trial].source),
             };
-            let finalists: Vec<_> = survey.finalists.iter().map(finalist).collect();
+            let finalists: Vec<_> = contest.finalists.iter().map(finalist).collect();
+            let options = self.space.options;
+            let forced = problem.forced(options).map(|variant| variant.name.clone());
             let digest = finalists[0].source_digest.clone();
-            self.store.add(profile::Entry::new(
-                &survey,
-                self.field.options.effort,
-                forced,
-                digest,
-            ));
-            self.store.finals.push(Final {
-                product: product.to_string(),
-                paced: survey::is_paced(self.device, product),
-                finalists,
-            });
-            each(&survey)?;
+            let entry = Entry::new(problem, &contest, options.effort, forced, digest);
+            self.store.add(entry.clone());
+            let paced = contest::is_paced(self.device, problem);
+            if paced || finalists.len() > 1 {
+                let key = problem.key();
+                self.store.rematches.push(Rematch {
+                    key,
+                    entry,
+                    paced,
+                    finalists,
+                });
+            }
+            each(problem, &contest)?;
         }
-        self.report
-            .progress("tuning", products.len() as u64, products.len() as u64);
+        self.report.progress("tuning", total, total);
         let seconds = started.elapsed().as_secs_f64();
         let place = match self.store.save() {
             Ok(path) => format!("the profile is {}", path.display()),
             Err(error) => format!("the results are not kept: {error}"),
         };
-        self.report.note(&format!(
-            "tuned {} shapes in {seconds:.1} s; {place}",
-            products.len()
-        ));
+        (self.report).note(&format!("tuned {total} shapes in {seconds:.1} s; {place}"));
         Ok(())
     }
 }

@@ -7,11 +7,12 @@ use std::{fmt, io};
 use include_dir::{Dir, include_dir};
 use serde::{Deserialize, Serialize};
 
-use super::finals::{Final, Finalist};
-use super::{Contest, Effort, Outcome};
-use crate::codegen::{Candidate, Pace, Product};
+use super::in_model::{Finalist, Rematch};
+use super::{Contest, Effort, Problem, TrialResult};
+use crate::codegen::{Candidate, Pace};
 use crate::device::DeviceInfo;
 use crate::error::{Error, Result};
+use crate::jit::profile_name;
 use crate::report::Report;
 use crate::text_file::read_text;
 use crate::whole_file::write_whole;
@@ -34,7 +35,11 @@ pub struct Profile {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entry {
+    /// The name of its problem, which need not be a product.
     product: String,
+    /// See [`Problem::detail`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub computes: Option<String>,
     variant: String,
     /// The only variant that was allowed to compete.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -54,21 +59,28 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn new(survey: &Contest, effort: Effort, forced: Option<String>, source: String) -> Self {
-        let winner = &survey.winner().candidate;
-        let timings = survey
+    pub fn new(
+        problem: &dyn Problem,
+        contest: &Contest,
+        effort: Effort,
+        forced: Option<String>,
+        source: String,
+    ) -> Self {
+        let winner = &contest.winner().candidate;
+        let timings = contest
             .trials
             .iter()
-            .filter_map(|trial| match trial.outcome {
-                Outcome::Timed { microseconds, .. } => Some((
+            .filter_map(|trial| match trial.result {
+                TrialResult::Timed { microseconds, .. } => Some((
                     trial.candidate.to_string(),
                     (microseconds * 100.0).round() / 100.0,
                 )),
-                Outcome::Dropped(_) => None,
+                TrialResult::Dropped(_) => None,
             });
         Self {
-            product: survey.product.to_string(),
-            variant: winner.variant.name.clone(),
+            product: problem.to_string(),
+            computes: problem.detail(),
+            variant: winner.name.clone(),
             forced,
             effort,
             source,
@@ -79,11 +91,27 @@ impl Entry {
         }
     }
 
+    /// Takes in the times of its finalists in a model, and their `leader`.
+    pub(super) fn amend(&mut self, finalists: &[Finalist], times: &[f64], leader: usize) {
+        let Finalist {
+            candidate,
+            source_digest,
+            ..
+        } = &finalists[leader];
+        self.variant = candidate.name.clone();
+        self.axes = candidate.configuration.axes.iter().cloned().collect();
+        self.pace = candidate.pace;
+        self.source = source_digest.clone();
+        let names = finalists.iter().map(|it| it.candidate.to_string());
+        let timings = names.zip(times.iter().map(|time| (time * 10.0).round() / 10.0));
+        self.step_microseconds.extend(timings);
+    }
+
     /// Whether `candidate` has this variant and these axes. An axis that the variant has gained since
     /// may have any value.
     pub fn names(&self, candidate: &Candidate) -> bool {
         let agrees = |(axis, value)| candidate.configuration.values.get(axis) == Some(value);
-        candidate.variant.name.eq_ignore_ascii_case(&self.variant) && self.axes.iter().all(agrees)
+        candidate.name.eq_ignore_ascii_case(&self.variant) && self.axes.iter().all(agrees)
     }
 }
 
@@ -147,17 +175,20 @@ impl Profile {
         write_whole(path, text.as_bytes())
     }
 
-    /// The entry from a contest among all variants, or only among `forced`.
-    pub fn find(&self, product: &Product, forced: Option<&str>) -> Option<&Entry> {
-        let key = product.to_string();
-        self.entries
-            .iter()
-            .find(|it| it.product == key && it.forced.as_deref() == forced)
+    /// The entry from a contest among all variants, or only among `forced`. Where none has the
+    /// problem's detail, another of its name will do.
+    pub fn find(&self, problem: &dyn Problem, forced: Option<&str>) -> Option<&Entry> {
+        let (name, detail) = (problem.to_string(), problem.detail());
+        (self.entries.iter())
+            .filter(|it| it.product == name && it.forced.as_deref() == forced)
+            .min_by_key(|it| it.computes != detail)
     }
 
     fn add(&mut self, entry: Entry) {
-        self.entries
-            .retain(|it| it.product != entry.product || it.forced != entry.forced);
+        self.entries.retain(|it| {
+            (&it.product, &it.computes, &it.forced)
+                != (&entry.product, &entry.computes, &entry.forced)
+        });
         self.entries.push(entry);
     }
 }
@@ -169,17 +200,18 @@ pub struct Store {
     /// What this process has tuned.
     fresh: Profile,
     /// The fresh results that a model has yet to confirm.
-    pub(super) finals: Vec<Final>,
+    pub(super) rematches: Vec<Rematch>,
 }
 
 impl Store {
     pub fn open(cache: &Path, device: &DeviceInfo, report: &dyn Report) -> Self {
-        let name = format!(
-            "{} {} {} {}",
-            device.name, device.sms, device.arch.name, device.compiler
+        let name = profile_name(
+            &device.name,
+            device.sms,
+            &device.arch.name,
+            &device.compiler,
         );
-        let name = name.replace(|character: char| !character.is_ascii_alphanumeric(), "-");
-        let path = cache.join("profiles").join(name + ".toml");
+        let path = cache.join("profiles").join(name);
         let profile = Profile::read(&path).unwrap_or_else(|error| {
             if !matches!(&error, Error::Io { source, .. } if source.kind() == io::ErrorKind::NotFound) {
                 report.note(&format!("cannot use {}; tuning again", path.display()));
@@ -190,45 +222,13 @@ impl Store {
             path,
             profile,
             fresh: Profile::new(device),
-            finals: Vec::new(),
+            rematches: Vec::new(),
         }
     }
 
     pub(super) fn add(&mut self, entry: Entry) {
         self.profile.add(entry.clone());
         self.fresh.add(entry);
-    }
-
-    /// Amends a fresh entry with the times of its finalists in a model, and with their `leader`.
-    pub(super) fn crown(
-        &mut self,
-        product: &str,
-        finalists: &[Finalist],
-        times: &[f64],
-        leader: usize,
-    ) {
-        let Some(mut entry) = self
-            .fresh
-            .entries
-            .iter()
-            .rfind(|it| it.product == product)
-            .cloned()
-        else {
-            return;
-        };
-        let Finalist {
-            candidate,
-            source_digest,
-            ..
-        } = &finalists[leader];
-        entry.variant = candidate.variant.name.clone();
-        entry.axes = candidate.configuration.axes.iter().cloned().collect();
-        entry.pace = candidate.pace;
-        entry.source = source_digest.clone();
-        let names = finalists.iter().map(|it| it.candidate.to_string());
-        let timings = names.zip(times.iter().map(|time| (time * 10.0).round() / 10.0));
-        entry.step_microseconds.extend(timings);
-        self.add(entry);
     }
 
     /// Adds the fresh results to the file as it is now, since another process may have written it.

@@ -1,45 +1,40 @@
 //! Starting from a profile that was measured on the same kind of card.
 
-use super::{Entrant, Profile, Tuner};
-use crate::codegen::Product;
+use super::{Entrant, Problem, Profile, Tuner};
 use crate::error::Result;
-use crate::kernels::ProductKernel;
 
 impl Tuner<'_> {
-    /// Takes from `wanted` each product whose winner in `profile` gives the right result on this card,
-    /// and stores that winner. Gives them by their names.
-    pub fn adopt(
+    /// Takes from `wanted` each problem whose winner in `profile` gives the right result on this card,
+    /// and stores that winner.
+    pub fn adopt<'p>(
         &mut self,
         profile: &Profile,
-        wanted: &mut Vec<Product>,
-    ) -> Result<Vec<(String, Entrant)>> {
+        wanted: &mut Vec<&'p dyn Problem>,
+    ) -> Result<Vec<(&'p dyn Problem, Entrant)>> {
         let mut offers = Vec::new();
-        for product in wanted.iter().filter(|it| self.field.forced(it).is_none()) {
-            if let Some(entry) = profile.find(product, None) {
-                offers.extend(
-                    self.field
-                        .named(product, entry)?
-                        .map(|entrant| (product, entry, entrant)),
-                );
+        for &problem in wanted
+            .iter()
+            .filter(|it| it.forced(self.space.options).is_none())
+        {
+            if let Some(entry) = profile.find(problem, None) {
+                let entrant = self.space.named(problem, entry)?;
+                offers.extend(entrant.map(|entrant| (problem, entry, entrant)));
             }
         }
-        let sources: Vec<_> = offers
-            .iter()
-            .map(|(_, _, entrant)| &entrant.source)
-            .collect();
-        let kernels = ProductKernel::compile_all(self.device, &sources, self.report);
+        let kernels = self.compile(offers.iter().map(|(_, _, entrant)| entrant));
         let mut adopted = Vec::new();
-        for ((product, entry, entrant), kernel) in offers.into_iter().zip(kernels) {
+        for ((problem, entry, entrant), kernel) in offers.into_iter().zip(kernels) {
             // A faulty one is left to the tuner, which meets it again and reports it.
             let Ok(kernel) = kernel else { continue };
-            if self.check(product, &entrant.candidate, &kernel)?.is_ok() {
+            if self.check(problem, &entrant.candidate, &kernel)?.is_ok() {
                 let mut entry = entry.clone();
-                entry.source = self.field.digest(product, &entrant.source);
+                entry.source = self.space.digest(problem, &entrant.source);
+                entry.computes = problem.detail();
                 self.store.add(entry);
-                adopted.push((product.to_string(), entrant));
+                adopted.push((problem, entrant));
             }
         }
-        wanted.retain(|product| adopted.iter().all(|(name, _)| *name != product.to_string()));
+        wanted.retain(|problem| adopted.iter().all(|(it, _)| it.key() != problem.key()));
         if !adopted.is_empty() {
             self.report.note(&format!(
                 "checked {} kernels that kgen's profile for {} names; --retune measures afresh",

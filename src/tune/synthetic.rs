@@ -1,5 +1,7 @@
 //! Random weights and activations on which a wrong kernel cannot hide behind rounding.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 use half::{bf16, f16};
 
@@ -73,4 +75,10 @@ impl Activations {
         }
         Self { exact, rounded }
     }
+}
+
+/// Evenly drawn from `range`.
+pub fn random_values(count: usize, range: Range<f32>, rng: &mut Rng) -> Vec<f32> {
+    let value = |_| range.start + (range.end - range.start) * rng.f32();
+    (0..count).map(value).collect()
 }

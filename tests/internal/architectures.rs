@@ -8,11 +8,13 @@ use super::plans::{
     plan_of, plan_of_folder, tokens,
 };
 use super::support::{self, CONTEXT, Folder, Gguf, HIDDEN, Kind, VOCABULARY};
-use crate::backend::cpu::{Activations, CpuBackend, route};
+use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::gpu::footprint;
-use crate::backend::{Capacity, KvType, Output, PAGE};
+use crate::backend::{Capacity, KvType, Output};
 use crate::engine::{Engine, Sequence};
-use crate::model::{Graph, Op, Routing, Scoring, Value};
+use crate::ops::Graph;
+use crate::ops::attention::Attention;
+use crate::ops::product::{Routing, Scoring};
 use crate::report::Silent;
 
 #[test]
@@ -25,6 +27,8 @@ fn each_matches_transformers_from_both_kinds_of_file() {
         (support::qwen35(), [-0.4245, -1.5594, -0.5311, 0.9576]),
         (support::qwen35_moe(), [-1.4052, 0.8622, -0.6817, 0.1443]),
         (support::step35(), [0.6275, -1.7553, 0.6572, -1.6581]),
+        (support::gemma3(), [0.0410, 0.3827, -0.8580, -0.7757]),
+        (support::gpt_oss(), [0.7967, 0.5874, -0.0548, -0.6073]),
     ] {
         let folder = Folder::of(&gguf);
         assert_same_logits(plan_of(&gguf), plan_of_folder(&folder));
@@ -42,6 +46,21 @@ fn a_language_model_is_found_beside_a_vision_model() {
         tensors: tensors.into_iter().map(nest).collect(),
     };
     assert_same_logits(plan_of_folder(&folder), plan_of(&support::qwen35_moe()));
+}
+
+#[test]
+fn a_nested_model_may_have_its_prefix_first_and_vision_tensors_beside_it() {
+    let Folder { config, tensors } = Folder::of(&support::gemma3());
+    let eye = (
+        "vision_tower.head.probe".to_owned(),
+        tensors["model.norm.weight"].clone(),
+    );
+    let nest = |(name, tensor)| (format!("language_model.{name}"), tensor);
+    let folder = Folder {
+        config: json!({"model_type": "gemma3", "text_config": config}),
+        tensors: tensors.into_iter().map(nest).chain([eye]).collect(),
+    };
+    assert_same_logits(plan_of_folder(&folder), plan_of(&support::gemma3()));
 }
 
 #[track_caller]
@@ -74,19 +93,11 @@ fn three_rope_sections_serve_and_pairs_outside_them_stand_still() {
     assert_dialect(support::qwen35, |gguf| {
         gguf.set(key, vec![3u32, 3, 2]);
     });
-    let plan = plan_of(support::qwen35().set(key, vec![3u32, 2, 1, 2])).unwrap();
-    let turning = plan.trunk.iter().find_map(|op| match op {
-        Op::Attention { attention, .. } => Some(
-            attention
-                .rope
-                .frequencies
-                .iter()
-                .map(|&it| u8::from(it > 0.0))
-                .collect::<Vec<_>>(),
-        ),
-        _ => None,
-    });
-    assert_eq!(turning.unwrap(), [1, 1, 1, 1, 1, 0, 1, 0]);
+    let graph = plan_of(support::qwen35().set(key, vec![3u32, 2, 1, 2])).unwrap();
+    let attention = graph.trunk.iter().find_map(|node| node.as_a::<Attention>());
+    let frequencies = attention.unwrap().rope.frequencies.iter();
+    let turning = Vec::from_iter(frequencies.map(|&it| u8::from(it > 0.0)));
+    assert_eq!(turning, [1, 1, 1, 1, 1, 0, 1, 0]);
 }
 
 #[test]
@@ -216,14 +227,14 @@ fn bad_settings_name_their_cause() {
 #[test]
 fn a_bias_chooses_experts_but_does_not_weigh_them() {
     let routing = Routing {
-        logits: Value(0),
+        experts: 3,
         used: 2,
         scoring: Scoring::Sigmoid,
         bias: Some([0.0, -1.0, 2.0].into()),
         normalise: false,
         scale: 3.0,
     };
-    assert_eq!(route(&[0.0, 9.0, 0.0], &routing), [(2, 1.5), (0, 1.5)]);
+    assert_eq!(routing.choose(&[0.0, 9.0, 0.0]), [(2, 1.5), (0, 1.5)]);
 }
 
 fn capacity(kv: KvType) -> Capacity {
@@ -236,10 +247,10 @@ fn capacity(kv: KvType) -> Capacity {
 
 #[test]
 fn eight_bit_kv_changes_logits_a_little() {
-    let plan = || plan_of(&support::qwen3());
+    let graph = || plan_of(&support::qwen3());
     let mut backend =
-        CpuBackend::new(plan().unwrap(), capacity(KvType::Q8), Activations::F32).unwrap();
-    let gap = largest_gap(&logits(&mut backend, &tokens(16)), &exact_logits(plan()));
+        CpuBackend::new(graph().unwrap(), capacity(KvType::Q8), Activations::F32).unwrap();
+    let gap = largest_gap(&logits(&mut backend, &tokens(16)), &exact_logits(graph()));
     assert!((1e-3..0.1).contains(&gap), "{gap}");
 }
 
@@ -247,10 +258,14 @@ fn eight_bit_kv_changes_logits_a_little() {
 fn a_window_bounds_the_cache_and_state_does_not_grow() {
     let position = 2 * 2 * 64 * 2;
     let windowed = plan_of(&support::step35()).unwrap();
-    assert_eq!(
-        windowed.kv_bytes(KvType::F16, 1024, 64),
-        (1024 + 2 * PAGE) * position
-    );
+    let [short, long] = [8192, 16384].map(|context| {
+        let capacity = Capacity {
+            context: Some(context),
+            ..Capacity::default()
+        };
+        footprint(&windowed, capacity).unwrap().kv
+    });
+    assert_eq!(long - short, 8192 * position);
     assert_eq!(windowed.kv_bytes_read(KvType::Q8, 100), 105 * 2 * 2 * 72);
     let hybrid = plan_of(&support::qwen35()).unwrap();
     assert_eq!(hybrid.state_bytes(), 4 * (6 * 16 * 16 + 3 * 160));
@@ -259,9 +274,9 @@ fn a_window_bounds_the_cache_and_state_does_not_grow() {
     assert!(footprint.state >= 2 * hybrid.state_bytes());
 }
 
-fn engine(plan: Graph) -> Engine {
+fn engine(graph: Graph) -> Engine {
     Engine::new(
-        Box::new(backend(plan, Activations::F32)),
+        Box::new(backend(graph, Activations::F32)),
         VOCABULARY,
         capacity(KvType::F16),
     )

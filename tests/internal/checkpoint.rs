@@ -32,8 +32,9 @@ impl Report for Notes {
     }
 }
 
+pub static SPECS: LazyLock<Specs> = LazyLock::new(|| Specs::load(None).unwrap());
+
 pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
-    static SPECS: LazyLock<Specs> = LazyLock::new(|| Specs::load(None).unwrap());
     crate::model::open(path.as_ref().to_str().unwrap(), &SPECS, true, &Silent)
 }
 

@@ -2,10 +2,12 @@
 
 use super::plans::{GREEDY, backend, largest_gap, logits, plan_of, rows, tokens};
 use super::support::{self, CONTEXT, VOCABULARY};
-use crate::backend::cpu::{Activations, CpuBackend, route};
+use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::{Backend, Capacity, Output, Phase, Row};
 use crate::checkpoint::Tensor;
-use crate::model::{Graph, Matrix, Op, Routing, Scoring, Value};
+use crate::ir::{Matrix, Weights};
+use crate::ops::product::{Routing, Scoring};
+use crate::ops::{Builder, Graph, Term};
 use crate::sampling::{Sampling, sample};
 use crate::spec::Specs;
 
@@ -45,30 +47,28 @@ fn a_row_is_the_same_to_the_bit_in_any_batch() {
 #[test]
 fn int8_activations_round_a_little() {
     let [exact, rounded] = [Activations::F32, Activations::Int8].map(|activations| {
-        let plan = plan_of(&support::llama()).unwrap();
-        logits(&mut backend(plan, activations), &tokens(12))
+        let graph = plan_of(&support::llama()).unwrap();
+        logits(&mut backend(graph, activations), &tokens(12))
     });
     let gap = largest_gap(&exact, &rounded);
     assert!(gap > 1e-4 && gap < 0.1, "{gap}");
 }
 
+pub fn as_weights(tensor: Tensor) -> Term {
+    Term::Weights(Weights {
+        matrices: [Matrix { tensor, scale: 1.0 }].into(),
+        bias: None,
+    })
+}
+
 /// Multiplies each token's embedding by `matrix`.
 pub fn product_plan(table: Tensor, matrix: Tensor) -> Graph {
-    let [table, matrix] = [table, matrix].map(|tensor| Matrix { tensor, scale: 1.0 });
-    let (input, out) = (Value(0), Value(1));
-    Graph {
-        drafter: Default::default(),
-        widths: vec![table.k(), matrix.n()],
-        trunk: vec![Op::Embed { table, out: input }],
-        head: vec![Op::MatMul {
-            input,
-            matrix,
-            bias: None,
-            out,
-        }],
-        logits: out,
-        context: 1,
-    }
+    let mut builder = Builder::default();
+    let embedded = builder.call("embed", vec![as_weights(table)], vec![]);
+    let hidden = builder.end_trunk(embedded.unwrap()).unwrap();
+    let logits = builder.call("matmul", vec![as_weights(matrix), hidden], vec![]);
+    builder.end_head(logits.unwrap()).unwrap();
+    builder.finish(1).unwrap()
 }
 
 #[test]
@@ -88,8 +88,8 @@ fn every_format_multiplies_as_its_decoded_weights_do() {
         let bytes = (0..n * format.row_bytes(k).unwrap()).map(byte).collect();
         let matrix = Tensor::from_bytes("matrix", format.clone(), vec![k, n], bytes);
         for activations in [Activations::F32, Activations::Int8] {
-            let plan = product_plan(table.clone(), matrix.clone());
-            let found = logits(&mut backend(plan, activations), &[0]);
+            let graph = product_plan(table.clone(), matrix.clone());
+            let found = logits(&mut backend(graph, activations), &[0]);
             assert_eq!(found.len(), n);
             for (weights, found) in matrix.to_f32().chunks(k).zip(found) {
                 let terms = || (weights.iter().zip(&input)).map(|(&w, &x)| w as f64 * x as f64);
@@ -108,8 +108,8 @@ fn the_context_is_the_models_own_unless_one_is_given() {
             context,
             ..Capacity::default()
         };
-        let plan = plan_of(&support::llama()).unwrap();
-        CpuBackend::new(plan, capacity, Activations::F32).map(|backend| backend.context())
+        let graph = plan_of(&support::llama()).unwrap();
+        CpuBackend::new(graph, capacity, Activations::F32).map(|backend| backend.context())
     };
     assert_eq!(context(None).unwrap(), CONTEXT);
     assert_eq!(context(Some(1 << 40)).unwrap(), 1 << 40);
@@ -139,14 +139,14 @@ fn rows_out_of_range_are_errors() {
 fn routing_takes_the_largest_and_breaks_ties_by_id() {
     let route = |logits: &[f32], used| {
         let routing = Routing {
-            logits: Value(0),
+            experts: logits.len(),
             used,
             scoring: Scoring::Softmax,
             bias: None,
             normalise: true,
             scale: 1.0,
         };
-        route(logits, &routing)
+        routing.choose(logits)
     };
     let mut logits = vec![-1.0; 288];
     (logits[287], logits[257], logits[9]) = (2f32.ln(), 0.0, -0.0);

@@ -8,16 +8,16 @@ use fastrand::Rng;
 use half::f16;
 
 use super::checkpoint::Notes;
-use super::cpu::product_plan;
+use super::cpu::{as_weights, product_plan};
 use super::plans::{backend, logits, plan_of, rows, tokens};
 use super::support;
-use crate::backend::cpu::pool::Pool;
-use crate::backend::cpu::recipe::Recipe;
-use crate::backend::cpu::simd::{LANES, Simd};
 use crate::backend::cpu::{Activations, CpuBackend, Options};
 use crate::backend::{Backend, Capacity, KvType, Output, Phase};
 use crate::checkpoint::Tensor;
-use crate::model::{Attention, Graph, Matrix, Op, Rope, RopeStyle, Value};
+use crate::cpu::pool::Pool;
+use crate::cpu::recipe::Recipe;
+use crate::cpu::simd::{LANES, Simd};
+use crate::ops::{Builder, Term};
 use crate::spec::{Format, Specs};
 use crate::tune::random_blocks;
 
@@ -32,12 +32,12 @@ pub fn check_tiles(specs: &Specs, format: &Arc<Format>) {
     let blocks = random_blocks(format, n * k, &mut Rng::with_seed(7));
     let matrix = Tensor::from_bytes("matrix", format.clone(), vec![k, n], blocks);
     let picks = Vec::from_iter((0..k * k).map(|at| 127.0 * f32::from(at % (k + 1) == 0)));
-    let mut plan = product_plan(floats(specs, [k, k], &picks), matrix.clone());
+    let mut graph = product_plan(floats(specs, [k, k], &picks), matrix.clone());
     let weights = matrix.to_f32();
-    plan.context = 128;
+    graph.context = 128;
     // Tokens are checked against this width, which the CPU uses for nothing else here.
-    plan.widths[1] = k;
-    let mut backend = backend(plan, Activations::Int8);
+    graph.widths[1] = k;
+    let mut backend = backend(graph, Activations::Int8);
     let columns = Vec::from_iter(0..k as u32);
     let found = Vec::from_iter(columns.chunks(128).flat_map(|it| logits(&mut backend, it)));
     assert_eq!(found.len(), n * k);
@@ -81,8 +81,9 @@ fn logits_depend_on_neither_threads_nor_instruction_set_nor_memory() {
     for model in [support::llama, support::qwen3_moe, support::qwen35_moe] {
         let gguf = model();
         let run = |options| {
-            let (plan, notes) = (plan_of(&gguf).unwrap(), Notes::default());
-            let mut backend = CpuBackend::open(plan, Capacity::default(), options, &notes).unwrap();
+            let (graph, notes) = (plan_of(&gguf).unwrap(), Notes::default());
+            let mut backend =
+                CpuBackend::open(graph, Capacity::default(), options, &notes).unwrap();
             let found = logits(&mut backend, &tokens(21));
             (
                 Vec::from_iter(found.into_iter().map(f32::to_bits)),
@@ -115,73 +116,41 @@ fn logits_depend_on_neither_threads_nor_instruction_set_nor_memory() {
 #[test]
 fn long_attention_is_a_softmax_over_what_a_row_sees() {
     let (specs, rng) = (Specs::load(None).unwrap(), &mut Rng::with_seed(1));
-    let (size, length) = (24, 1150);
+    let (size, width, length) = (24, 96, 1150);
     let draw = |_| f16::from_f32(rng.f32() * 4.0 - 2.0).to_f32();
-    let table = Vec::from_iter((0..2 * size * 2 * size).map(draw));
-    let tokens = Vec::from_iter((0..length).map(|_| rng.u32(..2 * size as u32)));
+    let table = Vec::from_iter((0..width * width).map(draw));
+    let tokens = Vec::from_iter((0..length).map(|_| rng.u32(..width as u32)));
     for (window, kv, bound) in [
         (None, KvType::F16, 1e-5),
         (Some(700), KvType::F16, 1e-5),
         (Some(700), KvType::Q8, 2e-2),
     ] {
-        let (input, out) = (Value(0), Value(1));
-        let tensor = floats(&specs, [2 * size; 2], &table);
-        let attention = Attention {
-            heads: 2,
-            kv_heads: 2,
-            head_size: size,
-            scale: 0.1,
-            head_norms: None,
-            rope: Rope {
-                style: RopeStyle::Halves,
-                frequencies: [].into(),
-                magnitude: 1.0,
-                beyond: None,
-            },
-            window,
-        };
-        let plan = Graph {
-            drafter: Default::default(),
-            widths: vec![2 * size; 3],
-            trunk: vec![
-                Op::Embed {
-                    table: Matrix {
-                        tensor: tensor.clone(),
-                        scale: 1.0,
-                    },
-                    out: input,
-                },
-                Op::Attention {
-                    query: input,
-                    key: input,
-                    value: input,
-                    gate: None,
-                    attention,
-                    out,
-                },
-            ],
-            head: vec![Op::Add {
-                base: out,
-                delta: out,
-                scale: 0.0,
-                gate: None,
-                out: Value(2),
-            }],
-            logits: Value(2),
-            context: length,
-        };
+        let (mut builder, tensor) = (Builder::default(), floats(&specs, [width; 2], &table));
+        let input = builder.call("embed", vec![as_weights(tensor)], vec![]);
+        let number = |number: usize| Term::Number(number as f64);
+        let settings = vec![
+            ("head_size", number(size)),
+            ("scale", Term::Number(0.1)),
+            ("window", window.map_or(Term::None, number)),
+        ];
+        let attended = builder.call("attention", vec![input.unwrap(); 3], settings);
+        let hidden = builder.end_trunk(attended.unwrap()).unwrap();
+        // The head must compute something.
+        let same = builder.call("max", vec![hidden, Term::Number(-9.0)], vec![]);
+        builder.end_head(same.unwrap()).unwrap();
+        let graph = builder.finish(length).unwrap();
         let capacity = Capacity {
             kv,
             ..Capacity::default()
         };
-        let mut backend = CpuBackend::new(plan, capacity, Activations::F32).unwrap();
+        let mut backend = CpuBackend::new(graph, capacity, Activations::F32).unwrap();
         let pages = Vec::from_iter((0..length.div_ceil(64) as u32).rev());
         for chunk in rows(&tokens, &pages).chunks(115) {
             backend.run(Phase::Prefill, chunk, Output::Logits).unwrap();
             let end = chunk[114].position + 1;
             let seen = &tokens[end.saturating_sub(window.unwrap_or(end))..end];
             for (head, found) in backend.logits().unwrap().chunks(size).enumerate() {
-                let of = |token: u32| &table[(2 * token as usize + head) * size..][..size];
+                let of = |token: u32| &table[token as usize * width + head * size..][..size];
                 let odds = Vec::from_iter(seen.iter().map(|&token| {
                     let pairs = of(token).iter().zip(of(tokens[end - 1]));
                     (0.1 * pairs.map(|(a, b)| f64::from(a * b)).sum::<f64>()).exp()

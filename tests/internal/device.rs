@@ -28,14 +28,12 @@ fn prelude(arch: &Arch) -> String {
 }
 
 fn primitives(arch: &Arch) -> Source {
-    Source {
-        name: "primitives".into(),
-        prelude: prelude(arch),
-        body: include_str!("emulator/primitives.cu").into(),
-        threads: 64,
-        shared_bytes: 1040,
-        resident: 1,
-    }
+    Source::handwritten(
+        "primitives",
+        prelude(arch),
+        include_str!("emulator/primitives.cu").into(),
+        [64, 1040],
+    )
 }
 
 /// Adds `amount` to each word, by way of the end of all the shared memory that a block may have.
@@ -52,14 +50,7 @@ fn add(arch: &Arch) -> Source {
            word += last[127 - thread_index()];
          }}"
     );
-    Source {
-        name: "add".into(),
-        prelude: prelude(arch),
-        body,
-        threads: 128,
-        shared_bytes,
-        resident: 1,
-    }
+    Source::handwritten("add", prelude(arch), body, [128, shared_bytes])
 }
 
 fn random_words(count: usize) -> Vec<u32> {

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use super::checkpoint::{assert_error, open};
+use super::checkpoint::{SPECS, assert_error, open};
 use super::models::{self, on_both};
 use super::plans::{GREEDY, largest_gap, rows};
 use super::rig::{Rig, options};
@@ -16,7 +16,8 @@ use crate::backend::gpu::GpuBackend;
 use crate::backend::{Backend, Capacity, Draft, Output, Phase, Row};
 use crate::engine::{DraftStatistics, Engine, Finish, Request, Turn};
 use crate::error::Result;
-use crate::model::{Graph, Inspection};
+use crate::model::Inspection;
+use crate::ops::Graph;
 use crate::report::Silent;
 use crate::sampling::Sampling;
 use crate::spec::Operation;
@@ -30,7 +31,7 @@ const HOT: Sampling = Sampling {
 };
 
 fn plan_at(path: &Path, draft: Draft) -> Result<Graph> {
-    Inspection::new(&open(path)?, draft == Draft::Mtp).into_plan(&Silent)
+    Inspection::new(&open(path)?, &SPECS, draft == Draft::Mtp).into_graph()
 }
 
 fn plan_of(gguf: &Gguf, draft: Draft) -> Result<Graph> {
@@ -63,6 +64,7 @@ fn answer(engine: &mut Engine, request: &Request) -> ((Vec<u32>, Finish, String)
 
 fn request(prompt: &[u32], sampling: Sampling, limit: Option<usize>) -> Request<'_> {
     Request {
+        repetition_penalty: None,
         prompt,
         sampling,
         stop_tokens: &[],
@@ -106,8 +108,8 @@ fn drafts_change_no_bit(rig: &Rig) {
     let (gguf, prompt) = (support::qwen35_moe_mtp(), tokens(3, 5));
     let request = request(&prompt, HOT, Some(10));
     let [(plain, _), (drafted, drafts)] = [Draft::None, Draft::Mtp].map(|draft| {
-        let plan = plan_of(&gguf, draft).unwrap();
-        answer(&mut on_the_device(rig, &plan, alone(draft)), &request)
+        let graph = plan_of(&gguf, draft).unwrap();
+        answer(&mut on_the_device(rig, &graph, alone(draft)), &request)
     });
     assert!(plain == drafted && drafts.accepted > 0, "{drafts:?}");
 }
@@ -124,9 +126,9 @@ fn tuned_twins_of_every_variant_change_no_bit_on_the_gpu() {
         options.forced = variant.unwrap().operations.iter().map(forced).collect();
         // The first engine tunes the variant, and the others find it stored.
         let [cold, warm, plain] = [Draft::Mtp, Draft::Mtp, Draft::None].map(|draft| {
-            let (plan, capacity) = (plan_of(&gguf, draft).unwrap(), alone(draft));
+            let (graph, capacity) = (plan_of(&gguf, draft).unwrap(), alone(draft));
             let tuner = &mut rig.tuner(&options, cache.path());
-            let backend = GpuBackend::new(rig.device.clone(), tuner, &plan, capacity).unwrap();
+            let backend = GpuBackend::new(rig.device.clone(), tuner, &graph, capacity).unwrap();
             let mut engine = Engine::new(Box::new(backend), VOCABULARY, capacity);
             answer(&mut engine, &request(&prompt, HOT, None))
         });
@@ -182,8 +184,8 @@ fn sequences_draft_together_as_they_do_alone() {
 #[test]
 fn sampling_through_a_draft_keeps_the_distribution() {
     const TRIALS: u64 = 2000;
-    let plan = plan_of(&support::qwen35(), Draft::Ngram).unwrap();
-    let mut engine = on_the_cpu(plan, CAPACITY);
+    let graph = plan_of(&support::qwen35(), Draft::Ngram).unwrap();
+    let mut engine = on_the_cpu(graph, CAPACITY);
     let start = prefilled(&mut engine, &tokens(4, 8));
     let start = engine.capture(&start).unwrap();
     // The three likeliest tokens after `tokens`, with their chances.
@@ -222,8 +224,8 @@ fn sampling_through_a_draft_keeps_the_distribution() {
 
 #[test]
 fn drafts_stop_while_they_miss_and_return_once_they_would_be_right() {
-    let plan = plan_of(&support::llama(), Draft::Ngram).unwrap();
-    let mut engine = on_the_cpu(plan, CAPACITY);
+    let graph = plan_of(&support::llama(), Draft::Ngram).unwrap();
+    let mut engine = on_the_cpu(graph, CAPACITY);
     let mut sequence = prefilled(&mut engine, &[7, 8, 7, 8]);
     let mut step = |token| {
         let turn = Turn {
@@ -270,8 +272,8 @@ fn draft_logits(backend: &mut dyn Backend) -> Vec<f32> {
     own[HELD..].iter().enumerate().flat_map(step).collect()
 }
 
-fn on_the_cpu_with(plan: Graph, activations: Activations) -> Vec<f32> {
-    draft_logits(&mut CpuBackend::new(plan, alone(Draft::Mtp), activations).unwrap())
+fn on_the_cpu_with(graph: Graph, activations: Activations) -> Vec<f32> {
+    draft_logits(&mut CpuBackend::new(graph, alone(Draft::Mtp), activations).unwrap())
 }
 
 /// Sums in another order may round a cached key or value to the next `f16`.
@@ -323,8 +325,8 @@ fn mtp_logits_match_the_numpy_reference_from_both_kinds_of_file() {
             folder.config["mtp_num_hidden_layers"] = json!(1);
         }
         folder.write(&directory);
-        let plan = plan_at(directory.path(), Draft::Mtp).unwrap();
-        assert!(largest_gap(&on_the_cpu_with(plan, Activations::F32), &logits) < TOLERANCE);
+        let graph = plan_at(directory.path(), Draft::Mtp).unwrap();
+        assert!(largest_gap(&on_the_cpu_with(graph, Activations::F32), &logits) < TOLERANCE);
     }
 }
 
@@ -368,10 +370,10 @@ fn mtp_logits_match_the_numpy_reference_in_full() {
 
 fn mtp_agrees_with_the_cpu(rig: &Rig) {
     for (gguf, _) in &mtp_models()[1..] {
-        let plan = || plan_of(gguf, Draft::Mtp).unwrap();
-        let got = draft_logits(&mut models::open(rig, &plan(), alone(Draft::Mtp)).unwrap());
+        let graph = || plan_of(gguf, Draft::Mtp).unwrap();
+        let got = draft_logits(&mut models::open(rig, &graph(), alone(Draft::Mtp)).unwrap());
         let [exact, rounded] =
-            [Activations::F32, Activations::Int8].map(|it| on_the_cpu_with(plan(), it));
+            [Activations::F32, Activations::Int8].map(|it| on_the_cpu_with(graph(), it));
         let [exact, rounded, got] = [exact, rounded, got].map(|it| {
             it.chunks(VOCABULARY)
                 .map(<[f32]>::to_vec)

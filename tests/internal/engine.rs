@@ -145,6 +145,7 @@ fn generate(
     stop_tokens: &[u32],
 ) -> Result<(Vec<u32>, Generation)> {
     let request = Request {
+        repetition_penalty: None,
         prompt,
         sampling: Sampling::GREEDY,
         stop_tokens,

@@ -9,19 +9,19 @@ use safetensors::tensor::TensorView;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::checkpoint::{Notes, assert_error, open};
+use super::checkpoint::{SPECS, assert_error, open};
 use super::plans::{backend, largest_gap, logits, plan_of, tokens};
 use super::support::{self, Folder, Kind};
 use crate::backend::cpu::Activations;
-use crate::model::{self, Graph};
-use crate::report::Silent;
+use crate::model;
+use crate::ops::Graph;
 
-fn logits_of(plan: Graph) -> Vec<f32> {
-    logits(&mut backend(plan, Activations::F32), &tokens(8))
+fn logits_of(graph: Graph) -> Vec<f32> {
+    logits(&mut backend(graph, Activations::F32), &tokens(8))
 }
 
 fn logits_at(path: impl AsRef<Path>) -> Vec<f32> {
-    logits_of(model::plan(&open(path).unwrap(), &Silent).unwrap())
+    logits_of(model::graph(&open(path).unwrap(), &SPECS).unwrap())
 }
 
 #[test]
@@ -67,10 +67,7 @@ fn alignment_extension_and_vision_tensors_change_nothing() {
             .add("a.odd", Kind::F16, &[3], vec![1.0; 3])
             .add("v.patch_embd.weight", Kind::F16, &[3; 4], vec![1.0; 81])
             .write(&path);
-        let notes = Notes::default();
-        let plan = model::plan(&open(&path).unwrap(), &notes).unwrap();
-        assert!(logits_of(plan) == expected);
-        assert!(notes.text().contains("v.patch_embd.weight"));
+        assert!(logits_at(&path) == expected);
     }
 }
 
@@ -241,11 +238,8 @@ fn quantized_safetensors_equal_their_values() {
             let folder = tempfile::tempdir().unwrap();
             plain.write(&folder);
             plain.config["quantization_config"] = scheme.config();
-            let notes = Notes::default();
-            let plan = model::plan(&open(raw.write(&plain.config)).unwrap(), &notes).unwrap();
-            let gap = largest_gap(&logits_of(plan), &logits_at(&folder));
+            let gap = largest_gap(&logits_at(raw.write(&plain.config)), &logits_at(&folder));
             assert!(gap < 3e-3, "{scheme:?}: {gap}");
-            assert_eq!(notes.text(), "", "{scheme:?}");
         }
     }
 }

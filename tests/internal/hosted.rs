@@ -12,61 +12,65 @@ use crate::backend::{Backend, Capacity, ExpertReads, Output, Phase};
 use crate::codegen::Layout;
 use crate::device::{Device, Limited};
 use crate::error::Result;
+use crate::ir::Weights;
 use crate::kernels::measure_pinned_bandwidth;
-use crate::model::{Experts, Graph, Op};
+use crate::ops::Graph;
+use crate::ops::product::Multiply;
 use crate::report::Silent;
 use crate::tune::Effort;
 
-fn expert_bytes(plan: &Graph) -> usize {
-    layer_bytes(plan).iter().sum()
+fn expert_bytes(graph: &Graph) -> usize {
+    layer_bytes(graph).iter().sum()
 }
 
-fn layer_bytes(plan: &Graph) -> [usize; 2] {
-    let bytes = |Experts(all): &Experts| {
-        all.len() * Layout::new(&all[0].tensor.format).matrix_bytes(all[0].n(), all[0].k())
+fn layer_bytes(graph: &Graph) -> [usize; 2] {
+    let bytes = |weights: &Weights| {
+        let first = weights.first();
+        weights.matrices.len()
+            * Layout::new(&first.tensor.format).matrix_bytes(first.n(), first.k())
     };
-    let of_op = |op: &Op| match op {
-        Op::ExpertGateUp { gate, up, .. } => bytes(gate) + bytes(up),
-        Op::ExpertDown { down, .. } => bytes(down),
-        _ => 0,
-    };
-    let sizes = Vec::from_iter(plan.trunk.iter().map(of_op).filter(|&bytes| bytes > 0));
-    [sizes[0] + sizes[1], sizes[2] + sizes[3]]
+    let products = graph
+        .trunk
+        .iter()
+        .filter_map(|node| node.as_a::<Multiply>());
+    let stacks = products.filter(|it| it.routing.is_some());
+    let sizes = Vec::from_iter(stacks.map(|it| bytes(&it.weights[0])));
+    [&sizes[..3], &sizes[3..]].map(|layer| layer.iter().sum())
 }
 
 /// On a card that is `short` by so many bytes. Also gives all that was said.
 fn open_short(
     rig: &Rig,
-    plan: &Graph,
+    graph: &Graph,
     capacity: Capacity,
     short: usize,
 ) -> (Result<GpuBackend>, String) {
-    let needed = footprint(plan, capacity).unwrap().total() + RESERVED_BYTES;
+    let needed = footprint(graph, capacity).unwrap().total() + RESERVED_BYTES;
     let limit = Limited::driver_bytes(rig.device.info()) + needed - short;
     let device = Rc::new(Limited::new(rig.device.clone(), limit));
     let (cache, options) = (tempfile::tempdir().unwrap(), options(Effort::Off));
     let (mut tuner, notes) = (rig.tuner(&options, cache.path()), Notes::default());
     tuner.report = &notes;
     (
-        GpuBackend::new(device, &mut tuner, plan, capacity),
+        GpuBackend::new(device, &mut tuner, graph, capacity),
         notes.text(),
     )
 }
 
 fn logits_do_not_depend_on_where_experts_are(rig: &Rig) {
-    let (plan, prompts) = (plan_of(rig, &support::qwen3_moe()), [9, 2]);
-    let (capacity, all) = (capacity_for(&prompts, 6), expert_bytes(&plan));
-    let mut resident = open(rig, &plan, capacity).unwrap();
-    let expected = logits_of(&mut resident, plan.vocabulary(), &prompts, 6);
+    let (graph, prompts) = (plan_of(rig, &support::qwen3_moe()), [9, 2]);
+    let (capacity, all) = (capacity_for(&prompts, 6), expert_bytes(&graph));
+    let mut resident = open(rig, &graph, capacity).unwrap();
+    let expected = logits_of(&mut resident, graph.vocabulary(), &prompts, 6);
     assert_eq!(resident.take_expert_reads(), None);
     for (short, split) in [(1, "11 of 12"), (all * 5 / 12, "7 of 12"), (all, "0 of 12")] {
-        let (backend, notes) = open_short(rig, &plan, capacity, short);
+        let (backend, notes) = open_short(rig, &graph, capacity, short);
         let mut backend = backend.unwrap();
         assert!(
             notes.contains(&format!("experts: {split} on the card")),
             "{notes}"
         );
-        assert!(logits_of(&mut backend, plan.vocabulary(), &prompts, 6) == expected);
+        assert!(logits_of(&mut backend, graph.vocabulary(), &prompts, 6) == expected);
         // Two layers, in each of which two rows choose three of six experts.
         let reads = backend.take_expert_reads().unwrap();
         assert!(
@@ -74,7 +78,7 @@ fn logits_do_not_depend_on_where_experts_are(rig: &Rig) {
             "{reads:?}"
         );
         assert_eq!(reads.from_host == reads.all, short == all);
-        let [first, second] = layer_bytes(&plan).map(|bytes| bytes / 6);
+        let [first, second] = layer_bytes(&graph).map(|bytes| bytes / 6);
         let bytes = |firsts| firsts * first + (reads.from_host - firsts) * second;
         assert!((0..=reads.from_host).any(|firsts| bytes(firsts) == reads.host_bytes));
     }
@@ -82,7 +86,7 @@ fn logits_do_not_depend_on_where_experts_are(rig: &Rig) {
 
 /// One token over and over always takes the same three of a layer's six experts.
 fn the_most_used_experts_move_to_the_card(rig: &Rig) {
-    let (plan, capacity) = (plan_of(rig, &support::granite_moe()), capacity_for(&[3], 6));
+    let (graph, capacity) = (plan_of(rig, &support::granite_moe()), capacity_for(&[3], 6));
     let run = |backend: &mut GpuBackend| -> (Vec<Vec<f32>>, Option<ExpertReads>) {
         let step = |_| {
             (backend.run(Phase::Decode, &rows(&[7], &[0]), Output::Logits)).unwrap();
@@ -90,8 +94,8 @@ fn the_most_used_experts_move_to_the_card(rig: &Rig) {
         };
         ((0..16).map(step).collect(), backend.take_expert_reads())
     };
-    let mut resident = open(rig, &plan, capacity).unwrap();
-    let mut backend = (open_short(rig, &plan, capacity, expert_bytes(&plan) / 2).0).unwrap();
+    let mut resident = open(rig, &graph, capacity).unwrap();
+    let mut backend = (open_short(rig, &graph, capacity, expert_bytes(&graph) / 2).0).unwrap();
     let [(before, first), (after, second)] = [(); 2].map(|()| run(&mut backend));
     let (first, second) = (first.unwrap(), second.unwrap());
     assert!(
@@ -102,7 +106,7 @@ fn the_most_used_experts_move_to_the_card(rig: &Rig) {
     assert!(before == after);
     // Other tokens also need the experts that left the card.
     let [found, expected] =
-        [&mut backend, &mut resident].map(|it| logits_of(it, plan.vocabulary(), &[3], 6));
+        [&mut backend, &mut resident].map(|it| logits_of(it, graph.vocabulary(), &[3], 6));
     assert!(found == expected && backend.take_expert_reads().unwrap().from_host > 0);
 }
 
@@ -128,8 +132,13 @@ fn experts_are_read_from_host_memory_on_the_gpu() {
 #[test]
 fn a_model_that_cannot_fit_without_its_experts_is_refused_before_any_work() {
     let rig = Rig::emulated();
-    let plan = plan_of(&rig, &support::qwen3_moe());
-    let (backend, notes) = open_short(&rig, &plan, capacity_for(&[3], 6), expert_bytes(&plan) + 1);
+    let graph = plan_of(&rig, &support::qwen3_moe());
+    let (backend, notes) = open_short(
+        &rig,
+        &graph,
+        capacity_for(&[3], 6),
+        expert_bytes(&graph) + 1,
+    );
     let error = backend.err().unwrap().to_string();
     assert!(
         error.contains("even with its 0.00 GB of experts in host memory"),

@@ -12,20 +12,23 @@ use super::text::render;
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::gpu::footprint;
 use crate::backend::{Backend, Capacity, Output, Phase};
-use crate::codegen::{Generator, Product};
+use crate::codegen::Generator;
 use crate::error::Result;
 use crate::model;
+use crate::ops::embed::EmbedShape;
+use crate::ops::product::Product;
 use crate::report::Silent;
 use crate::spec::{Format, Operation, ShapeCase, Specs};
 use crate::text::{ChatFormat, TextSettings};
 use crate::text_file::read_text;
+use crate::tune::Problem;
 
 /// All that `run` and `serve` do with a file, up to a first token.
 fn use_model(path: &str, specs: &Specs) -> Result<()> {
     let checkpoint = model::open(path, specs, true, &Silent)?;
-    let plan = model::plan(&checkpoint, &Silent)?;
-    footprint(&plan, Capacity::default())?;
-    let mut backend = CpuBackend::new(plan, Capacity::default(), Activations::Int8)?;
+    let graph = model::graph(&checkpoint, specs)?;
+    footprint(&graph, Capacity::default())?;
+    let mut backend = CpuBackend::new(graph, Capacity::default(), Activations::Int8)?;
     backend.run(Phase::Prefill, &rows(&[1, 2], &[0]), Output::Logits)?;
     let mut text = TextSettings::load(checkpoint.metadata())?;
     text.tokenizer.encode("a few words")?;
@@ -74,6 +77,8 @@ fn a_mutated_header_gives_a_result_or_an_error() {
         support::granite_moe,
         support::qwen35_moe,
         support::step35,
+        support::gemma3,
+        support::gpt_oss,
     ];
     let models = models.map(|model| {
         let (gguf, bytes) = (model(), model().to_bytes());
@@ -161,7 +166,11 @@ fn a_random_expression_gives_candidates_or_an_error() {
             String::from_iter(others)
         );
         if let Ok(variant) = crate::spec::Variant::parse("a.toml", &text) {
-            fitted += usize::from(generator.candidates(&product, &[variant.into()], 4).is_ok());
+            fitted += usize::from(
+                product
+                    .candidates_among(&generator, &[variant.into()], 4)
+                    .is_ok(),
+            );
         }
     }
     assert!(0 < fitted && fitted < count, "{fitted} of {count} fitted");
@@ -218,7 +227,9 @@ fn a_summary_cannot_end_its_comment_in_either_language() {
     }
     let generator = Generator::new(&specs, &specs.arch("wgsl").unwrap()).unwrap();
     for ending in ['\u{2028}', '\u{2029}'] {
-        let source = generator.embed(&with(ending).unwrap().into()).unwrap();
-        assert!(source.body.contains("// Q4_0: a injected"));
+        let format = with(ending).unwrap().into();
+        let source = EmbedShape { format, k: 32 }.render(&generator, &EmbedShape::candidate());
+        let source = source.unwrap();
+        assert!(source.main().body.contains("// Q4_0: a injected"));
     }
 }

@@ -56,14 +56,12 @@ fn nvrtc() -> jit::Nvrtc {
 }
 
 fn source(statements: &str) -> Source {
-    Source {
-        name: "probe".into(),
-        prelude: "constexpr int N = 64;".into(),
-        body: format!("extern \"C\" __global__ void probe(int* data) {{ {statements} }}"),
-        threads: 32,
-        shared_bytes: 0,
-        resident: 1,
-    }
+    Source::handwritten(
+        "probe",
+        "constexpr int N = 64;".into(),
+        format!("extern \"C\" __global__ void probe(int* data) {{ {statements} }}"),
+        [32, 0],
+    )
 }
 
 /// Also says whether that took a compile.
@@ -155,9 +153,10 @@ fn damaged_entries_are_rebuilt() {
         assert_eq!(fetch(&compiler, &source, &arch), (cubin.clone(), true));
         assert!(!fetch(&compiler, &source, &arch).1);
     }
-    // What a writer leaves that is killed between its two renames.
-    fs::remove_file(&sidecar).unwrap();
-    assert_eq!(fetch(&compiler, &source, &arch), (cubin, true));
+    for path in [&sidecar, &cubin.path] {
+        fs::remove_file(path).unwrap();
+        assert_eq!(fetch(&compiler, &source, &arch), (cubin.clone(), true));
+    }
 }
 
 #[test]
@@ -264,47 +263,18 @@ fn atomic_writes_replace_files_and_give_ordinary_permissions() {
 
 /// The emulator's compiler takes some C++ that NVRTC refuses, and knows no limits.
 #[test]
-fn attention_and_delta_net_compile_and_fit_from_the_smallest_card_to_the_newest() {
-    use crate::codegen::{AttentionShape, DeltaNetShape, GateShape, Generator, KvType};
-    let specs = crate::spec::Specs::load(None).unwrap();
-    for arch in ["sm_75", "sm_120a"].map(|name| specs.arch(name).unwrap()) {
-        let (generator, mut passes) = (Generator::new(&specs, &arch).unwrap(), Vec::new());
-        for (head_size, kv, window, gate) in [
-            (256, KvType::F16, None, GateShape::InQuery),
-            (128, KvType::Q8, Some(512), GateShape::PerHead),
-        ] {
-            let shape = AttentionShape {
-                heads: 16,
-                kv_heads: 2,
-                head_size,
-                rotated_pairs: 32,
-                halves: true,
-                norms: true,
-                window,
-                gate: Some(gate),
-                kv,
-                appends: false,
-                splits: 4,
-            };
-            passes.extend([
-                generator.attention(&shape),
-                generator.attention_prefill(&shape),
-            ]);
-        }
-        let shape = DeltaNetShape {
-            key_heads: 16,
-            value_heads: 32,
-            head_size: 128,
-            grouped: false,
-            taps: 4,
-        };
-        passes.extend([
-            generator.delta_net(&shape),
-            generator.delta_net_prefill(&shape),
-        ]);
-        let passes = passes.into_iter().flat_map(Result::unwrap);
-        let mut sources = Vec::from_iter(passes.map(|pass| pass.source));
-        sources.extend([false, true].map(|joins| generator.handover(joins).unwrap()));
+fn every_other_operation_compiles_and_fits_from_the_smallest_card_to_the_newest() {
+    for rig in ["sm_75", "sm_120a"].map(super::rig::Rig::emulating) {
+        let (arch, mut problems) = (rig.generator.arch().clone(), super::operations::problems());
+        problems.extend(
+            super::expressions::row_shapes(2)
+                .into_iter()
+                .map(|it| Box::new(it) as _),
+        );
+        let rendered = super::operations::sources(&rig, &problems);
+        let sources: std::collections::HashSet<_> =
+            rendered.iter().flat_map(|it| it.kernels()).collect();
+        let sources = Vec::from_iter(sources.into_iter().cloned());
         let compiler = compiler(&jit::cache_folder().unwrap());
         for (source, cubin) in
             sources
@@ -331,7 +301,7 @@ fn the_file_of_a_product_with_several_passes_compiles_as_a_whole() {
     let operations = [crate::spec::Operation::MoeDown];
     let (product, candidate) =
         super::products::draw_kernels(&rig, &format, &variant, &operations, 1).remove(0);
-    let source = rig.generator.product(&product, &candidate).unwrap();
+    let source = crate::tune::Problem::render(&product, &rig.generator, &candidate).unwrap();
     let whole = Source {
         prelude: String::new(),
         body: source.to_file(),

@@ -9,7 +9,7 @@ use crate::device::{Buffer, Device};
 use crate::error::{Error, Result};
 use crate::kernels::{from_device, to_device};
 use crate::library::operator::{Call, Operator, Rows, Span};
-use crate::library::workshop::{Matrices, Piece, Request, Workshop};
+use crate::library::setup::{Matrices, Piece, Request, Setup};
 use crate::spec::{Operation, Specs};
 use crate::tune::random_blocks;
 use crate::{Batch, Blocks, Effort, ErrorKind, InputRows, Library, Options};
@@ -140,7 +140,7 @@ fn request(operation: Operation, row_for_each_slot: bool, batch: Batch) -> Reque
 
 struct Bench {
     device: Emulator,
-    workshop: Workshop,
+    setup: Setup,
     fault: Buffer,
     buffers: Vec<Buffer>,
     _cache: tempfile::TempDir,
@@ -153,7 +153,7 @@ impl Bench {
         let (specs, tuning, cache) = options.resolve().unwrap();
         let device = Emulator::new(specs.arch("sm_90a").unwrap(), 4);
         Self {
-            workshop: Workshop::new(specs, tuning, cache, device.info()).unwrap(),
+            setup: Setup::new(specs, tuning, cache, device.info()).unwrap(),
             fault: to_device(&device, &[0u32]).unwrap(),
             device,
             buffers: Vec::new(),
@@ -175,8 +175,7 @@ impl Bench {
         let mut pieces = vec![Piece::Device(self.span(first))];
         pieces.extend(rest.chunks(each).map(Piece::Host));
         let (format, scales) = (stack.format, Some(&stack.scales[..]));
-        let matrices =
-            (self.workshop).matrices(&self.device, format, stack.shape(), &pieces, scales);
+        let matrices = (self.setup).matrices(&self.device, format, stack.shape(), &pieces, scales);
         self.buffers.pop();
         matrices.unwrap()
     }
@@ -208,7 +207,7 @@ impl Bench {
 #[test]
 fn each_operation_takes_any_batch_from_f32_or_from_shared_quantized_rows() {
     let (mut bench, rng) = (Bench::new(), &mut Rng::with_seed(1));
-    let activations = bench.workshop.activations(&bench.device, 67 * USED, K);
+    let activations = bench.setup.activations(&bench.device, 67 * USED, K);
     let mut activations = activations.unwrap();
     let quantized = |tokens| Batch::of(tokens).quantized();
     for (operation, own_rows, formats, batch) in [
@@ -227,8 +226,7 @@ fn each_operation_takes_any_batch_from_f32_or_from_shared_quantized_rows() {
             .map(|it| Stack::new(it, count, rng))
             .collect();
         let matrices: Vec<_> = stacks.iter().map(|it| bench.matrices(it)).collect();
-        let operator =
-            (bench.workshop).operator(&bench.device, request, &Vec::from_iter(&matrices));
+        let operator = (bench.setup).operator(&bench.device, request, &Vec::from_iter(&matrices));
         let operator = operator.unwrap();
         // The last is more than a launch's scratch memory holds.
         for tokens in [0, 1, 67] {
@@ -257,7 +255,7 @@ fn wrong_calls_are_refused_and_a_wrong_id_is_reported() {
     let stack = Stack::new("Q8_0", EXPERTS, rng);
     let matrices = bench.matrices(&stack);
     let operator = bench
-        .workshop
+        .setup
         .operator(&bench.device, request, &[&matrices])
         .unwrap();
     let mut inputs = Inputs::new(&request, 2, rng);
@@ -272,7 +270,7 @@ fn wrong_calls_are_refused_and_a_wrong_id_is_reported() {
         assert!(bench.faulted());
     }
 
-    let mut activations = bench.workshop.activations(&bench.device, 1, K).unwrap();
+    let mut activations = bench.setup.activations(&bench.device, 1, K).unwrap();
     let (call, x) = (
         bench.call(operation, &inputs, expected.len()),
         bench.span(&inputs.x),
@@ -344,13 +342,13 @@ fn wrong_shapes_are_refused_at_set_up() {
         let pieces = [Piece::Host(&stack.blocks)];
         assert_refused(
             bench
-                .workshop
+                .setup
                 .matrices(&bench.device, format, shape, &pieces, scales),
             cause,
         );
     }
     assert_refused(
-        bench.workshop.activations(&bench.device, 1, 33),
+        bench.setup.activations(&bench.device, 1, 33),
         "multiple of 32",
     );
 
@@ -375,7 +373,7 @@ fn wrong_shapes_are_refused_at_set_up() {
     ] {
         let request = Request::new(operation, used, batch);
         assert_refused(
-            bench.workshop.operator(&bench.device, request, matrices),
+            bench.setup.operator(&bench.device, request, matrices),
             cause,
         );
     }

@@ -4,71 +4,56 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::models::{capacity_for, logits_of, on_both, open};
+use super::models::{capacity_for, logits_of, on_both, open, weights};
 use super::plans::largest_gap;
 use super::rig::{Rig, shapes_to_draw};
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::{Backend, Capacity, KvType, Output, Phase, Row};
 use crate::checkpoint::Tensor;
-use crate::model::{Attention, DeltaNet, Gate, Graph, Matrix, Norm, Op, Rope, RopeStyle, Value};
+use crate::engine::Engine;
+use crate::ir::Norm;
+use crate::ops::attention::{Attention, Gate, Pairing, Rope};
+use crate::ops::delta_net::{DeltaNet, DeltaNetShape};
+use crate::ops::{Builder, Graph, Op, Term};
+use crate::report::Silent;
+use crate::sampling::{NO_TOKEN, Sampling};
 use crate::tune::random_blocks;
 
 const HIDDEN: usize = 32;
 const STEPS: usize = 4;
 
-/// A model that shows the output of `mixer` as its logits. `inputs` are the widths and scales of
-/// the projections, which are values 1 and up.
-fn plan_around(
-    rig: &Rig,
-    inputs: &[(usize, f32)],
-    width: usize,
-    mixer: impl FnOnce(Value) -> Op,
-) -> Graph {
+/// A model that shows the output of `mixer` as its logits. `scales` are those of the projections
+/// that are its inputs.
+fn plan_around(rig: &Rig, scales: &[f32], mixer: impl Op) -> Graph {
     let (format, rng) = (rig.specs.format("F32").unwrap(), &mut Rng::with_seed(1));
-    let matrix = |name: String, n, k, blocks, scale| Matrix {
-        tensor: Tensor::from_bytes(name, format.clone(), vec![k, n], blocks),
-        scale,
-    };
     let mut random = |index: usize, n, scale| {
         let blocks = random_blocks(&format, n * HIDDEN, rng);
-        matrix(index.to_string(), n, HIDDEN, blocks, scale)
+        weights(
+            &Tensor::from_bytes(index.to_string(), format.clone(), vec![HIDDEN, n], blocks),
+            scale,
+        )
     };
-    let project = |matrix, input, out| Op::MatMul {
-        input,
-        matrix,
-        bias: None,
-        out,
-    };
-    let (mixed, logits) = (Value(inputs.len() + 1), Value(inputs.len() + 2));
-    let mut trunk = vec![Op::Embed {
-        table: random(0, width, 1.0),
-        out: Value(0),
-    }];
-    for (index, &(n, scale)) in (1..).zip(inputs) {
-        trunk.push(project(random(index, n, scale), Value(0), Value(index)));
+    let (mut builder, ports) = (Builder::default(), mixer.ports());
+    let width = ports.outputs[0].width;
+    let embedded = builder
+        .call("embed", vec![random(0, width, 1.0)], vec![])
+        .unwrap();
+    let mut inputs = Vec::new();
+    for ((index, port), &scale) in (1..).zip(&ports.inputs).zip(scales) {
+        let arguments = vec![random(index, port.width, scale), embedded.clone()];
+        let Ok(Term::Row(row)) = builder.call("matmul", arguments, vec![]) else {
+            panic!("a product is a row");
+        };
+        inputs.push(row.settle(&mut builder).unwrap());
     }
-    trunk.push(mixer(mixed));
-    let identity: Vec<f32> = (0..width * width)
-        .map(|at| f32::from(at % (width + 1) == 0))
-        .collect();
+    let mixed = builder.push(mixer, inputs).unwrap()[0];
+    let mixed = builder.end_trunk(builder.row(mixed)).unwrap();
+    let identity = Vec::from_iter((0..width * width).map(|at| f32::from(at % (width + 1) == 0)));
     let identity = bytemuck::cast_slice(&identity).to_vec();
-    let widths = inputs.iter().map(|input| input.0);
-    Graph {
-        drafter: Default::default(),
-        widths: [HIDDEN]
-            .into_iter()
-            .chain(widths)
-            .chain([width; 2])
-            .collect(),
-        trunk,
-        head: vec![project(
-            matrix("identity".into(), width, width, identity, 1.0),
-            mixed,
-            logits,
-        )],
-        logits,
-        context: 4096,
-    }
+    let identity = Tensor::from_bytes("identity", format.clone(), vec![width, width], identity);
+    let logits = builder.call("matmul", vec![weights(&identity, 1.0), mixed], vec![]);
+    builder.end_head(logits.unwrap()).unwrap();
+    builder.finish(4096).unwrap()
 }
 
 /// How far the back ends differ. The second run shows that nothing of the first one lingers.
@@ -98,8 +83,8 @@ fn draw(rng: &mut Rng, count: usize, least: f32, most: f32) -> Arc<[f32]> {
 /// `long` is a prompt's length that gives each block of a split several spans.
 fn attends_as_the_cpu_does(rig: &Rig, long: usize) {
     use KvType::{F16, Q8};
-    use RopeStyle::{Adjacent, Halves};
-    let (in_query, per_head) = (Some(Gate::InQuery), Some(Gate::PerHead(Value(4))));
+    use Pairing::{Adjacent, Halves};
+    let (in_query, per_head) = (Some(Gate::InQuery), Some(Gate::PerHead));
     // Heads, KV heads and head size; rotated pairs and style; norms; window; gate; KV; prompts.
     let cases: [(_, _, _, _, _, _, &[usize]); 9] = [
         ([3, 1, 64], (32, Adjacent), false, None, None, F16, &[long]),
@@ -155,30 +140,16 @@ fn attends_as_the_cpu_does(rig: &Rig, long: usize) {
                 scale: (head_size as f32).sqrt().recip(),
                 head_norms: norms.then(|| [norm(0.1), norm(0.3)]),
                 rope: Rope {
-                    style,
+                    pairing: style,
                     frequencies: frequencies(1e4),
                     magnitude: 1.1,
                     beyond: Some((100, frequencies(3e4))),
                 },
                 window,
-            };
-            let (width, kv_width) = (heads * head_size, kv_heads * head_size);
-            let query_width = if gate == in_query { 2 * width } else { width };
-            let inputs = [
-                (query_width, 0.25),
-                (kv_width, 0.25),
-                (kv_width, 0.17),
-                (heads, 0.3),
-            ];
-            let [query, key, value] = [1, 2, 3].map(Value);
-            let plan = plan_around(rig, &inputs, width, |out| Op::Attention {
-                query,
-                key,
-                value,
+                sinks: (!norms).then(|| draw(rng, heads, -1.0, 4.0)),
                 gate,
-                attention,
-                out,
-            });
+            };
+            let plan = plan_around(rig, &[0.25, 0.25, 0.17, 0.3], attention);
             // Values are near 1. Queries and weights are rounded to f16, which moves a score of 10
             // by about 1e-3. In 8 bits, a value at a tie may round to the other side.
             let allowed = if kv == Q8 { 3e-2 } else { 4e-3 };
@@ -196,11 +167,13 @@ fn delta_net_plan(
     let (rng, width) = (&mut Rng::with_seed(2), value_heads * head_size);
     let channels = 2 * key_heads * head_size + width;
     let net = DeltaNet {
-        key_heads,
-        value_heads,
-        head_size,
-        grouped,
-        taps,
+        shape: DeltaNetShape {
+            key_heads,
+            value_heads,
+            head_size,
+            grouped,
+            taps,
+        },
         convolution: draw(rng, channels * taps, -1.0, 1.0),
         decay_rates: draw(rng, value_heads, -2.0, 0.0),
         alpha_bias: draw(rng, value_heads, -5.0, 0.0),
@@ -209,9 +182,7 @@ fn delta_net_plan(
             epsilon: 1e-3,
         },
     };
-    let widths = [channels, width, value_heads, value_heads].map(|n| (n, 0.25));
-    let inputs = [1, 2, 3, 4].map(Value);
-    plan_around(rig, &widths, width, |out| Op::DeltaNet { inputs, net, out })
+    plan_around(rig, &[0.25; 4], net)
 }
 
 fn delta_net_runs_as_on_the_cpu(rig: &Rig) {
@@ -271,7 +242,68 @@ fn delta_net_takes_several_rows_of_a_sequence_in_one_step(rig: &Rig) {
     assert!(largest_gap(&together, &logits(&mut reference, &[&rows])) < 1e-3);
 }
 
+/// In `f16` such a key is infinite, and could get no weight at all. Every product after attention
+/// has to pass the fault on, whatever form it stages its input in.
+fn a_key_beyond_f16_gives_an_error_or_the_right_value(rig: &Rig) {
+    let graph = |key_scale: f32| {
+        let (mut builder, rng) = (Builder::default(), &mut Rng::with_seed(1));
+        let mut call = |name: &str, arguments| builder.call(name, arguments, vec![]).unwrap();
+        let mut matrix = |name: &str, scale| {
+            let format = rig.specs.format("Q8_0").unwrap();
+            let blocks = random_blocks(&format, HIDDEN * HIDDEN, rng);
+            let tensor = Tensor::from_bytes(name, format, vec![HIDDEN; 2], blocks);
+            let size = tensor.to_f32().iter().map(|it| it * it).sum::<f32>() / HIDDEN as f32;
+            weights(&tensor, scale / size.sqrt())
+        };
+        let x = call("embed", vec![matrix("table", 5.0)]);
+        let mut heads = Vec::from(
+            [("q", 1.0 / key_scale), ("k", key_scale), ("v", 1.0)]
+                .map(|(name, scale)| call("matmul", vec![matrix(name, scale), x.clone()])),
+        );
+        heads.push(Term::Number(HIDDEN as f64));
+        let attended = call("attention", heads);
+        let out = call("matmul", vec![matrix("out", 1.0), attended]);
+        let hidden = call("add", vec![x, out]);
+        let hidden = builder.end_trunk(hidden).unwrap();
+        let logits = builder.call("matmul", vec![matrix("head", 1.0), hidden], vec![]);
+        builder.end_head(logits.unwrap()).unwrap();
+        builder.finish(64).unwrap()
+    };
+    for (kv, phase) in [KvType::F16, KvType::Q8]
+        .map(|kv| [(kv, Phase::Prefill), (kv, Phase::Decode)])
+        .concat()
+    {
+        let capacity = Capacity {
+            kv,
+            ..capacity_for(&[8], 0)
+        };
+        let engines = |key_scale| {
+            let on_cpu = |it| Box::new(CpuBackend::new(graph(key_scale), capacity, it).unwrap());
+            let backends: [Box<dyn Backend>; 3] = [
+                on_cpu(Activations::F32),
+                on_cpu(Activations::Int8),
+                Box::new(open(rig, &graph(key_scale), capacity).unwrap()),
+            ];
+            backends.map(|it| Engine::new(it, HIDDEN, capacity))
+        };
+        let score =
+            |engine: &mut Engine| engine.score(&mut engine.sequence(), &[3, 1, 4, 15, 9], phase);
+        // The queries shrink as the keys grow, so the right logits are those of plain keys.
+        for (plain, large) in engines(1.0).iter_mut().zip(&mut engines(1e5)) {
+            let expected = score(plain).unwrap();
+            match score(large) {
+                Ok(logits) => assert!(kv == KvType::Q8 && largest_gap(&logits, &expected) < 0.1),
+                Err(error) => assert!(error.to_string().contains("not finite"), "{error}"),
+            }
+            let greedy = Output::Tokens(&[Sampling::GREEDY]);
+            let prefill = large.prefill(&mut large.sequence(), &[3, 1, 4], greedy, &Silent);
+            assert!(kv == KvType::Q8 || prefill.unwrap().drawn == Some(NO_TOKEN));
+        }
+    }
+}
+
 on_both! {
+    large_keys: a_key_beyond_f16_gives_an_error_or_the_right_value();
     attention: attends_as_the_cpu_does(530, 1500);
     delta_net: delta_net_runs_as_on_the_cpu();
     delta_net_batches: delta_net_takes_several_rows_of_a_sequence_in_one_step();

@@ -10,11 +10,15 @@ use crate::backend::{Backend, Capacity, KvType, Output, PAGE, Phase, Row};
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::codegen::Layout;
 use crate::error::Result;
-use crate::kernels::{DeviceRow, EmbedKernel, SampleKernel, Uploader, from_device, to_device};
-use crate::model::{self, Graph, Matrix, Norm, Op, Value};
+use crate::ir::{DeviceRow, Matrix, Weights};
+use crate::kernels::{Arguments, Compiled, Uploader, from_device, to_device};
+use crate::model;
+use crate::ops::embed::EmbedShape;
+use crate::ops::sample::{Draws, Sample};
+use crate::ops::{Builder, Graph, Term};
 use crate::report::Silent;
-use crate::sampling::{Sampling, sample};
-use crate::tune::{Effort, random_blocks};
+use crate::sampling::{NO_TOKEN, Sampling, sample_finite};
+use crate::tune::{Effort, Problem, random_blocks};
 
 pub fn open(rig: &Rig, plan: &Graph, capacity: Capacity) -> Result<GpuBackend> {
     let (cache, options) = (tempfile::tempdir().unwrap(), options(Effort::Off));
@@ -86,6 +90,23 @@ pub fn capacity_for(prompts: &[usize], steps: usize) -> Capacity {
     }
 }
 
+pub fn weights(tensor: &Tensor, scale: f32) -> Term {
+    let tensor = tensor.clone();
+    Term::Weights(Weights {
+        matrices: [Matrix { tensor, scale }].into(),
+        bias: None,
+    })
+}
+
+fn default_kernel(rig: &Rig, problem: &dyn Problem) -> Compiled {
+    let source = super::operations::entrants(rig, problem, Effort::Off)
+        .remove(0)
+        .source;
+    Compiled::all(&*rig.device, &[&source], &Silent)
+        .remove(0)
+        .unwrap()
+}
+
 fn embeds_every_format(rig: &Rig) {
     let (device, rng) = (&*rig.device, &mut Rng::with_seed(3));
     let mut uploader = Uploader::new(device, &rig.generator, rig.specs.formats(), &Silent).unwrap();
@@ -108,16 +129,18 @@ fn embeds_every_format(rig: &Rig) {
             to_device(device, &rows).unwrap(),
             device.allocate(4 * n * k).unwrap(),
         );
-        let kernel = EmbedKernel::new(device, &rig.generator, format, &Silent).unwrap();
-        let launch = kernel.launch(
-            tiles.address + bytes as u64,
-            1.0,
+        let shape = EmbedShape {
+            format: format.clone(),
             k,
-            rows.address,
-            n,
-            out.address,
-        );
-        device.launch(&[launch.unwrap()]).unwrap();
+        };
+        let mut arguments = Arguments::default();
+        (arguments
+            .address("weights", tiles.address + bytes as u64)
+            .float("scale", 1.0))
+        .address("rows", rows.address)
+        .address("out", out.address);
+        let launches = default_kernel(rig, &shape).launches(n, &[&arguments]);
+        device.launch(&launches.unwrap()).unwrap();
         let mut expected = vec![0.0; n * k];
         format.decode(&matrices[1], &mut expected);
         assert!(
@@ -130,8 +153,17 @@ fn embeds_every_format(rig: &Rig) {
 
 fn samples_as_the_cpu_does(rig: &Rig) {
     let (device, rng) = (&*rig.device, &mut Rng::with_seed(5));
-    let kernel = SampleKernel::new(device, &rig.generator, 48, &Silent).unwrap();
-    for (vocabulary, count) in [(1, 2), (37, 48), (20_011, 24)] {
+    for (vocabulary, count) in [(1, 4), (37, 48), (20_011, 24)] {
+        let problem = Sample {
+            vocabulary,
+            sequences: count,
+        };
+        let kernel = default_kernel(rig, &problem);
+        let workspace = to_device(
+            device,
+            &vec![0u8; kernel.workspace.unwrap().bytes.of(count)],
+        )
+        .unwrap();
         // Logits come in steps, so that some tie and none is within rounding of another.
         let mut logits: Vec<f32> = (0..count * vocabulary)
             .map(|_| (rng.f32().powi(8) * 640.0).round() / 64.0)
@@ -147,23 +179,13 @@ fn samples_as_the_cpu_does(rig: &Rig) {
             seed: rng.u64(..),
         };
         let samplings: Vec<Sampling> = (0..count).map(draw).collect();
-        let row = |(
-            &Sampling {
-                temperature,
-                top_k,
-                top_p,
-                min_p,
-                seed,
-            },
-            position,
-        )| DeviceRow {
-            position,
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            seed,
-            ..DeviceRow::default()
+        let row = |(&sampling, position)| {
+            let mut row = DeviceRow {
+                position,
+                ..DeviceRow::default()
+            };
+            row.draw_with(sampling);
+            row
         };
         let rows = to_device(
             device,
@@ -174,25 +196,23 @@ fn samples_as_the_cpu_does(rig: &Rig) {
             to_device(device, &logits).unwrap(),
             device.allocate(4 * count).unwrap(),
         );
+        let draws = Draws {
+            logits: input.address,
+            rows: rows.address,
+            workspace: workspace.address,
+            drawn: drawn.address,
+        };
         device
-            .launch(
-                &kernel
-                    .launches(
-                        input.address,
-                        vocabulary,
-                        rows.address,
-                        count,
-                        drawn.address,
-                    )
-                    .unwrap(),
-            )
+            .launch(&draws.launches(&kernel, count).unwrap())
             .unwrap();
         for (at, token) in from_device::<u32>(device, drawn.address, count)
             .unwrap()
             .into_iter()
             .enumerate()
         {
-            let expected = sample(&logits[at * vocabulary..][..vocabulary], &samplings[at], at);
+            assert_eq!(token == NO_TOKEN, [0, 1, count - 1].contains(&at));
+            let expected =
+                sample_finite(&logits[at * vocabulary..][..vocabulary], &samplings[at], at);
             assert_eq!(
                 token, expected,
                 "row {at} of {vocabulary} logits with {:?}",
@@ -225,7 +245,7 @@ pub fn plan_of(rig: &Rig, gguf: &support::Gguf) -> Graph {
     gguf.write(file.path());
     let checkpoint =
         Checkpoint::open(file.path().to_str().unwrap(), &rig.specs, true, &Silent).unwrap();
-    model::plan(&checkpoint, &Silent).unwrap()
+    model::graph(&checkpoint, &rig.specs).unwrap()
 }
 
 fn models_agree_with_the_cpu(rig: &Rig) {
@@ -270,37 +290,22 @@ fn every_format_agrees_with_the_cpu_as_a_tied_embedding_and_head() {
         let tensor = Tensor::from_bytes("table", format.clone(), vec![k, n], blocks);
         // A token's own logit comes out near 4.
         let size = tensor.to_f32().iter().map(|it| it * it).sum::<f32>() / (n * k) as f32;
-        let matrix = |scale| Matrix {
-            tensor: tensor.clone(),
-            scale,
-        };
-        let [hidden, normed, logits] = [0, 1, 2].map(Value);
-        let norm = Norm {
-            weight: vec![1.0; k].into(),
-            epsilon: 1e-12,
-        };
-        let plan = || Graph {
-            widths: vec![k, k, n],
-            trunk: vec![Op::Embed {
-                table: matrix(1.0),
-                out: hidden,
-            }],
-            head: vec![
-                Op::RmsNorm {
-                    input: hidden,
-                    norm: norm.clone(),
-                    out: normed,
-                },
-                Op::MatMul {
-                    input: normed,
-                    matrix: matrix(4.0 / k as f32 / size.sqrt()),
-                    bias: None,
-                    out: logits,
-                },
-            ],
-            logits,
-            context: 64,
-            drafter: Default::default(),
+        let plan = || {
+            let mut builder = Builder::default();
+            let hidden = builder
+                .call("embed", vec![weights(&tensor, 1.0)], vec![])
+                .unwrap();
+            let hidden = builder.end_trunk(hidden).unwrap();
+            let norm = vec![
+                hidden,
+                Term::Vector(vec![1.0; k].into()),
+                Term::Number(1e-12),
+            ];
+            let normed = builder.call("rms_norm", norm, vec![]).unwrap();
+            let head = weights(&tensor, 4.0 / k as f32 / size.sqrt());
+            let logits = builder.call("matmul", vec![head, normed], vec![]).unwrap();
+            builder.end_head(logits).unwrap();
+            builder.finish(64).unwrap()
         };
         let capacity = capacity_for(&[1], 8);
         let [exact, rounded] = [Activations::F32, Activations::Int8].map(|it| {

@@ -4,10 +4,10 @@
 use std::collections::HashSet;
 
 use super::rig::Rig;
-use crate::codegen::{Candidate, Product, Router, RoutingInput};
+use crate::codegen::Candidate;
+use crate::ops::product::{Case, Product, Router, RoutingInput};
 use crate::spec::Operation::{self, Matmul, MoeDown, MoeGateUp, MoeMatmul};
 use crate::spec::ShapeCase;
-use crate::tune::Case;
 
 fn product(
     rig: &Rig,
@@ -38,6 +38,7 @@ fn from_logits(mut product: Product) -> Product {
         sigmoid: false,
         biased: false,
         normalised: true,
+        settled: true,
     });
     product
 }
@@ -62,11 +63,10 @@ fn check(rig: &Rig, products: &[Product], cases: impl Fn(&Product) -> Vec<Case>)
     let mut kernels = Vec::new();
     for product in products {
         let mut seen = HashSet::new();
-        let all = rig
-            .generator
-            .candidates(product, rig.specs.variants(), rig.device.info().sms);
+        let all =
+            product.candidates_among(&rig.generator, rig.specs.variants(), rig.device.info().sms);
         let is_new =
-            |it: &Candidate| seen.insert(format!("{} {:?}", it.variant.core, it.variant.input));
+            |it: &Candidate| seen.insert(it.spec.as_ref().map(|it| (it.core.clone(), it.input)));
         kernels.extend(
             all.unwrap()
                 .into_iter()
@@ -216,8 +216,8 @@ fn every_format_has_candidates_within_the_shared_memory_of_small_cards() {
                         prefill,
                         ..product(&rig, operation, &format.name, shape, [8, 288])
                     };
-                    rig.generator
-                        .candidates(&product, rig.specs.variants(), 170)
+                    product
+                        .candidates_among(&rig.generator, rig.specs.variants(), 170)
                         .unwrap();
                 }
             }

@@ -2,13 +2,14 @@
 
 use serde_json::json;
 
-use super::checkpoint::{Notes, assert_error, open};
+use super::checkpoint::{SPECS, assert_error, open};
 use super::support::{self, Folder, Gguf, HIDDEN, Kind, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::{Backend, Capacity, KvType, Output, Phase, Row};
+use crate::compile::fuse;
 use crate::error::Result;
-use crate::model::{self, Graph, Op};
-use crate::report::Silent;
+use crate::model;
+use crate::ops::Graph;
 use crate::sampling::Sampling;
 
 pub const GREEDY: Sampling = Sampling::GREEDY;
@@ -19,21 +20,21 @@ const TOLERANCE: f32 = 3e-3;
 pub fn plan_of(gguf: &Gguf) -> Result<Graph> {
     let file = tempfile::NamedTempFile::new().unwrap();
     gguf.write(&file);
-    model::plan(&open(&file)?, &Silent)
+    model::graph(&open(&file)?, &SPECS)
 }
 
 pub fn plan_of_folder(folder: &Folder) -> Result<Graph> {
     let directory = tempfile::tempdir().unwrap();
     folder.write(&directory);
-    model::plan(&open(&directory)?, &Silent)
+    model::graph(&open(&directory)?, &SPECS)
 }
 
-pub fn backend(plan: Graph, activations: Activations) -> CpuBackend {
+pub fn backend(graph: Graph, activations: Activations) -> CpuBackend {
     let capacity = Capacity {
         sequences: 2,
         ..Capacity::default()
     };
-    CpuBackend::new(plan, capacity, activations).unwrap()
+    CpuBackend::new(graph, capacity, activations).unwrap()
 }
 
 pub fn tokens(count: u32) -> Vec<u32> {
@@ -62,8 +63,8 @@ pub fn largest_gap(a: &[f32], b: &[f32]) -> f32 {
     gaps.max_by(f32::total_cmp).unwrap()
 }
 
-pub fn exact_logits(plan: Result<Graph>) -> Vec<f32> {
-    logits(&mut backend(plan.unwrap(), Activations::F32), &tokens(16))
+pub fn exact_logits(graph: Result<Graph>) -> Vec<f32> {
+    logits(&mut backend(graph.unwrap(), Activations::F32), &tokens(16))
 }
 
 #[track_caller]
@@ -211,46 +212,43 @@ fn a_draft_block_stays_out_of_the_trunk_and_is_reported() {
         .add("blk.0.attn_q.input_scale", Kind::F32, &[1], vec![9.0]);
     let file = tempfile::NamedTempFile::new().unwrap();
     gguf.write(&file);
-    let notes = Notes::default();
-    let plan = model::plan(&open(&file).unwrap(), &notes);
-    assert_same_logits(plan, plan_of(&support::llama()));
-    assert!(
-        notes
-            .text()
-            .ends_with("unused tensors: blk.2.attn_norm.weight\n")
+    let checkpoint = open(&file).unwrap();
+    let inspection = model::Inspection::of(&checkpoint, &SPECS);
+    assert_eq!(
+        inspection.unused,
+        ["blk.0.attn_q.input_scale", "blk.2.attn_norm.weight"]
     );
+    assert_same_logits(inspection.into_graph(), plan_of(&support::llama()));
 }
 
 #[test]
-fn operations_come_in_the_order_that_fusion_expects() {
-    let plan = plan_of(&support::granite_moe()).unwrap();
-    let letter = |op: &Op| match op {
-        Op::Embed { .. } => 'e',
-        Op::RmsNorm { .. } => 'n',
-        Op::MatMul { .. } => 'm',
-        Op::Attention { .. } => 'a',
-        Op::DeltaNet { .. } => 'd',
-        Op::SwiGlu { .. } => 's',
-        Op::ExpertGateUp { .. } => 'G',
-        Op::ExpertDown { .. } => 'D',
-        Op::Add { .. } => '+',
-        Op::Handover { .. } => 'h',
-    };
-    let layer = ["nmmmam+", "nmGD+", "mmsm+"].concat();
-    let trunk: String = plan.trunk.iter().map(letter).collect();
-    assert_eq!(trunk, format!("e{layer}{layer}"));
-    assert_eq!(plan.head.iter().map(letter).collect::<String>(), "nm");
+fn each_family_fuses_into_few_nodes() {
+    // After the embedding: five for a dense layer and six for one of experts.
+    for (gguf, layers, head) in [
+        (support::llama(), 5 + 5, 1),
+        (support::granite(), 5 + 5, 1),
+        (support::granite_moe(), 6 + 6, 1),
+        (support::qwen3_moe(), 6 + 6, 1),
+        (support::qwen35_moe(), 6 + 6, 1),
+        (support::step35(), 5 + 6, 1),
+        (support::gpt_oss(), 6 + 6, 1),
+        // Its two norms after the blocks are kernels of their own.
+        (support::gemma3(), 7 + 7, 1),
+    ] {
+        let fused = fuse(&plan_of(&gguf).unwrap());
+        assert_eq!((fused.trunk.len(), fused.head.len()), (1 + layers, head));
+    }
 }
 
 #[test]
 fn sizes_count_what_one_token_reads_and_keeps() {
     let folder = Folder::of(&support::qwen3_moe());
-    let plan = plan_of_folder(&folder).unwrap();
+    let graph = plan_of_folder(&folder).unwrap();
     let (attention, router, three_experts) = (2 * 256 + 2 * 128, 6, 3 * 3 * 96);
     let rows = 1 + 2 * (attention + router + three_experts) + VOCABULARY;
-    assert_eq!(plan.bytes_per_token(), rows * HIDDEN * 4);
-    assert_eq!(plan.kv_bytes_read(KvType::F16, 1), 2 * (128 + 128) * 2);
-    assert_eq!(plan.vocabulary(), VOCABULARY);
+    assert_eq!(graph.bytes_per_token(), rows * HIDDEN * 4);
+    assert_eq!(graph.kv_bytes_read(KvType::F16, 1), 2 * (128 + 128) * 2);
+    assert_eq!(graph.vocabulary(), VOCABULARY);
 }
 
 #[test]
@@ -262,7 +260,11 @@ fn bad_gguf_settings_name_their_cause() {
             "blk.2.attn_norm.weight is missing",
         ),
         ("block_count", u32::MAX.into(), "not a size"),
-        ("block_count", "2".into(), "block_count is a string"),
+        (
+            "block_count",
+            "2".into(),
+            "block_count is \"2\", expected an integer",
+        ),
         (
             "embedding_length",
             96u32.into(),
@@ -276,7 +278,7 @@ fn bad_gguf_settings_name_their_cause() {
         (
             "attention.head_count_kv",
             3u32.into(),
-            "cannot share 3 KV heads",
+            "4 heads cannot share 3 KV heads",
         ),
         (
             "attention.head_count_kv",
@@ -284,7 +286,11 @@ fn bad_gguf_settings_name_their_cause() {
             "head_count_kv is missing or 0 for layer 1",
         ),
         ("attention.value_length", 32u32.into(), "value_length is 32"),
-        ("expert_used_count", 7u32.into(), "7 of 6 experts"),
+        (
+            "expert_used_count",
+            7u32.into(),
+            "is 7, but there are 6 experts",
+        ),
         (
             "expert_count",
             (1u32 << 30).into(),
@@ -294,7 +300,7 @@ fn bad_gguf_settings_name_their_cause() {
         (
             "rope.scaling.type",
             "dynamic".into(),
-            "only none, linear, yarn and longrope",
+            r#"only "none", "linear", "yarn" and "longrope""#,
         ),
         ("rope.dimension_count", 66u32.into(), "cannot rotate 66"),
         ("rope.freq_base", 0.0.into(), "not finite"),
@@ -306,7 +312,7 @@ fn bad_gguf_settings_name_their_cause() {
     }
     assert_error(
         plan_of(support::llama().set("general.architecture", "mamba")),
-        "unknown architecture mamba; kgen runs llama, granite, granitemoe, qwen2",
+        "unknown architecture mamba; kgen runs gemma3, gpt-oss, granite, granitemoe, llama",
     );
     let unscaled = plan_of(support::granite_moe().set("granitemoe.logit_scale", 0.0));
     assert_error(unscaled, "logit scale is missing");
@@ -317,7 +323,7 @@ fn bad_gguf_settings_name_their_cause() {
 #[test]
 fn bad_configs_name_their_cause() {
     for (key, value, expected) in [
-        ("model_type", json!("gpt2"), "gpt2; kgen runs llama"),
+        ("model_type", json!("gpt2"), "gpt2; kgen runs gemma3"),
         ("hidden_size", json!("64"), "expected an integer"),
         ("hidden_act", json!("gelu"), "supports only \"silu\""),
         (
@@ -326,7 +332,7 @@ fn bad_configs_name_their_cause() {
             "no entry for layer 1",
         ),
         ("num_hidden_layers", json!(1 << 30), "up to 4096"),
-        ("use_sliding_window", json!(true), "use_sliding_window"),
+        ("use_sliding_window", json!("no"), "expected true or false"),
         ("quantization_config", json!({}), "quantization_config"),
         ("rope_scaling", json!({"type": "dynamic"}), "dynamic"),
         ("num_experts", json!(7), "mlp.gate.weight has the shape"),

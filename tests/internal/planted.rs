@@ -68,7 +68,7 @@ fn a_swapped_nibble_is_caught() {
 #[test]
 fn a_missing_scale_is_caught() {
     let (right, wrong) = ("fmaf(a.scale, total, sum)", "total + sum");
-    assert_caught("product/arithmetic.cuh.tera", right, wrong, "Q4_0");
+    assert_caught("product/matvec/arithmetic.cuh.tera", right, wrong, "Q4_0");
 }
 
 #[test]
@@ -78,15 +78,11 @@ fn the_audit_names_the_first_operation_that_differs() {
     let rig = rig_with(&[(&format!("templates/cuda/{template}"), &text)]);
     let comparisons = super::models::audit(&rig, &super::support::qwen35_moe());
     let wrong = Vec::from_iter(comparisons.iter().filter(|it| it.differs()));
-    assert!(
-        wrong[0].step.starts_with("DeltaNet after blk.0."),
-        "{}",
-        wrong[0].step
-    );
+    assert!(wrong[0].step.contains(" after blk.0."), "{}", wrong[0].step);
     assert!(
         wrong
             .iter()
-            .all(|it| it.step.starts_with("DeltaNet") && it.phase == crate::backend::Phase::Decode)
+            .all(|it| it.step.starts_with("delta_net") && it.phase == crate::backend::Phase::Decode)
     );
 }
 
@@ -114,12 +110,12 @@ fn a_new_variant_with_its_own_template_joins_the_candidates() {
     let (options, cache) = (options(Effort::Quick), tempfile::tempdir().unwrap());
     let shortlist = rig
         .tuner(&options, cache.path())
-        .field
+        .space
         .shortlist(&kernels[0].0, &crate::report::Silent)
         .unwrap();
     let (own, others): (Vec<_>, Vec<_>) = shortlist
         .iter()
-        .partition(|it| it.candidate.variant.name == "plain");
+        .partition(|it| it.candidate.name == "plain");
     assert_eq!(own.len(), 2);
     assert!(!others.is_empty());
 }

@@ -10,7 +10,8 @@ use proptest::strategy::ValueTree;
 
 use super::rig::{Rig, runner, shapes_to_draw};
 use crate::check::{ShapeChoices, Subject, ValueChoices, Values};
-use crate::codegen::{Candidate, Product};
+use crate::codegen::Candidate;
+use crate::ops::product::Product;
 use crate::spec::{Format, Kind, Operation, Variant};
 
 pub type Kernel = (Product, Candidate);
@@ -144,10 +145,9 @@ fn each_kind_of_kernel_runs_once_for_the_sanitizer_gpu() {
 
 #[test]
 fn the_three_row_variants_of_gate_and_up_give_the_same_bits() {
-    use crate::kernels::ProductKernel;
-    use crate::report::Silent;
-    use crate::spec::{Input, Operation, ShapeCase};
-    use crate::tune::{Case, Fixture};
+    use crate::ops::product::{Case, ProductFixture};
+    use crate::spec::ShapeCase;
+    use crate::tune::Fixture;
 
     let rig = Rig::emulated();
     let (operation, format) = (Operation::MoeGateUp, "IQ3_S".into());
@@ -160,27 +160,23 @@ fn the_three_row_variants_of_gate_and_up_give_the_same_bits() {
         experts: 9,
         used: 3,
     };
-    let (product, device) = (
+    let (product, checker) = (
         Product::from_case(&shape, &rig.specs).unwrap(),
-        &*rig.device,
+        rig.checker(),
     );
     let [v, vsm, vsm2] = ["v", "vsm", "vsm2"].map(|name| {
-        let candidates = rig
-            .generator
-            .candidates(&product, &[rig.specs.variant(name).unwrap()], 4);
-        let source = rig
-            .generator
-            .product(&product, &candidates.unwrap()[0])
-            .unwrap();
-        let kernel = ProductKernel::compile_all(device, &[&source], &Silent)
+        let variants = [rig.specs.variant(name).unwrap()];
+        let candidate = &product
+            .candidates_among(&rig.generator, &variants, 4)
+            .unwrap()[0];
+        let kernel = checker
+            .compile([(&product, candidate)].into_iter())
+            .unwrap()
             .remove(0)
             .unwrap();
         let case = Case::new(&product, 1, 1.0, 2);
-        let fixture = Fixture::new(device, &rig.generator, case, &[&kernel], 0, &Silent).unwrap();
-        fixture
-            .check(&kernel, (Kind::Matvec, Input::Int8))
-            .unwrap()
-            .unwrap()
+        let fixture = ProductFixture::new(rig.testbed(), case, &[&kernel], 0).unwrap();
+        fixture.check(&kernel, candidate).unwrap().unwrap()
     });
     assert!(v == vsm && v == vsm2);
 }

@@ -14,7 +14,7 @@ use crate::device::{Card, Device};
 use crate::jit::{cache_folder, digest};
 use crate::report::Silent;
 use crate::spec::{Specs, Variant};
-use crate::tune::{Effort, Field, Store, TuneOptions, Tuner};
+use crate::tune::{Effort, SearchSpace, Store, Testbed, TuneOptions, Tuner};
 
 pub struct Rig {
     pub specs: Specs,
@@ -72,16 +72,28 @@ impl Rig {
         }
     }
 
+    pub fn testbed(&self) -> Testbed<'_> {
+        Testbed {
+            device: &*self.device,
+            generator: &self.generator,
+            report: &Silent,
+        }
+    }
+
+    pub fn space<'a>(&'a self, options: &'a TuneOptions) -> SearchSpace<'a> {
+        SearchSpace {
+            specs: &self.specs,
+            generator: &self.generator,
+            options,
+            sms: self.device.info().sms,
+        }
+    }
+
     pub fn tuner<'a>(&'a self, options: &'a TuneOptions, cache: &Path) -> Tuner<'a> {
         let info = self.device.info();
         Tuner {
             device: &*self.device,
-            field: Field {
-                specs: &self.specs,
-                generator: &self.generator,
-                options,
-                sms: info.sms,
-            },
+            space: self.space(options),
             store: Store::open(cache, info, &Silent),
             report: &Silent,
         }

@@ -1,9 +1,8 @@
 //! The CPU's inner loops, in every instruction set that this processor has, against plain sums.
 //! Like the loops, these use the standard library alone: `.ci/neon` runs them under qemu.
 
-use crate::backend::cpu::simd::{
-    Codes, Element, FloatTiles, GROUP, Group, LANES, Packing, Simd, Term,
-};
+use crate::cpu::simd::{Codes, Element, FloatTiles, GROUP, Group, LANES, Packing, Simd, Term};
+use crate::ir::{Binary, Unary};
 
 const ELEMENTS: [Element; 4] = [Element::I8, Element::F16, Element::Bf16, Element::F32];
 
@@ -278,8 +277,13 @@ fn swiglu_follows_its_formula() {
     let ups = Random(5).floats(gates.len());
     for limit in [f32::INFINITY, 2.0] {
         let found = in_every_set("gates", |simd| {
-            let mut out = vec![0.0; gates.len()];
-            simd.swiglu(&gates, &ups, limit, &mut out);
+            let (mut out, mut ups) = (gates.clone(), ups.clone());
+            let [most, least] = [limit, -limit].map(|it| vec![it; ups.len()]);
+            simd.map(Unary::Silu, &mut out);
+            simd.zip(Binary::Min, &mut out, &most);
+            simd.zip(Binary::Min, &mut ups, &most);
+            simd.zip(Binary::Max, &mut ups, &least);
+            simd.zip(Binary::Multiply, &mut out, &ups);
             out
         });
         for ((&gate, up), found) in gates.iter().zip(&ups).zip(found) {

@@ -114,6 +114,22 @@ fn a_folder_adds_and_overrides_by_name() {
 }
 
 #[test]
+fn a_template_that_nothing_uses_is_refused() {
+    let prelude = (
+        "templates/cuda/prelude.cuh.tera",
+        &b"<% include \"a.tera\" %>"[..],
+    );
+    let first = ("templates/cuda/a.tera", &b"<% include 'b/c.tera' %>"[..]);
+    let second = ("templates/cuda/b/c.tera", &b"mine"[..]);
+    load_with(&[prelude, first, second]).unwrap();
+    assert_fails(&[first, second], "a.tera: it replaces no built-in one");
+    assert_fails(
+        &[prelude, first, ("templates/wgsl/b/c.tera", b"mine")],
+        "CHANGELOG.md",
+    );
+}
+
+#[test]
 fn a_bad_folder_is_refused() {
     let missing = tempfile::tempdir().unwrap().path().join("missing");
     assert!(matches!(Specs::load(Some(&missing)), Err(Error::Io { .. })));

@@ -8,7 +8,7 @@ use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::{Backend, Capacity, Draft, KvType, MOST_DRAFTS, Output, PAGE, Phase, Row};
 use crate::engine::{Engine, Request, Sequence, Turn};
 use crate::kernels::from_device;
-use crate::model::Graph;
+use crate::ops::Graph;
 use crate::report::Silent;
 use crate::sampling::Sampling;
 use crate::state_digest::{StateDigest, StatePart};
@@ -244,6 +244,7 @@ fn a_chat_with_recurrent_or_windowed_layers_goes_on_from_its_capture() {
     };
     let answer = |engine: &mut Engine, conversation: &mut _, prompt: &[u32]| {
         let request = Request {
+            repetition_penalty: None,
             prompt,
             sampling: GREEDY,
             stop_tokens: &[],

@@ -73,7 +73,7 @@ pub fn load(gguf: &Gguf) -> Result<TextSettings> {
 }
 
 /// A GGUF with the split pattern `family`.
-fn byte_level_gguf(family: &str, merges: &[(&[u8], &[u8])]) -> Gguf {
+pub fn byte_level_gguf(family: &str, merges: &[(&[u8], &[u8])]) -> Gguf {
     let (names, merges) = byte_level_vocabulary(merges);
     let mut gguf = Gguf::default();
     gguf.set("tokenizer.ggml.model", "gpt2")
@@ -299,7 +299,7 @@ fn sampling_comes_from_the_user_then_the_model_then_kgen() {
             temperature,
             ..Default::default()
         };
-        let sampling = user.resolve(model, 0)?;
+        let sampling = user.resolve(model, 0)?.draw;
         Ok((sampling.temperature, sampling.top_k, sampling.top_p))
     };
     let stated = json!({"do_sample": true, "temperature": 0.6, "top_k": 20});

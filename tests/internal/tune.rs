@@ -9,13 +9,14 @@ use std::sync::Arc;
 use tempfile::TempDir;
 
 use super::rig::{Rig, options};
-use crate::codegen::{Product, Source};
+use crate::codegen::Source;
 use crate::device::{Address, Buffer, Device, DeviceInfo, Function, Launch, Recording};
 use crate::error::{Error, Result};
-use crate::kernels::{ProductKernel, ProductOperands, Weights};
+use crate::kernels::{Arguments, Compiled};
+use crate::ops::product::{Operand, Product, pass_operand};
 use crate::report::Report;
 use crate::spec::{Operation, ShapeCase, Specs};
-use crate::tune::{Arena, Effort, Outcome, Profile, TuneOptions};
+use crate::tune::{Effort, Key, Profile, TimedModel, TrialResult, TuneOptions, erased};
 
 /// The emulator, with a time for each variant: the number after `us` in its name.
 struct Clocked {
@@ -168,11 +169,8 @@ impl Bench {
     /// The chosen variant, and whether anything was timed to choose it.
     fn choose(&self, k: usize, options: &TuneOptions, cache: &Path) -> Result<(String, bool)> {
         let before = self.timings.get();
-        let chosen = self.rig.tuner(options, cache).choose(&[self.product(k)])?;
-        Ok((
-            chosen[0].0.variant.name.clone(),
-            self.timings.get() > before,
-        ))
+        let chosen = self.rig.tuner(options, cache).choose(&[&self.product(k)])?;
+        Ok((chosen[0].0.name.clone(), self.timings.get() > before))
     }
 }
 
@@ -191,24 +189,27 @@ fn a_fast_wrong_candidate_and_one_that_does_not_compile_are_dropped_and_the_tune
     ]);
     let (cache, options) = (TempDir::new().unwrap(), options(Effort::Quick));
     let mut seen = Vec::new();
-    let survey =
+    let contest =
         bench
             .rig
             .tuner(&options, cache.path())
-            .survey(&[bench.product(768)], &mut |survey| {
-                assert_eq!(survey.winner().candidate.to_string(), "d_us500");
-                seen.extend(survey.trials.iter().map(|trial| match &trial.outcome {
-                    Outcome::Timed {
+            .tune(&[&bench.product(768)], &mut |_, contest| {
+                assert_eq!(contest.winner().candidate.to_string(), "d_us500");
+                seen.extend(contest.trials.iter().map(|trial| match &trial.result {
+                    TrialResult::Timed {
                         microseconds,
                         identical,
                     } => format!("{microseconds} {identical}"),
-                    Outcome::Dropped(reason) => {
-                        format!("dropped {}", reason.starts_with("wrong: element"))
+                    TrialResult::Dropped(reason) => {
+                        format!(
+                            "dropped {}",
+                            reason.starts_with("wrong: in output 0, element")
+                        )
                     }
                 }));
                 Ok(())
             });
-    survey.unwrap();
+    contest.unwrap();
     assert_eq!(
         seen,
         ["900 true", "dropped true", "dropped false", "500 true"]
@@ -330,12 +331,12 @@ fn stored_results_serve_only_their_own_shape_effort_and_source() {
 struct Model {
     slow: Vec<Function>,
     time: f64,
-    call: ProductOperands,
+    call: Arguments,
 }
 
-impl Arena for Model {
-    fn install(&mut self, _: &str, kernel: &ProductKernel) -> Result<bool> {
-        let function = kernel.launches(&self.call)?.remove(0).function;
+impl TimedModel for Model {
+    fn install(&mut self, _: &Key, kernel: &Compiled) -> Result<bool> {
+        let function = kernel.launches(1, &[&self.call])?.remove(0).function;
         let is_slow = self
             .slow
             .iter()
@@ -362,25 +363,20 @@ fn a_close_rival_and_another_pace_can_win_inside_the_model() {
         bench.rig.tuner(&options, cache.path()),
         [bench.product(768)],
     );
-    let (candidate, kernel) = tuner.choose(&products).unwrap().remove(0);
+    let (candidate, kernel) = tuner.choose(&erased(&products)).unwrap().remove(0);
     assert_eq!(candidate.to_string(), "a_us900");
 
-    let call = ProductOperands {
-        tokens: 1,
-        input: 0,
-        weights: vec![Weights::Dense {
+    let mut call = Arguments::default();
+    call.address("x", 0).address("out0", 0);
+    pass_operand(
+        &mut call,
+        0,
+        Operand::Dense {
             tiles: 0,
             scale: 1.0,
-            bias: 0,
-        }],
-        routes: None,
-        norm: None,
-        residual: None,
-        limits: [f32::INFINITY; 2],
-        outputs: vec![0],
-        scratch: 0,
-    };
-    let slow = vec![kernel.launches(&call).unwrap().remove(0).function];
+        },
+    );
+    let slow = vec![kernel.launches(1, &[&call]).unwrap().remove(0).function];
     let mut model = Model {
         slow,
         time: 0.0,
@@ -391,7 +387,7 @@ fn a_close_rival_and_another_pace_can_win_inside_the_model() {
     let stored = bench
         .rig
         .tuner(&options, cache.path())
-        .choose(&products)
+        .choose(&erased(&products))
         .unwrap();
     assert_eq!(stored[0].0.to_string(), "f_us950 release=start");
 }
@@ -405,7 +401,8 @@ fn a_shipped_winner_is_adopted_untimed_but_only_if_it_is_right() {
         );
         let (path, quick) = (cache.path().join("shipped.toml"), options(Effort::Quick));
         fs::write(&path, VERSION_1).unwrap();
-        let mut wanted = vec![bench.product(768), bench.product(640)];
+        let products = [bench.product(768), bench.product(640)];
+        let mut wanted = erased(&products);
         let taken = bench
             .rig
             .tuner(&quick, cache.path())
@@ -491,7 +488,9 @@ fn a_pinned_profile_stands_until_the_specs_drop_its_variant() {
     // What `tune --out` writes can be pinned.
     let quick = options(Effort::Quick);
     let mut tuner = both.rig.tuner(&quick, cache.path());
-    tuner.survey(&[both.product(512)], &mut |_| Ok(())).unwrap();
+    tuner
+        .tune(&[&both.product(512)], &mut |_, _| Ok(()))
+        .unwrap();
     tuner.store.into_fresh().write(&path).unwrap();
     let written = pinning(&fs::read_to_string(&path).unwrap()).unwrap();
     assert_eq!(

@@ -1,17 +1,19 @@
 //! The WGSL back end. Every shader is validated with naga, which needs no adapter. The rest is
 //! ignored unless asked for, and any adapter will do for it, Mesa's software one included.
 
+use std::collections::HashSet;
 use std::rc::Rc;
 
 use wgpu::naga;
 
 use super::products::{Kernel, check_all, draw_kernels};
 use super::rig::{Rig, shapes_to_draw};
-use crate::codegen::{
-    AttentionShape, Binding, DeltaNetShape, GateShape, Generator, Interface, KvType, Source,
-};
+use super::{expressions, operations};
+use crate::codegen::{Binding, Generator, Source};
 use crate::device::{Adapter, find_adapter, preference};
+use crate::ops::embed::EmbedShape;
 use crate::spec::Specs;
+use crate::tune::Problem;
 
 const PORTABLE: &str = "wgsl";
 const EVERYTHING: &str = "wgsl+subgroups+packed_dot+f16+wide_blocks";
@@ -43,7 +45,7 @@ impl Rig {
 /// Checks a kernel in its plain form and with its operands in windows, against what its target allows.
 fn validate(rig: &Rig, source: &Source) {
     use naga::valid::{Capabilities, ValidationFlags, Validator};
-    let (arch, interface) = (rig.generator.arch(), Interface::of(source).unwrap());
+    let arch = rig.generator.arch();
     let mut allowed = Capabilities::default();
     allowed.set(Capabilities::SUBGROUP, arch.has("subgroups"));
     allowed.set(Capabilities::SHADER_FLOAT16, arch.has("f16"));
@@ -51,14 +53,14 @@ fn validate(rig: &Rig, source: &Source) {
         windows: 3,
         writable: true,
     };
-    let split = interface.link(source, &vec![split; interface.plain().len()], 1 << 20);
-    for text in [source.to_module().unwrap(), split] {
+    let split = source.link(&vec![split; source.plain_bindings().len()], 1 << 20);
+    for text in [source.to_module(), split] {
         let module = naga::front::wgsl::parse_str(&text).unwrap_or_else(|error| {
             panic!("{:?}: {}", source.title(), error.emit_to_string(&text))
         });
         let outcome = Validator::new(ValidationFlags::all(), allowed).validate(&module);
         outcome.unwrap_or_else(|it| panic!("{:?}: {}", source.title(), it.emit_to_string(&text)));
-        assert_eq!(module.entry_points.len(), interface.entry_points.len());
+        assert_eq!(module.entry_points.len(), source.entry_points.len());
 
         let shared = module.global_variables.iter().map(|(_, it)| it);
         let shared = shared.filter(|it| it.space == naga::AddressSpace::WorkGroup);
@@ -92,47 +94,22 @@ fn kernels(rig: &Rig, first: usize, stride: usize) -> Vec<Kernel> {
 fn every_shader_is_valid_and_within_its_targets_limits() {
     for rig in [PORTABLE, EVERYTHING].map(Rig::rendering) {
         let generator = &rig.generator;
-        let mut sources = vec![generator.sample(), generator.read()];
-        sources.extend([false, true].map(|joins| generator.handover(joins)));
+        let (mut sources, mut problems) = (vec![generator.read()], operations::problems());
+        problems.extend(
+            expressions::row_shapes(12)
+                .into_iter()
+                .map(|it| Box::new(it) as _),
+        );
         for format in rig.specs.formats() {
-            sources.extend([generator.repack(format), generator.embed(format)]);
+            sources.push(generator.repack(format));
+            let format = format.clone();
+            problems.push(Box::new(EmbedShape { format, k: 256 }));
         }
-        for (product, candidate) in kernels(&rig, 0, 1) {
-            let source = generator.product(&product, &candidate).unwrap();
-            sources.extend(source.kernels().cloned().map(Ok));
-        }
-        let gates = [None, Some(GateShape::InQuery), Some(GateShape::PerHead)];
-        for case in 0..6 {
-            let shape = AttentionShape {
-                heads: [16, 6, 24][case % 3],
-                kv_heads: 2,
-                head_size: [256, 128, 16, 256, 48, 80][case],
-                rotated_pairs: 8,
-                halves: case < 3,
-                norms: case % 2 == 0,
-                window: (case % 3 == 1).then_some(100),
-                gate: gates[case / 2],
-                kv: [KvType::F16, KvType::Q8][case % 2],
-                appends: case % 4 < 2,
-                splits: [1, 64, 5][case % 3],
-            };
-            sources.extend(
-                generator
-                    .attention(&shape)
-                    .unwrap()
-                    .into_iter()
-                    .map(|it| Ok(it.source)),
-            );
-        }
-        for (head_size, taps, grouped) in [(128, 4, false), (16, 2, true)] {
-            let passes = generator.delta_net(&DeltaNetShape {
-                key_heads: 2,
-                value_heads: 4,
-                head_size,
-                grouped,
-                taps,
-            });
-            sources.extend(passes.unwrap().into_iter().map(|it| Ok(it.source)));
+        let render = |(product, candidate): Kernel| product.render(generator, &candidate).unwrap();
+        let products = kernels(&rig, 0, 1).into_iter().map(render);
+        for rendered in products.chain(operations::sources(&rig, &problems)) {
+            let distinct: HashSet<_> = rendered.kernels().cloned().collect();
+            sources.extend(distinct.into_iter().map(Ok));
         }
         (sources.into_iter()).for_each(|source| validate(&rig, &source.unwrap()));
     }

@@ -9,8 +9,9 @@ use serde_json::Value;
 use wgpu::util::DeviceExt;
 use wgpu::{Buffer, BufferUsages};
 
-use crate::codegen::{Generator, Product};
+use crate::codegen::Generator;
 use crate::device::find_adapter;
+use crate::ops::product::Product;
 use crate::spec::{Operation, ShapeCase, Specs};
 use crate::tune::random_blocks;
 use crate::webgpu::Library;
@@ -192,7 +193,7 @@ fn exported_files_are_enough_to_run_the_product_on_an_adapter() {
     let (specs, x) = (&caller.specs, input(tokens));
     let product = Product::from_case(&case, specs).unwrap();
     let generator = Generator::new(specs, &specs.arch("wgsl").unwrap()).unwrap();
-    let candidates = generator.candidates(&product, specs.wgsl_variants(), 4);
+    let candidates = product.candidates_among(&generator, specs.wgsl_variants(), 4);
     let mut candidates = candidates.unwrap().into_iter();
     let in_two_passes = candidates.find(|it| it.configuration.values["inline"] == 0);
     let files = generator.export_wgsl(&product, &in_two_passes.unwrap());

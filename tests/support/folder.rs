@@ -76,6 +76,16 @@ const GRANITE_RENAMES: [(&str, &str); 5] = [
     ("ffn_gate_up_shexp", "shared_mlp.input_linear"),
     ("ffn_down_shexp", "shared_mlp.output_linear"),
 ];
+const GEMMA_RENAMES: [(&str, &str); 3] = [
+    ("post_attention_norm", "post_attention_layernorm"),
+    ("ffn_norm", "pre_feedforward_layernorm"),
+    ("post_ffw_norm", "post_feedforward_layernorm"),
+];
+const GPT_OSS_RENAMES: [(&str, &str); 3] = [
+    ("post_attention_norm", "post_attention_layernorm"),
+    ("attn_sinks", "self_attn.sinks"),
+    ("ffn_gate_inp", "mlp.router"),
+];
 
 pub struct Folder {
     pub config: serde_json::Value,
@@ -96,7 +106,7 @@ impl Folder {
         if architecture.starts_with("qwen35") {
             restore_delta_net(&mut gguf);
         }
-        if architecture.contains("35") {
+        if architecture.contains("35") || architecture == "gemma3" {
             centre_norms(&mut gguf);
         }
         let own_renames: &[_] = match architecture.as_str() {
@@ -104,6 +114,11 @@ impl Folder {
                 gguf.fuse_gate_up("_exps").fuse_gate_up("_shexp");
                 &GRANITE_RENAMES
             }
+            "gpt-oss" => {
+                restore_gpt_oss(&mut gguf);
+                &GPT_OSS_RENAMES
+            }
+            "gemma3" => &GEMMA_RENAMES,
             "llama" => &MIXTRAL_RENAMES,
             "step35" => &STEP_RENAMES,
             _ => &QWEN_RENAMES,
@@ -251,6 +266,38 @@ fn restore_delta_net(gguf: &mut Gguf) {
     }
 }
 
+/// Its experts have a row for each input, in which gates and ups take turns.
+fn restore_gpt_oss(gguf: &mut Gguf) {
+    for layer in 0..LAYERS {
+        let name = |part: &str| format!("blk.{layer}.{part}");
+        let sinks = gguf.tensors.remove(&name("attn_sinks.weight")).unwrap();
+        gguf.tensors.insert(name("attn_sinks"), sinks);
+        for (joined, parts, [k, n]) in [
+            ("gate_up", &["gate", "up"][..], [HIDDEN, 2 * WIDTH]),
+            ("down", &["down"], [WIDTH, HIDDEN]),
+        ] {
+            for (old, new, dims, k) in [
+                ("weight", "", &[n, k, EXPERTS][..], k),
+                ("bias", "_bias", &[n, EXPERTS], 1),
+            ] {
+                let take = |part| {
+                    gguf.tensors
+                        .remove(&name(&format!("ffn_{part}_exps.{old}")))
+                };
+                let stacks = Vec::from_iter(parts.iter().filter_map(take));
+                let value = |at: usize| {
+                    let (expert, input, output) = (at / (n * k), at / n % k, at % n);
+                    let row = (expert * n + output) / parts.len();
+                    stacks[output % parts.len()].values[row * k + input]
+                };
+                let values = (0..n * k * EXPERTS).map(value).collect();
+                let name = name(&format!("mlp.experts.{joined}_proj{new}"));
+                gguf.add(&name, Kind::F32, dims, values);
+            }
+        }
+    }
+}
+
 fn config(architecture: &str, gguf: &Gguf) -> serde_json::Value {
     let mut config = json!({
         "hidden_act": "silu",
@@ -303,6 +350,26 @@ fn config(architecture: &str, gguf: &Gguf) -> serde_json::Value {
             "moe_router_scaling_factor": 3.0,
             "swiglu_limits": [0.0, 0.5],
             "swiglu_limits_shared": [0.75, 0.25],
+        }),
+        "gemma3" => json!({
+            "model_type": "gemma3_text",
+            "sliding_window": 5,
+            "sliding_window_pattern": 2,
+            "query_pre_attn_scalar": HEAD_SIZE,
+            "rope_local_base_freq": 50.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+            "final_logit_softcapping": 3.0,
+        }),
+        "gpt-oss" => json!({
+            "model_type": "gpt_oss",
+            "sliding_window": 5,
+            "num_local_experts": EXPERTS,
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 256,
+                "truncate": false,
+            },
         }),
         _ => json!({"model_type": architecture}),
     };

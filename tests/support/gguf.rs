@@ -35,6 +35,7 @@ pub enum Kind {
     F16,
     Q4_0,
     Q8_0,
+    Mxfp4,
     /// Only this type id, with no data.
     Other(u32),
 }
@@ -175,6 +176,7 @@ impl Tensor {
             Kind::F16 => (1, values.flat_map(half).collect()),
             Kind::Q4_0 => (2, blocks.flat_map(q4_0).collect()),
             Kind::Q8_0 => (8, blocks.flat_map(q8_0).collect()),
+            Kind::Mxfp4 => (39, blocks.flat_map(mxfp4).collect()),
             Kind::Other(type_id) => (type_id, Vec::new()),
         }
     }
@@ -186,6 +188,24 @@ fn quantize(block: &[f32], largest_code: f32) -> ([u8; 2], Vec<i8>) {
     let scale = (largest / largest_code).log2().ceil().exp2();
     let codes = block.iter().map(|value| (value / scale).round() as i8);
     (f16::from_f32(scale).to_le_bytes(), codes.collect())
+}
+
+/// The values must be whole E2M1 numbers times one power of two.
+fn mxfp4(block: &[f32]) -> Vec<u8> {
+    let largest = block.iter().fold(0.0, |max, value| value.abs().max(max));
+    let exponent = (largest / 6.0).log2().ceil();
+    let code = |value: f32| {
+        let sizes = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+        let size = sizes
+            .iter()
+            .position(|it| it * exponent.exp2() == value.abs());
+        size.unwrap() as u8 | u8::from(value < 0.0) << 3
+    };
+    let nibbles = (0..16).map(|i| code(block[i]) | code(block[i + 16]) << 4);
+    [(127.0 + exponent) as u8]
+        .into_iter()
+        .chain(nibbles)
+        .collect()
 }
 
 fn put_size(file: &mut Vec<u8>, size: usize) {

@@ -1,7 +1,7 @@
 //! One tiny model of each architecture. Every weight is a small multiple of a power of two, so
 //! that all the types hold it exactly.
 
-use super::Kind::{self, F16, F32, Q4_0, Q8_0};
+use super::Kind::{self, F16, F32, Mxfp4, Q4_0, Q8_0};
 use super::{Gguf, VOCABULARY, Value, vocabulary};
 
 pub const CONTEXT: usize = 512;
@@ -142,6 +142,62 @@ pub fn step35() -> Gguf {
     model.set("expert_weights_scale", 3.0);
     model.set("swiglu_clamp_exp", vec![0.0, 0.5]);
     model.set("swiglu_clamp_shexp", vec![0.75, 0.25]);
+    model.gguf
+}
+
+/// A layer with a window of 5 and a RoPE of its own, then a full one. Its logits are capped.
+pub fn gemma3() -> Gguf {
+    let mut model = Maker::new("gemma3", 12);
+    model.head_norms();
+    model.feed_forward("", &[]);
+    for layer in 0..LAYERS {
+        model.norm(&format!("blk.{layer}.post_attention_norm"), HIDDEN);
+        model.norm(&format!("blk.{layer}.post_ffw_norm"), HIDDEN);
+    }
+    model.size("attention.sliding_window", 5);
+    model.size("attention.sliding_window_pattern", 2);
+    model.set("rope.freq_base_swa", 50.0);
+    model.set("rope.scaling.factor", 2.0);
+    model.set("final_logit_softcapping", 3.0);
+    model.gguf
+}
+
+/// A layer with a window of 5, then a full one. Its experts are MXFP4, with biases that pass the
+/// clamp.
+pub fn gpt_oss() -> Gguf {
+    let mut model = Maker::new("gpt-oss", 13);
+    model.matrix("output", Q8_0, &[HIDDEN, VOCABULARY]);
+    model.experts();
+    for layer in 0..LAYERS {
+        let name = |part: &str| format!("blk.{layer}.{part}");
+        let norm = model.gguf.tensors.remove(&name("ffn_norm.weight")).unwrap();
+        (model.gguf.tensors).insert(name("post_attention_norm.weight"), norm);
+        model.vector(&name("attn_sinks.weight"), HEADS, 1.0);
+        for part in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate_inp"] {
+            let width = model.gguf.tensor(&name(&format!("{part}.weight"))).dims[1];
+            model.vector(&name(&format!("{part}.bias")), width, 0.0);
+        }
+        for (part, bias_gain, gain) in [
+            ("gate", 20.0, 1.0),
+            ("up", 20.0, 1.0),
+            ("down", 1.0, 0.0625),
+        ] {
+            let stack = model.gguf.tensor(&name(&format!("ffn_{part}_exps.weight")));
+            stack.kind = Mxfp4;
+            for value in &mut stack.values {
+                let fits = ![5.0, 7.0, 10.0, 14.0].contains(&(value.abs() * 64.0));
+                *value *= if fits { gain } else { 0.0 };
+            }
+            let dims = [stack.dims[1], EXPERTS];
+            let bias = (0..dims[0] * EXPERTS).map(|_| bias_gain * model.code() / 16.0);
+            let (name, bias) = (name(&format!("ffn_{part}_exps.bias")), bias.collect());
+            model.gguf.add(&name, F32, &dims, bias);
+        }
+    }
+    model.size("attention.sliding_window", 5);
+    model.set("rope.scaling.type", "yarn");
+    model.set("rope.scaling.factor", 4.0);
+    model.size("rope.scaling.original_context_length", 256);
     model.gguf
 }
 

@@ -7,13 +7,15 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::GpuBackend;
+use super::program::decode_target;
 use crate::backend::cpu::{Activations, CpuBackend, Options};
-use crate::backend::fuse::Step;
 use crate::backend::{Capacity, KvType, PAGE, Phase, Row};
+use crate::codegen::Dialect;
 use crate::device::Device;
 use crate::error::Result;
+use crate::ir::Value;
 use crate::kernels::from_device;
-use crate::model::{Graph, Value};
+use crate::ops::{Graph, Target};
 use crate::report::Silent;
 use crate::tune::Tuner;
 
@@ -41,7 +43,17 @@ impl Comparison {
 pub fn compare_with_cpu(
     device: Rc<dyn Device>,
     tuner: &mut Tuner,
-    plan: Graph,
+    graph: Graph,
+    kv: KvType,
+) -> Result<Vec<Comparison>> {
+    let open = |capacity| GpuBackend::new(device, tuner, &graph, capacity);
+    compare_opened(open, graph.clone(), kv)
+}
+
+/// The same for the back end that `open` gives, which runs `graph` fused or as it is.
+pub fn compare_opened(
+    open: impl FnOnce(Capacity) -> Result<GpuBackend>,
+    graph: Graph,
     kv: KvType,
 ) -> Result<Vec<Comparison>> {
     let capacity = Capacity {
@@ -49,11 +61,8 @@ pub fn compare_with_cpu(
         kv,
         ..Capacity::default()
     };
-    let (gpu, vocabulary) = (
-        GpuBackend::new(device, tuner, &plan, capacity)?,
-        plan.vocabulary(),
-    );
-    let mut cpu = CpuBackend::open(plan, capacity, Options::new(Activations::F32), &Silent)?;
+    let (gpu, vocabulary) = (open(capacity)?, graph.vocabulary());
+    let mut cpu = CpuBackend::open(graph, capacity, Options::new(Activations::F32), &Silent)?;
     let mut rng = fastrand::Rng::with_seed(0);
     let row = |position| Row {
         token: rng.u32(..vocabulary as u32),
@@ -83,49 +92,62 @@ impl GpuBackend {
             Phase::Prefill => self.programs.prefill_for(rows.len()),
             Phase::Decode => &self.programs.decode,
         };
-        let (mut comparisons, mut tensor) = (Vec::new(), "");
-        for (index, (step, kernel)) in self.steps.all.iter().zip(kernels).enumerate() {
-            (self.device).launch(&self.step_launches(index, kernel, 0..rows.len())?)?;
-            let (kind, base) = match step {
-                Step::Embed { .. } => ("the embedding".to_owned(), None),
-                Step::Attention { .. } => (format!("attention after {tensor}"), None),
-                Step::DeltaNet { .. } => (format!("DeltaNet after {tensor}"), None),
-                Step::Handover { .. } => continue,
-                Step::Product(fused) => {
-                    tensor = &fused.operands[0].matrices()[0].tensor.name;
-                    let kind = format!("{} on {tensor}", fused.product(rows.len()));
-                    (kind, fused.residual.map(|it| &*reference[&it.base]))
+        let target = Target {
+            tokens: rows.len(),
+            ..decode_target(Dialect::of(&self.device.info().arch), self.capacity, false)
+        };
+        let (mut comparisons, mut place) = (Vec::new(), String::new());
+        let nodes = self.schedule.nodes.iter().zip(kernels).enumerate();
+        // The reference leaves out the draft blocks.
+        for (index, (node, choice)) in
+            nodes.filter(|(_, (it, _))| it.outputs.iter().any(|it| reference.contains_key(it)))
+        {
+            (self.device).launch(&self.node_launches(index, &choice.kernel, 0..rows.len())?)?;
+            let problem = node.op.problem(&target)?;
+            let constants = node.op.constants(0).0;
+            let step = match constants.iter().find_map(|(_, it)| it.matrices()) {
+                Some(matrices) => {
+                    place = format!(" after {}", matrices[0].tensor.name);
+                    format!("{problem} on {}", matrices[0].tensor.name)
                 }
+                None => format!("{problem}{place}"),
             };
+            let inputs = Vec::from_iter(node.inputs.iter().map(|it| &*reference[it]));
             let mut errors = Vec::new();
-            for &value in step.outputs() {
-                errors.push(self.correct(value, rows.len(), &reference[&value], base)?);
+            for &value in &node.outputs {
+                errors.push(self.correct(value, rows.len(), &reference[&value], &inputs)?);
             }
             comparisons.push(Comparison {
                 phase,
-                step: kind,
+                step,
                 error: errors.into_iter().max_by(f64::total_cmp).unwrap_or(0.0),
             });
         }
         Ok(comparisons)
     }
 
-    /// Gives the value's error, and replaces it by `wanted`. A residual `base` is no part of its size.
-    fn correct(
-        &self,
-        value: Value,
-        rows: usize,
-        wanted: &[f32],
-        base: Option<&[f32]>,
-    ) -> Result<f64> {
-        let width = self.steps.widths[value.0];
+    /// Gives the value's error, and replaces it by `wanted`. Its size is its distance from 0 or from
+    /// one of the `inputs`, whichever is less, so that a residual hides nothing.
+    fn correct(&self, value: Value, rows: usize, wanted: &[f32], inputs: &[&[f32]]) -> Result<f64> {
+        let width = self.schedule.width(value);
         let mut held: Vec<f32> = from_device(&*self.device, self.address(value), rows * width)?;
         // A shared expert's slot ends the row here, and is a value of its own on the CPU.
         let own = (held.chunks_mut(width)).flat_map(|row| &mut row[..wanted.len() / rows]);
-        let (mut error, mut size) = (0.0, f64::MIN_POSITIVE);
-        for (index, (got, &wanted)) in own.zip(wanted).enumerate() {
+        let distance = |base: &[f32]| {
+            wanted
+                .iter()
+                .zip(base)
+                .map(|(a, b)| f64::from(a - b).powi(2))
+                .sum::<f64>()
+        };
+        let sizes = inputs
+            .iter()
+            .filter(|it| it.len() == wanted.len())
+            .map(|it| distance(it));
+        let size = sizes.fold(distance(&vec![0.0; wanted.len()]), f64::min) + f64::MIN_POSITIVE;
+        let mut error = 0.0;
+        for (got, &wanted) in own.zip(wanted) {
             error += f64::from(*got - wanted).powi(2);
-            size += f64::from(wanted - base.map_or(0.0, |base| base[index])).powi(2);
             *got = wanted;
         }
         (self.device).write(self.address(value), bytemuck::cast_slice(&held))?;

@@ -8,11 +8,10 @@ use std::mem;
 
 use super::split::{Share, Split};
 use crate::backend::ExpertReads;
-use crate::backend::cpu::route;
 use crate::device::{Address, Buffer, Device};
 use crate::error::Result;
+use crate::ir::Value;
 use crate::kernels::{ExpertEntry, from_device};
-use crate::model::Value;
 
 /// Decode steps between two rounds of swaps.
 const ROUND_STEPS: usize = 16;
@@ -56,6 +55,8 @@ struct Layer {
 
 pub struct Hosted {
     layers: Vec<Layer>,
+    /// The lowest address of their logits.
+    first: Address,
     memory: HostMemory,
     /// The logits of the step that is not yet counted, and its number of rows.
     pending: (Vec<f32>, usize),
@@ -67,8 +68,10 @@ impl Layer {
     /// The first experts start on the card.
     fn new(share: Share, logits: Address) -> Self {
         Self {
-            is_on_card: (0..share.experts).map(|it| it < share.on_card).collect(),
-            uses: vec![0.0; share.experts],
+            is_on_card: (0..share.routing.experts)
+                .map(|it| it < share.on_card)
+                .collect(),
+            uses: vec![0.0; share.routing.experts],
             share,
             logits,
         }
@@ -76,8 +79,8 @@ impl Layer {
 
     /// An expert is read once in a step, however many rows choose it.
     fn count(&mut self, logits: &[f32], reads: &mut ExpertReads) {
-        let rows = logits.chunks(self.share.experts);
-        let slots = rows.flat_map(|logits| route(logits, &self.share.routing));
+        let rows = logits.chunks(self.share.routing.experts);
+        let slots = rows.flat_map(|logits| self.share.routing.choose(logits));
         let mut experts = Vec::from_iter(slots.map(|(expert, _)| expert));
         experts.sort_unstable();
         experts.dedup();
@@ -128,13 +131,19 @@ impl Layer {
 }
 
 impl Hosted {
-    /// `address` must put the layers' logits in order, and close together.
+    /// `address` must put the layers' logits close together.
     pub fn new(split: Split, memory: HostMemory, address: impl Fn(Value) -> Address) -> Self {
         let layer = |share: Share| {
-            let logits = address(share.routing.logits);
+            let logits = address(share.logits);
             Layer::new(share, logits)
         };
         Self {
+            first: split
+                .layers
+                .iter()
+                .map(|it| address(it.logits))
+                .min()
+                .unwrap_or(0),
             layers: split.layers.into_iter().map(layer).collect(),
             memory,
             pending: (Vec::new(), 0),
@@ -147,9 +156,12 @@ impl Hosted {
     /// is counted meanwhile.
     pub fn follow(&mut self, device: &dyn Device, rows: usize) -> Result<()> {
         self.count_pending();
-        let (first, last) = (&self.layers[0], &self.layers[self.layers.len() - 1]);
-        let length = (last.logits - first.logits) as usize / 4 + rows * last.share.experts;
-        self.pending = (from_device(device, first.logits, length)?, rows);
+        let ends = self
+            .layers
+            .iter()
+            .map(|it| it.logits + (4 * rows * it.share.routing.experts) as u64);
+        let length = (ends.fold(self.first, u64::max) - self.first) as usize / 4;
+        self.pending = (from_device(device, self.first, length)?, rows);
         self.steps += 1;
         if self.steps.is_multiple_of(ROUND_STEPS) {
             self.count_pending();
@@ -170,11 +182,10 @@ impl Hosted {
         let (logits, rows @ 1..) = mem::take(&mut self.pending) else {
             return;
         };
-        let first = self.layers[0].logits;
         self.reads.steps += 1;
         for layer in &mut self.layers {
-            let own = &logits[(layer.logits - first) as usize / 4..];
-            layer.count(&own[..rows * layer.share.experts], &mut self.reads);
+            let own = &logits[(layer.logits - self.first) as usize / 4..];
+            layer.count(&own[..rows * layer.share.routing.experts], &mut self.reads);
         }
     }
 }

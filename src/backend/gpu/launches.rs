@@ -1,29 +1,28 @@
-//! Turns steps into launches, with the addresses of their operands.
+//! Turns nodes into launches, with the addresses of their operands.
 
 use std::ops::Range;
 
-use super::memory::ring_rows;
-use super::program::StepKernel;
-use super::weights::Constants;
+use super::program::Choice;
 use super::{GpuBackend, Reach};
-use crate::backend::fuse::Step;
 use crate::device::{Address, Launch};
 use crate::error::Result;
-use crate::kernels::{
-    AttentionOperands, DeltaNetOperands, DeviceRow, HandoverOperands, ProductOperands, Residual,
-    Routes,
-};
-use crate::model::{Gate, Value};
+use crate::ir::{DeviceRow, Value};
+use crate::kernels::Compiled;
+use crate::ops::Addresses;
+use crate::ops::sample::Draws;
 
 impl GpuBackend {
-    pub(super) fn decode_launches(&self, count: usize, reach: Reach) -> Result<Vec<Launch>> {
-        let mut launches = Vec::new();
-        for (index, kernel) in self.decode_kernels(count)[..self.steps.head]
-            .iter()
-            .enumerate()
-        {
-            launches.extend(self.step_launches(index, kernel, 0..count)?);
+    /// The kernels for `count` rows of decode.
+    fn decode_kernels(&self, count: usize) -> &[Choice] {
+        match count > self.capacity.sequences && !self.programs.with_drafts.is_empty() {
+            true => &self.programs.with_drafts,
+            false => &self.programs.decode,
         }
+    }
+
+    pub(super) fn decode_launches(&self, count: usize, reach: Reach) -> Result<Vec<Launch>> {
+        let every_row = 0..self.schedule.head.start;
+        let mut launches = self.launches(every_row, self.decode_kernels(count), 0..count)?;
         launches.extend(self.output_launches(0..count, reach)?);
         Ok(launches)
     }
@@ -32,14 +31,26 @@ impl GpuBackend {
     pub(super) fn launch_prefill(&self, count: usize, reach: Reach) -> Result<()> {
         const AT_ONCE: usize = 24;
         let mut launches = Vec::new();
-        for (index, kernel) in self.programs.prefill_for(count).iter().enumerate() {
-            launches.extend(self.step_launches(index, kernel, 0..count)?);
+        for (index, choice) in self.programs.prefill_for(count).iter().enumerate() {
+            launches.extend(self.node_launches(index, &choice.kernel, 0..count)?);
             if launches.len() >= AT_ONCE {
                 self.device.launch(&std::mem::take(&mut launches))?;
             }
         }
         launches.extend(self.output_launches(count - 1..count, reach)?);
         self.device.launch(&launches)
+    }
+
+    /// A draft step of `block`, up to its tokens.
+    pub(super) fn draft_launches(&self, block: usize, count: usize) -> Result<Vec<Launch>> {
+        let blocks = &self.schedule.drafts[block..];
+        let nodes = blocks
+            .iter()
+            .flat_map(|it| it.fill.clone())
+            .chain(blocks[0].rest.clone());
+        let mut launches = self.launches(nodes, &self.programs.decode, 0..count)?;
+        launches.extend(self.draw_launches(blocks[0].logits, 0..count)?);
+        Ok(launches)
     }
 
     /// What follows the trunk, for `outputs` of its rows.
@@ -49,160 +60,71 @@ impl GpuBackend {
             launches.extend(self.head_launches(outputs.clone())?);
         }
         if reach == Reach::Tokens {
-            let rows = self.memory.rows.address + (outputs.start * size_of::<DeviceRow>()) as u64;
-            let (logits, drawn) = (self.address(self.logits), self.memory.drawn.address);
-            launches.extend(self.sampler.launches(
-                logits,
-                self.vocabulary(),
-                rows,
-                outputs.len(),
-                drawn,
-            )?);
+            launches.extend(self.draw_launches(self.schedule.graph.logits, outputs)?);
         }
         Ok(launches)
     }
 
     /// From `outputs` of the trunk's rows to their logits.
     pub(super) fn head_launches(&self, outputs: Range<usize>) -> Result<Vec<Launch>> {
-        let mut launches = Vec::new();
-        let mut rows = outputs.clone();
-        let kernels = &self.decode_kernels(outputs.len())[..self.steps.head_end()];
-        for (index, kernel) in kernels.iter().enumerate().skip(self.steps.head) {
-            launches.extend(self.step_launches(index, kernel, rows)?);
-            rows = 0..outputs.len();
-        }
-        Ok(launches)
+        self.launches(
+            self.schedule.head.clone(),
+            self.decode_kernels(outputs.len()),
+            outputs,
+        )
     }
 
-    /// The address of a value's `row`.
-    fn row_address(&self, value: Value, row: usize) -> Address {
-        self.address(value) + (4 * row * self.steps.widths[value.0]) as u64
+    fn draw_launches(&self, logits: Value, rows: Range<usize>) -> Result<Vec<Launch>> {
+        let kernel = &self.programs.sampler.kernel;
+        let draws = Draws {
+            logits: self.address(logits),
+            rows: self.row_address(rows.start),
+            workspace: self.workspace(kernel),
+            drawn: self.memory.drawn.address,
+        };
+        draws.launches(kernel, rows.len())
     }
 
-    /// A step on `rows` of its input.
-    pub(super) fn step_launches(
+    fn launches(
         &self,
-        index: usize,
-        kernel: &StepKernel,
+        nodes: impl Iterator<Item = usize>,
+        choices: &[Choice],
         rows: Range<usize>,
     ) -> Result<Vec<Launch>> {
-        let memory = &self.memory;
-        match (&self.steps.all[index], &self.constants[index], kernel) {
-            (
-                Step::Embed { table, out },
-                &Constants::Embed { tiles },
-                StepKernel::Embed(kernel),
-            ) => {
-                let out = self.address(*out);
-                Ok(vec![kernel.launch(
-                    tiles,
-                    table.scale,
-                    table.k(),
-                    memory.rows.address,
-                    rows.len(),
-                    out,
-                )?])
-            }
-            (
-                Step::Product(fused),
-                Constants::Product {
-                    weights,
-                    norm,
-                    routing_bias,
-                },
-                StepKernel::Product(kernel),
-            ) => kernel.launches(&ProductOperands {
-                tokens: rows.len(),
-                input: self.row_address(fused.input, rows.start),
-                weights: weights.clone(),
-                routes: fused.routing.as_ref().map(|routing| Routes::Logits {
-                    logits: self.address(routing.logits),
-                    bias: *routing_bias,
-                    scale: routing.scale,
-                }),
-                norm: *norm,
-                residual: fused.residual.map(|it| Residual {
-                    base: self.address(it.base),
-                    scale: it.scale,
-                    gate: it.gate.map_or(0, |gate| self.address(gate)),
-                }),
-                limits: fused.clamps.map(|clamp| clamp.unwrap_or(f32::INFINITY)),
-                outputs: fused
-                    .outputs
-                    .iter()
-                    .map(|&value| self.address(value))
-                    .collect(),
-                scratch: memory.staged.address,
-            }),
-            (
-                Step::Attention {
-                    inputs,
-                    gate,
-                    attention,
-                    out,
-                },
-                &Constants::Attention { turns, norms },
-                StepKernel::Attention(kernel),
-            ) => {
-                let at_once = attention
-                    .window
-                    .map_or(rows.len(), |_| ring_rows(self.capacity));
-                let piece = |first: usize| {
-                    let at = |value| self.row_address(value, first);
-                    let [query, key, value] = inputs.map(at);
-                    kernel.launches(&AttentionOperands {
-                        rows: memory.rows.address + (first * size_of::<DeviceRow>()) as u64,
-                        count: at_once.min(rows.len() - first),
-                        query,
-                        key,
-                        value,
-                        gates: gate.and_then(Gate::value).map_or(0, at),
-                        turns,
-                        magnitude: attention.rope.magnitude,
-                        scale: attention.scale,
-                        norms,
-                        cache: self.kept[index],
-                        ring: self.ring(attention),
-                        parts: memory.parts.address,
-                        queries: memory.staged.address,
-                        out: at(*out),
-                    })
-                };
-                let pieces = (0..rows.len()).step_by(at_once).map(piece);
-                Ok(pieces.collect::<Result<Vec<_>>>()?.concat())
-            }
-            (
-                Step::DeltaNet { inputs, net, out },
-                &Constants::DeltaNet(weights),
-                StepKernel::DeltaNet(kernel),
-            ) => kernel.launches(&DeltaNetOperands {
-                rows: memory.rows.address,
-                count: rows.len(),
-                chunks: memory.staged.address,
-                inputs: inputs.map(|input| self.address(input)),
-                weights,
-                states: self.kept[index],
-                stash: self.stash(index, net),
-                out: self.address(*out),
-            }),
-            (
-                Step::Handover {
-                    handover,
-                    join,
-                    out,
-                },
-                &Constants::Handover(norms),
-                StepKernel::Handover(kernel),
-            ) => Ok(vec![kernel.launch(&HandoverOperands {
-                rows: memory.rows.address,
-                count: rows.len(),
-                width: self.steps.widths[handover.hidden.0],
-                hidden: self.address(handover.hidden),
-                norms,
-                rings: memory.remembered.address,
-                joined: (join.as_ref()).map(|it| [it.embedded, *out].map(|it| self.address(it))),
-            })?]),
-            _ => unreachable!("constants and kernels are made step by step"),
-        }
+        let each =
+            nodes.map(|index| self.node_launches(index, &choices[index].kernel, rows.clone()));
+        Ok(each.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// A node on `rows` of the batch. The head's own values hold just those rows.
+    pub(super) fn node_launches(
+        &self,
+        index: usize,
+        kernel: &Compiled,
+        rows: Range<usize>,
+    ) -> Result<Vec<Launch>> {
+        let (node, head) = (&self.schedule.nodes[index], &self.schedule.graph.head);
+        let input = |value: &Value| {
+            let is_of_every_row =
+                rows.start > 0 && !head.iter().any(|it| it.outputs.contains(value));
+            let first = if is_of_every_row { rows.start } else { 0 };
+            self.address(*value) + (4 * first * self.schedule.width(*value)) as u64
+        };
+        let addresses = Addresses {
+            rows: self.row_address(rows.start),
+            inputs: &Vec::from_iter(node.inputs.iter().map(input)),
+            outputs: &Vec::from_iter(node.outputs.iter().map(|&value| self.address(value))),
+            scratch: self.memory.scratch.address,
+            workspace: self.workspace(kernel),
+        };
+        self.launchers[index].launches(kernel, addresses, rows.len())
+    }
+
+    fn row_address(&self, row: usize) -> Address {
+        self.memory.rows.address + (row * size_of::<DeviceRow>()) as u64
+    }
+
+    fn workspace(&self, kernel: &Compiled) -> Address {
+        (kernel.workspace).map_or(0, |it| self.memory.workspaces[it.name].address)
     }
 }

@@ -2,16 +2,15 @@
 
 use std::fmt;
 
-use super::program::{BUCKETS, delta_net_shape, prefill_scratch_bytes};
+use super::program::{BUCKETS, prefill_scratch_bytes};
 use super::split::Split;
-use super::values::Places;
 use super::weights::Placement;
-use crate::backend::fuse::{Step, Steps};
 use crate::backend::{Capacity, PAGE};
+use crate::compile::{Buffers, Schedule, fuse};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kernels::DeviceRow;
-use crate::model::{DeltaNet, Graph};
+use crate::ir::{DeviceRow, Room};
+use crate::ops::Graph;
 
 /// Left free for modules, graphs, decode's scratch memory and the upload's staging.
 pub const RESERVED_BYTES: usize = 384 << 20;
@@ -30,7 +29,7 @@ const LEAST_CONTEXT: usize = 4096;
 const SPLIT_SHARE: usize = 8;
 
 /// Rows of a prompt that go through a windowed layer at once. Its ring holds them beside the window.
-pub const WINDOWED_ROWS: usize = 8 * PAGE;
+const WINDOWED_ROWS: usize = 8 * PAGE;
 
 /// Bytes on the device, for all sequences and captures together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,12 +42,12 @@ pub struct Footprint {
     pub state: usize,
 }
 
-/// What a back end for `plan` would allocate, found without a card and without reading weights.
+/// What a back end for `graph` would allocate, found without a card and without reading weights.
 /// With no context given, it takes the model's own.
-pub fn footprint(plan: &Graph, capacity: Capacity) -> Result<Footprint> {
-    let steps = Steps::new(plan)?;
-    let context = capacity.context.unwrap_or(plan.context);
-    Ok(Sizes::new(plan, &steps, capacity, BUCKETS[1]).footprint(context))
+pub fn footprint(graph: &Graph, capacity: Capacity) -> Result<Footprint> {
+    let schedule = Schedule::new(fuse(graph));
+    let context = capacity.context.unwrap_or(graph.context);
+    Ok(Sizes::new(&schedule, capacity, BUCKETS[1])?.footprint(context))
 }
 
 impl fmt::Display for Footprint {
@@ -69,9 +68,8 @@ impl Footprint {
     }
 }
 
-/// The most rows that a windowed layer takes at once.
-pub fn ring_rows(capacity: Capacity) -> usize {
-    capacity.width().max(WINDOWED_ROWS)
+pub fn room(capacity: Capacity, context: usize) -> Room {
+    capacity.room(context, capacity.width().max(WINDOWED_ROWS))
 }
 
 /// The rows of a batch, then their page tables.
@@ -80,101 +78,80 @@ pub fn row_bytes(capacity: Capacity, context: usize) -> usize {
         + 4 * capacity.width() * context.div_ceil(PAGE)
 }
 
-/// One slot's recurrent state.
-pub fn state_bytes(net: &DeltaNet) -> usize {
-    net.value_heads * delta_net_shape(net).head_bytes()
-}
-
-/// A step's KV cache or recurrent state, for all sequences and captures.
-pub fn kept_bytes(step: &Step, capacity: Capacity, context: usize) -> usize {
-    match step {
-        Step::Attention { attention, .. } => {
-            let pages = match attention.window {
-                Some(_) => capacity.slots() * attention.pages(context, ring_rows(capacity)),
-                None => capacity.pages(context),
-            };
-            pages * PAGE * attention.position_bytes(capacity.kv)
-        }
-        Step::DeltaNet { net, .. } => {
-            let stashes = capacity.sequences * usize::from(capacity.drafts() > 0);
-            capacity.slots() * state_bytes(net)
-                + stashes * net.value_heads * delta_net_shape(net).stash_bytes()
-        }
-        Step::Embed { .. } | Step::Product(_) | Step::Handover { .. } => 0,
-    }
-}
-
 /// The sizes that do not depend on the context.
 pub struct Sizes<'a> {
-    plan: &'a Graph,
+    schedule: &'a Schedule,
     capacity: Capacity,
     /// The most rows of a prompt in one run.
     pub chunk: usize,
-    pub places: Places,
-    scratch: usize,
+    pub buffers: Buffers,
+    pub scratch: usize,
     /// With every expert.
     weights: usize,
-    state: usize,
 }
 
 impl<'a> Sizes<'a> {
     /// With the largest chunk that is worth its memory.
-    pub fn new(plan: &'a Graph, steps: &Steps, capacity: Capacity, most_rows: usize) -> Self {
-        let context = capacity.context.unwrap_or(plan.context);
+    pub fn new(schedule: &'a Schedule, capacity: Capacity, most_rows: usize) -> Result<Self> {
+        let context = capacity.context.unwrap_or(schedule.graph.context);
         let chunk = context.min(most_rows).next_multiple_of(PAGE);
-        let mut sizes = Self::with_chunk(plan, steps, capacity, chunk);
-        let allowed = FREE_WORKING_BYTES.max(sizes.weights / WORKING_SHARE);
-        sizes.shrink_while(steps, |it| it.places.bytes + it.scratch > allowed);
-        sizes
+        let weights = Placement::new(schedule, &Split::default(), [0; 2], 0).bytes;
+        let mut sizes = Self::with_chunk(schedule, capacity, weights, chunk)?;
+        let allowed = FREE_WORKING_BYTES.max(weights / WORKING_SHARE);
+        sizes.shrink_while(|it| it.buffers.bytes + it.scratch > allowed)?;
+        Ok(sizes)
     }
 
-    fn shrink_while(&mut self, steps: &Steps, too_large: impl Fn(&Self) -> bool) {
+    fn shrink_while(&mut self, too_large: impl Fn(&Self) -> bool) -> Result<()> {
         while self.chunk > PAGE && too_large(self) {
             let chunk = self.chunk.next_power_of_two() / 2;
-            *self = Self::with_chunk(self.plan, steps, self.capacity, chunk);
+            *self = Self::with_chunk(self.schedule, self.capacity, self.weights, chunk)?;
         }
+        Ok(())
     }
 
-    fn with_chunk(plan: &'a Graph, steps: &Steps, capacity: Capacity, chunk: usize) -> Self {
-        Self {
-            plan,
+    fn with_chunk(
+        schedule: &'a Schedule,
+        capacity: Capacity,
+        weights: usize,
+        chunk: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            schedule,
             capacity,
             chunk,
-            places: Places::new(steps, chunk.max(capacity.width()), capacity.width()),
-            scratch: prefill_scratch_bytes(steps, chunk),
-            weights: Placement::new(steps, &Split::default(), [0; 2], 0).bytes,
-            state: steps
-                .all
-                .iter()
-                .filter(|step| !matches!(step, Step::Attention { .. }))
-                .map(|step| kept_bytes(step, capacity, 0))
-                .sum::<usize>()
-                + capacity.slots() * plan.remembered_bytes(),
-        }
+            buffers: Buffers::new(schedule, chunk.max(capacity.width()), capacity.width()),
+            scratch: prefill_scratch_bytes(schedule, chunk)?,
+            weights,
+        })
     }
 
     pub fn footprint(&self, context: usize) -> Footprint {
-        let (capacity, rows) = (self.capacity, ring_rows(self.capacity));
-        let own = self.plan.kv_bytes(capacity.kv, context, rows);
-        let captured = self.plan.captured_kv_bytes(capacity.kv, context, rows);
+        let room = room(self.capacity, context);
+        let bytes = |is_kv: bool| {
+            let states = self.schedule.graph.states.iter();
+            let states = states.filter(|it| it.heads().is_some() == is_kv);
+            states
+                .map(|it| it.device_bytes(&room))
+                .fold(0, usize::saturating_add)
+        };
         Footprint {
             weights: self.weights,
-            working: self.places.bytes + self.scratch + row_bytes(capacity, context),
-            kv: (own.saturating_mul(capacity.sequences))
-                .saturating_add(captured.saturating_mul(capacity.captures)),
-            state: self.state,
+            working: self.buffers.bytes + self.scratch + row_bytes(self.capacity, context),
+            kv: bytes(true),
+            state: bytes(false),
         }
     }
 
     /// The context that was asked for, or the longest that fits, and the experts that stay on the
     /// card. Chunks shrink to make room.
-    pub fn fit(&mut self, steps: &Steps, device: &dyn Device) -> Result<(usize, Split)> {
+    pub fn fit(&mut self, device: &dyn Device) -> Result<(usize, Split)> {
         let free = device.free_bytes()?;
         let room = free.saturating_sub(RESERVED_BYTES);
-        let (asked, trained) = (self.capacity.context, self.plan.context);
+        let (asked, trained) = (self.capacity.context, self.schedule.graph.context);
         let least = asked.unwrap_or(trained.min(LEAST_CONTEXT));
-        let smallest = Self::with_chunk(self.plan, steps, self.capacity, PAGE);
-        let mut split = Split::new(steps);
+        let smallest = Self::with_chunk(self.schedule, self.capacity, self.weights, PAGE)?;
+        let mut split = Split::new(self.schedule);
         if smallest.footprint(least).total() <= room || device.pinnable_bytes() == 0 {
             split = Split::default();
         }
@@ -184,18 +161,20 @@ impl<'a> Sizes<'a> {
         if experts > 0 {
             let share = room / SPLIT_SHARE;
             let modest = self
-                .plan
+                .schedule
+                .graph
                 .longest_context(|it| self.footprint(it).kv <= share);
             wanted = wanted.min(modest).max(least);
-            self.shrink_while(steps, |it| it.places.bytes + it.scratch > share);
+            self.shrink_while(|it| it.buffers.bytes + it.scratch > share)?;
         }
         // Below the first bucket, a chunk gives back little memory and costs much speed.
         let needed = |it: &Self| if it.chunk > BUCKETS[0] { wanted } else { least };
-        self.shrink_while(steps, |it| {
-            it.footprint(needed(it)).total() - experts > room
-        });
+        self.shrink_while(|it| it.footprint(needed(it)).total() - experts > room)?;
         let on_card = |context| self.footprint(context).total() - experts;
-        let most = self.plan.longest_context(|it| on_card(it) <= room);
+        let most = self
+            .schedule
+            .graph
+            .longest_context(|it| on_card(it) <= room);
         let longest = if experts > 0 { most.min(wanted) } else { most };
         let context = asked.unwrap_or(longest.max(trained.min(PAGE)));
 

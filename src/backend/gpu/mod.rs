@@ -1,73 +1,61 @@
-//! Executes a plan on tuned kernels. A decode step is one copy of its rows to the device and one
-//! graph; positions, routing and sampling are all read there.
+//! Runs a graph on tuned kernels. A decode step is one copy of its rows to the device and one
+//! recorded list of launches; positions, routing and sampling are all read there.
 
-mod arena;
 mod audit;
-mod drafts;
 mod hosted;
 mod launches;
 mod memory;
 mod program;
 mod split;
 mod state;
-mod values;
+mod timing;
 mod weights;
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::fuse::Steps;
-use super::{
-    Backend, Capacity, ExpertReads, Output, PAGE, Phase, Row, check_rows, not_drafts, runs,
-};
-use crate::codegen::Product;
+use super::{Backend, Capacity, ExpertReads, Output, Phase, Row, check_rows, serving_block};
+use crate::codegen::{Dialect, Workspace};
+use crate::compile::{Buffers, Schedule, fuse};
 use crate::device::{Address, Buffer, Device, Recording};
 use crate::error::Result;
-use crate::kernels::{DeviceRow, SampleKernel, from_device};
-use crate::model::{Graph, Value};
+use crate::ir::{DeviceRow, Room, Value};
+use crate::kernels::from_device;
+use crate::ops::{Graph, Launcher, Node, not_drafts, runs};
 use crate::sampling::Sampling;
-use crate::spec::Arch;
 use crate::state_digest::StateDigest;
-use crate::tune::{Tuner, distinct};
-pub use audit::{Comparison, compare_with_cpu};
+use crate::tune::Tuner;
+pub use audit::{Comparison, compare_opened, compare_with_cpu};
 use hosted::Hosted;
 #[cfg(test)]
 pub use memory::RESERVED_BYTES;
 pub use memory::footprint;
-use memory::{Sizes, kept_bytes, row_bytes};
-use program::{Programs, StepKernel, most_rows};
-use values::Places;
-use weights::Constants;
+use memory::{Sizes, room, row_bytes};
+use program::{Problems, Programs, most_rows};
 
 /// Each takes memory on the device, and drafts in a large batch give steps of hundreds of widths.
-const MOST_GRAPHS: usize = 128;
+const MOST_RECORDINGS: usize = 128;
 
 pub struct GpuBackend {
     device: Rc<dyn Device>,
-    logits: Value,
-    steps: Steps,
-    constants: Vec<Constants>,
+    schedule: Schedule,
+    /// One for each node.
+    launchers: Vec<Launcher>,
     programs: Programs,
-    /// The kernels of a decode step with drafts; empty if there are none.
-    verifying: Vec<StepKernel>,
-    sampler: SampleKernel,
-    places: Places,
+    buffers: Buffers,
     memory: Memory,
     /// `None` if every expert is on the card.
     hosted: Option<Hosted>,
-    /// Where each step keeps its KV cache or its recurrent state.
-    kept: Vec<Address>,
-    needs_slots: bool,
-    context: usize,
+    /// Where each of the graph's states lies.
+    states: Vec<Address>,
+    room: Room,
     chunk: usize,
     capacity: Capacity,
     /// For each slot, the drafts that were kept and are not yet part of its recurrent state.
     stashed: Vec<u32>,
-    /// Decode steps, by their number of rows and how far they go.
-    graphs: HashMap<(usize, Reach), Box<dyn Recording>>,
-    /// Draft steps, by their block and their number of rows.
-    draft_graphs: HashMap<(usize, usize), Box<dyn Recording>>,
+    /// By their kind and their number of rows.
+    recordings: HashMap<(Step, usize), Box<dyn Recording>>,
     /// The rows of the last run that have logits, and where those are.
     outputs: Range<usize>,
     last_logits: Value,
@@ -76,13 +64,12 @@ pub struct GpuBackend {
 struct Memory {
     _weights: Buffer,
     values: Buffer,
-    kept: Buffer,
-    /// Each slot's last hidden rows, for the draft blocks.
-    remembered: Buffer,
+    states: Buffer,
     /// The rows of a batch, then their page tables.
     rows: Buffer,
-    staged: Buffer,
-    parts: Buffer,
+    scratch: Buffer,
+    /// By their names.
+    workspaces: HashMap<&'static str, Buffer>,
     drawn: Buffer,
 }
 
@@ -93,16 +80,24 @@ enum Reach {
     Tokens,
 }
 
-/// The distinct products that an engine of this `capacity` tunes.
-pub fn products_of(plan: &Graph, arch: &Arch, capacity: Capacity) -> Result<Vec<Product>> {
-    let steps = Steps::new(plan)?;
-    let chunk = Sizes::new(plan, &steps, capacity, most_rows(arch)).chunk;
-    Ok(distinct(&program::products(
-        &steps,
-        arch,
-        capacity.sequences,
-        chunk,
-    )))
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Step {
+    Decode(Reach),
+    /// Of the block with this index.
+    Draft(usize),
+}
+
+/// All that an engine of this `capacity` tunes, with repeats.
+pub fn problems_of(
+    graph: &Graph,
+    dialect: Dialect,
+    capacity: Capacity,
+    fp4: bool,
+) -> Result<Problems> {
+    let schedule = Schedule::new(fuse(graph));
+    let chunk = Sizes::new(&schedule, capacity, most_rows(dialect))?.chunk;
+    let lists = program::problems(&schedule, dialect, (capacity, chunk), fp4)?;
+    Ok(lists.into_iter().flatten().collect())
 }
 
 impl GpuBackend {
@@ -110,145 +105,164 @@ impl GpuBackend {
     pub fn new(
         device: Rc<dyn Device>,
         tuner: &mut Tuner,
-        plan: &Graph,
+        graph: &Graph,
         capacity: Capacity,
     ) -> Result<Self> {
-        let (generator, report) = (tuner.field.generator, tuner.report);
-        let steps = Steps::new(plan)?;
-        let mut sizes = Sizes::new(plan, &steps, capacity, most_rows(generator.arch()));
-        let (context, split) = sizes.fit(&steps, &*device)?;
+        Self::unfused(device, tuner, fuse(graph), capacity)
+    }
+
+    /// Runs the nodes of `graph` as they are.
+    pub fn unfused(
+        device: Rc<dyn Device>,
+        tuner: &mut Tuner,
+        graph: Graph,
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let (generator, report) = (tuner.space.generator, tuner.report);
+        let schedule = Schedule::new(graph);
+        let mut sizes = Sizes::new(&schedule, capacity, most_rows(generator.dialect()))?;
+        let (context, split) = sizes.fit(&*device)?;
         report.note(&format!("memory plan: {}", sizes.footprint(context)));
-        let Sizes { chunk, places, .. } = sizes;
+        let Sizes {
+            chunk,
+            buffers,
+            scratch,
+            ..
+        } = sizes;
         if split.host_bytes() > 0 {
             report.note(&split.describe());
         }
 
         // Tuning comes first, while the card has room for its copies of the weights.
-        let programs = Programs::new(tuner, &steps, capacity, chunk)?;
-        let uploaded = weights::upload(&*device, generator, &steps, &split, context, report)?;
-        let kept_sizes = || {
-            steps
-                .all
+        let programs = Programs::new(tuner, &schedule, capacity, chunk)?;
+        let uploaded = weights::upload(tuner.testbed(), &schedule, &split, context)?;
+        let room = room(capacity, context);
+        let sizes = Vec::from_iter(
+            schedule
+                .graph
+                .states
                 .iter()
-                .map(|step| kept_bytes(step, capacity, context))
-        };
-        let allocate = |bytes: usize| device.allocate(bytes.max(16));
+                .map(|it| it.device_bytes(&room)),
+        );
         let memory = Memory {
             _weights: uploaded.memory,
-            values: device.allocate_parts(&places.sizes)?,
-            kept: device.allocate_parts(&Vec::from_iter(kept_sizes()))?,
-            remembered: allocate(capacity.slots() * plan.remembered_bytes())?,
-            rows: allocate(row_bytes(capacity, context))?,
-            staged: allocate(programs.scratch.staged)?,
-            parts: allocate(programs.scratch.parts)?,
-            drawn: allocate(4 * capacity.width())?,
+            values: device.allocate_parts(&buffers.sizes)?,
+            states: device.allocate_parts(&sizes)?,
+            rows: device.allocate(row_bytes(capacity, context))?,
+            scratch: device.allocate(scratch.max(16))?,
+            workspaces: HashMap::new(),
+            drawn: device.allocate((4 * capacity.width()).max(16))?,
         };
-        device.fill(memory.parts.address, 0xFF, memory.parts.bytes)?;
-        let mut next = memory.kept.address;
-        let kept = kept_sizes()
-            .map(|bytes| {
-                next += bytes as u64;
-                next - bytes as u64
-            })
-            .collect();
-        let address = |value| memory.values.address + places.offset(value) as u64;
+        let advance = |next: &mut Address, &bytes: &usize| {
+            Some(std::mem::replace(next, *next + bytes as u64))
+        };
+        let states = Vec::from_iter(sizes.iter().scan(memory.states.address, advance));
+        let launcher = |(node, constants): (&Node, _)| {
+            Launcher::new(
+                &*node.op,
+                constants,
+                node.state.map_or(0, |it| states[it]),
+                &room,
+            )
+        };
+        let address = |value| memory.values.address + buffers.offset(value) as u64;
         let mut backend = Self {
             hosted: uploaded.host.map(|host| Hosted::new(split, host, address)),
-            sampler: SampleKernel::new(&*device, generator, capacity.width(), report)?,
+            launchers: schedule
+                .nodes
+                .iter()
+                .zip(uploaded.constants)
+                .map(launcher)
+                .collect(),
+            last_logits: schedule.graph.logits,
             device,
-            logits: plan.logits,
-            steps,
-            constants: uploaded.constants,
+            schedule,
             programs,
-            verifying: Vec::new(),
-            places,
+            buffers,
             memory,
-            kept,
-            needs_slots: plan.needs_slots(),
-            context,
+            states,
+            room,
             chunk,
             capacity,
             stashed: vec![0; capacity.slots()],
-            graphs: HashMap::new(),
-            draft_graphs: HashMap::new(),
+            recordings: HashMap::new(),
             outputs: 0..0,
-            last_logits: plan.logits,
         };
-        if tuner.has_finals() {
-            backend.prepare_arena()?;
+        backend.provide_scratch()?;
+        if tuner.has_rematches() {
+            backend.prepare_timing()?;
             tuner.confirm(&mut backend)?;
         }
         if capacity.drafts() > 0 {
-            backend.prepare_verifying(tuner)?;
+            (backend.programs).add_drafts(tuner, &backend.schedule, capacity)?;
+            backend.provide_scratch()?;
         }
         // Recording takes as long as several steps, which would show in a first answer.
         for rows in 1..=1 + capacity.drafts() {
-            backend.graph(rows, Reach::Tokens)?;
+            backend.recording(Step::Decode(Reach::Tokens), rows)?;
         }
         Ok(backend)
     }
 
-    /// A decode step, which is recorded on first use.
-    fn graph(&mut self, rows: usize, reach: Reach) -> Result<&dyn Recording> {
-        if !self.graphs.contains_key(&(rows, reach)) {
-            if self.graphs.len() == MOST_GRAPHS {
-                self.graphs.clear();
+    /// Grows the scratch memory and the workspaces to what the programs need. Nothing may be recorded yet.
+    fn provide_scratch(&mut self) -> Result<()> {
+        let (device, memory) = (&self.device, &mut self.memory);
+        for (kernel, rows) in self.programs.kernels(self.capacity.width(), self.chunk) {
+            if kernel.scratch.of(rows) > memory.scratch.bytes {
+                memory.scratch = device.allocate(kernel.scratch.of(rows))?;
             }
-            let graph = self.device.record(&self.decode_launches(rows, reach)?)?;
-            self.graphs.insert((rows, reach), graph);
+            if let Some(Workspace { name, bytes, fill }) = kernel.workspace
+                && (memory.workspaces.get(name)).is_none_or(|it| it.bytes < bytes.of(rows))
+            {
+                let buffer = device.allocate(bytes.of(rows))?;
+                device.fill(buffer.address, fill, buffer.bytes)?;
+                memory.workspaces.insert(name, buffer);
+            }
         }
-        Ok(&*self.graphs[&(rows, reach)])
+        Ok(())
+    }
+
+    /// A step is recorded on first use.
+    fn recording(&mut self, step: Step, rows: usize) -> Result<&dyn Recording> {
+        if !self.recordings.contains_key(&(step, rows)) {
+            if self.recordings.len() == MOST_RECORDINGS {
+                self.recordings.clear();
+            }
+            let launches = match step {
+                Step::Decode(reach) => self.decode_launches(rows, reach)?,
+                Step::Draft(block) => self.draft_launches(block, rows)?,
+            };
+            (self.recordings).insert((step, rows), self.device.record(&launches)?);
+        }
+        Ok(&*self.recordings[&(step, rows)])
     }
 
     fn vocabulary(&self) -> usize {
-        self.steps.widths[self.logits.0]
+        self.schedule.graph.vocabulary()
     }
 
     fn address(&self, value: Value) -> Address {
-        self.memory.values.address + self.places.offset(value) as u64
+        self.memory.values.address + self.buffers.offset(value) as u64
     }
 
     /// Describes `rows` to the kernels. `samplings` belong to the last of them.
     fn write_rows(&self, phase: Phase, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
-        let header_words = size_of::<DeviceRow>() / 4 * rows.len();
-        let (mut header, mut tables) = (Vec::new(), Vec::<u32>::new());
-        for row in rows {
-            // Prefill's rows are of one sequence, and share the last one's table.
-            let shares_table = phase == Phase::Prefill && header.len() + 1 < rows.len();
-            header.push(DeviceRow {
-                token: row.token,
-                position: row.position as u32,
-                pages: (header_words + tables.len()) as u32,
-                slot: row.slot,
-                ..DeviceRow::default()
-            });
-            if !shares_table {
-                tables.extend(&row.pages[..=row.position / PAGE]);
-            }
-        }
-        if self.needs_slots && phase == Phase::Decode {
+        let (mut described, tables) = DeviceRow::describe(phase, rows);
+        if self.needs_slots() && phase == Phase::Decode {
             let mut first = 0;
-            for (run, drafts) in runs(rows, self.capacity) {
-                header[first].kept_drafts = self.stashed[run[0].slot as usize];
-                header[first].drafts = drafts as u32;
+            for (run, drafts) in runs(rows, self.capacity.drafts()) {
+                described[first].kept_drafts = self.stashed[run[0].slot as usize];
+                described[first].drafts = drafts as u32;
                 first += run.len();
             }
         }
-        for (row, sampling) in header.iter_mut().rev().zip(samplings.iter().rev()) {
-            Sampling {
-                temperature: row.temperature,
-                top_k: row.top_k,
-                top_p: row.top_p,
-                min_p: row.min_p,
-                seed: row.seed,
-            } = *sampling;
+        for (row, &sampling) in described.iter_mut().rev().zip(samplings.iter().rev()) {
+            row.draw_with(sampling);
         }
-        let bytes = [
-            bytemuck::cast_slice::<_, u8>(&header),
-            bytemuck::cast_slice(&tables),
-        ]
-        .concat();
-        self.device.write(self.memory.rows.address, &bytes)
+        (self.device).write(
+            self.memory.rows.address,
+            &DeviceRow::to_bytes(&described, &tables),
+        )
     }
 }
 
@@ -258,11 +272,11 @@ impl Backend for GpuBackend {
     }
 
     fn context(&self) -> usize {
-        self.context
+        self.room.context
     }
 
     fn needs_slots(&self) -> bool {
-        self.needs_slots
+        self.schedule.graph.needs_slots()
     }
 
     fn max_rows(&self, phase: Phase) -> usize {
@@ -277,7 +291,7 @@ impl Backend for GpuBackend {
             rows,
             self.max_rows(phase),
             self.vocabulary(),
-            self.context,
+            self.room.context,
             self.capacity,
         )?;
         for row in rows.iter().filter(|row| row.position == 0) {
@@ -292,12 +306,12 @@ impl Backend for GpuBackend {
             Output::Tokens(samplings) => (Reach::Tokens, samplings),
         };
         self.write_rows(phase, rows, samplings)?;
-        if self.needs_slots && phase == Phase::Decode {
-            for (run, drafts) in runs(rows, self.capacity) {
+        if self.needs_slots() && phase == Phase::Decode {
+            for (run, drafts) in runs(rows, self.capacity.drafts()) {
                 self.stashed[run[0].slot as usize] = drafts as u32;
             }
         }
-        self.last_logits = self.logits;
+        self.last_logits = self.schedule.graph.logits;
         self.outputs = match (reach, phase) {
             (Reach::Trunk, _) => 0..0,
             (_, Phase::Prefill) => rows.len() - 1..rows.len(),
@@ -306,7 +320,7 @@ impl Backend for GpuBackend {
         if phase == Phase::Prefill {
             self.launch_prefill(rows.len(), reach)?;
         } else {
-            self.graph(rows.len(), reach)?.replay()?;
+            self.recording(Step::Decode(reach), rows.len())?.replay()?;
             if let Some(hosted) = &mut self.hosted {
                 hosted.follow(&*self.device, rows.len())?;
             }
@@ -323,7 +337,7 @@ impl Backend for GpuBackend {
         let offset = (row * vocabulary * size_of::<f32>()) as u64;
         from_device(
             &*self.device,
-            self.address(self.logits) + offset,
+            self.address(self.last_logits) + offset,
             vocabulary,
         )
     }
@@ -353,11 +367,13 @@ impl Backend for GpuBackend {
     }
 
     fn copy_slot(&mut self, from: u32, to: u32) -> Result<()> {
-        self.copy_slots(from, to)
+        self.settle(from)?;
+        self.stashed[to as usize] = 0;
+        self.copy_shares(true, from, to)
     }
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
-        self.copy_pages(from, to)
+        self.copy_shares(false, from, to)
     }
 
     fn take_back(&mut self, slot: u32, count: usize) -> Result<()> {
@@ -367,13 +383,17 @@ impl Backend for GpuBackend {
     }
 
     fn draft_blocks(&self) -> usize {
-        self.steps.drafts.len()
+        self.schedule.drafts.len()
     }
 
     fn draft(&mut self, step: usize, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
         let (most, vocabulary) = (self.capacity.sequences, self.vocabulary());
-        check_rows(rows, most, vocabulary, self.context, self.capacity)?;
-        self.run_draft(step, rows, samplings)
+        check_rows(rows, most, vocabulary, self.room.context, self.capacity)?;
+        let block = serving_block(step, self.draft_blocks())?;
+        self.write_rows(Phase::Decode, rows, samplings)?;
+        self.recording(Step::Draft(block), rows.len())?.replay()?;
+        (self.outputs, self.last_logits) = (0..rows.len(), self.schedule.drafts[block].logits);
+        from_device(&*self.device, self.memory.drawn.address, rows.len())
     }
 
     fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()> {

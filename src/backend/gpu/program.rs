@@ -1,17 +1,14 @@
-//! The kernels that execute a model's steps in one phase.
+//! The kernels that run a schedule's nodes, for each kind of step.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::rc::Rc;
-
-use crate::backend::fuse::{Step, Steps};
 use crate::backend::{Capacity, KvType, PAGE, Phase};
-use crate::codegen::{AttentionShape, DeltaNetShape, GateShape, Product, prefill_scratch};
+use crate::codegen::Dialect;
+use crate::compile::Schedule;
 use crate::error::Result;
-use crate::kernels::{AttentionKernel, DeltaNetKernel, EmbedKernel, HandoverKernel, ProductKernel};
-use crate::model::{Attention, DeltaNet, Gate, RopeStyle};
-use crate::spec::Arch;
-use crate::tune::Tuner;
+use crate::kernels::Compiled;
+use crate::ops::product::note_fp4;
+use crate::ops::sample::Sample;
+use crate::ops::{Node, Target};
+use crate::tune::{Key, Problem, Tuner};
 
 /// The batches for which prefill's products are tuned. They all sum in one order, so a chunk may
 /// take whichever is nearer.
@@ -23,206 +20,186 @@ fn bucket_of(rows: usize) -> usize {
 }
 
 /// The longest chunk of a prompt. A system resets a WebGPU adapter that one dispatch keeps for seconds.
-pub fn most_rows(arch: &Arch) -> usize {
-    if arch.is_wgsl() { 4 * PAGE } else { BUCKETS[1] }
+pub fn most_rows(dialect: Dialect) -> usize {
+    dialect.pick(BUCKETS[1], 4 * PAGE)
 }
 
-/// The buckets for chunks of up to `chunk` rows. WGSL has no tensor cores, so its prompts take
-/// kernels for a few tokens, over and over.
-pub fn buckets(arch: &Arch, chunk: usize) -> &'static [usize] {
-    match arch.is_wgsl() {
-        true => &[PAGE],
-        false => &BUCKETS[..=bucket_of(chunk)],
+/// The buckets for chunks of up to `chunk` rows. Without kernels for prompts, those for a few
+/// tokens run over and over.
+fn buckets(dialect: Dialect, chunk: usize) -> &'static [usize] {
+    match dialect.has_prefill() {
+        true => &BUCKETS[..=bucket_of(chunk)],
+        false => &[PAGE],
     }
 }
 
-#[derive(Clone)]
-pub enum StepKernel {
-    Embed(EmbedKernel),
-    Product(ProductKernel),
-    Attention(Rc<AttentionKernel>),
-    DeltaNet(DeltaNetKernel),
-    Handover(HandoverKernel),
+pub type Problems = Vec<Box<dyn Problem>>;
+
+fn problems_of(nodes: &[Node], target: Target) -> Result<Problems> {
+    nodes.iter().map(|node| node.op.problem(&target)).collect()
 }
 
-/// The scratch memory that steps share, in bytes.
-#[derive(Clone, Copy)]
-pub struct ScratchSizes {
-    pub staged: usize,
-    pub parts: usize,
-}
-
-/// A kernel for every step of decode, and for every step of prefill's trunk. Prefill has one output
-/// row, which goes through decode's head.
-pub struct Programs {
-    pub decode: Vec<StepKernel>,
-    /// For each bucket that is needed.
-    pub prefill: Vec<Vec<StepKernel>>,
-    pub scratch: ScratchSizes,
-}
-
-/// Each step with the phase and the rows that it is compiled for: decode's, then each bucket's.
-fn jobs<'a>(
-    steps: &'a Steps,
-    width: usize,
-    buckets: &'a [usize],
-) -> impl Iterator<Item = (&'a Step, Phase, usize)> {
-    let decode = (steps.all.iter()).map(move |step| (step, Phase::Decode, width));
-    let trunk = |&rows| (steps.all[..steps.head].iter()).map(move |it| (it, Phase::Prefill, rows));
-    decode.chain(buckets.iter().flat_map(trunk))
-}
-
-/// The products that an engine needs for decode steps of `width` and prompts in chunks of `chunk`,
-/// with repeats.
-pub fn products(steps: &Steps, arch: &Arch, width: usize, chunk: usize) -> Vec<Product> {
-    jobs(steps, width, buckets(arch, chunk))
-        .filter_map(|(step, phase, rows)| product_of(step, phase, rows, arch))
-        .collect()
-}
-
-pub fn product_of(step: &Step, phase: Phase, rows: usize, arch: &Arch) -> Option<Product> {
-    match step {
-        Step::Product(fused) => Some(Product {
-            prefill: phase == Phase::Prefill && !arch.is_wgsl(),
-            ..fused.product(rows)
-        }),
-        _ => None,
+pub fn decode_target(dialect: Dialect, capacity: Capacity, fp4: bool) -> Target {
+    Target {
+        dialect,
+        phase: Phase::Decode,
+        tokens: capacity.sequences,
+        with_drafts: None,
+        kv: capacity.kv,
+        fp4,
     }
+}
+
+/// What an engine needs kernels for: the sampler, each node of a decode step, and for each bucket
+/// each node that runs for every row. Prefill has one output row, which goes through decode's head.
+pub fn problems(
+    schedule: &Schedule,
+    dialect: Dialect,
+    (capacity, chunk): (Capacity, usize),
+    fp4: bool,
+) -> Result<Vec<Problems>> {
+    let decode = decode_target(dialect, capacity, fp4);
+    let sample = Sample {
+        vocabulary: schedule.graph.vocabulary(),
+        sequences: capacity.sequences,
+    };
+    let mut lists = vec![
+        vec![Box::new(sample) as _],
+        problems_of(&schedule.nodes, decode)?,
+    ];
+    for &tokens in buckets(dialect, chunk) {
+        let phase = Phase::Prefill;
+        lists.push(problems_of(
+            schedule.every_row(),
+            Target {
+                phase,
+                tokens,
+                ..decode
+            },
+        )?);
+    }
+    Ok(lists)
 }
 
 /// The scratch memory that a chunk of `rows` takes, whichever kernels are chosen.
-pub fn prefill_scratch_bytes(steps: &Steps, rows: usize) -> usize {
-    let bytes = |step: &Step| match step {
-        Step::Embed { .. } | Step::Handover { .. } => 0,
-        Step::Product(fused) => prefill_scratch(&fused.product(rows)).of(rows),
-        Step::DeltaNet { net, .. } => delta_net_shape(net).prefill_scratch().of(rows),
-        Step::Attention { attention, .. } => {
-            let shape = attention_shape(attention, None, KvType::default());
-            shape.prefill_scratch().of(rows)
-        }
+pub fn prefill_scratch_bytes(schedule: &Schedule, rows: usize) -> Result<usize> {
+    let target = Target {
+        dialect: Dialect::Cuda,
+        phase: Phase::Prefill,
+        tokens: rows,
+        with_drafts: None,
+        kv: KvType::default(),
+        fp4: false,
     };
-    steps.all[..steps.head].iter().map(bytes).max().unwrap_or(0)
+    let problems = problems_of(schedule.every_row(), target)?;
+    Ok(problems
+        .iter()
+        .map(|it| it.prefill_scratch().of(rows))
+        .max()
+        .unwrap_or(0))
 }
 
-pub fn delta_net_shape(net: &DeltaNet) -> DeltaNetShape {
-    DeltaNetShape {
-        key_heads: net.key_heads,
-        value_heads: net.value_heads,
-        head_size: net.head_size,
-        grouped: net.grouped,
-        taps: net.taps,
-    }
+/// A node's kernels, with the key of their problem.
+#[derive(Clone)]
+pub struct Choice {
+    pub key: Key,
+    pub kernel: Compiled,
 }
 
-fn attention_shape(attention: &Attention, gate: Option<Gate>, kv: KvType) -> AttentionShape {
-    AttentionShape {
-        heads: attention.heads,
-        kv_heads: attention.kv_heads,
-        head_size: attention.head_size,
-        rotated_pairs: attention.rope.frequencies.len(),
-        halves: attention.rope.style == RopeStyle::Halves,
-        norms: attention.head_norms.is_some(),
-        window: attention.window,
-        gate: gate.map(|gate| match gate {
-            Gate::InQuery => GateShape::InQuery,
-            Gate::PerHead(_) => GateShape::PerHead,
-        }),
-        kv,
-        appends: false,
-        splits: 1,
-    }
+/// Each list has a choice for each node, from the schedule's first.
+pub struct Programs {
+    pub sampler: Choice,
+    pub decode: Vec<Choice>,
+    /// For a decode step with more rows than sequences. Empty without drafts.
+    pub with_drafts: Vec<Choice>,
+    /// For each bucket that is needed.
+    pub prefill: Vec<Vec<Choice>>,
 }
 
 impl Programs {
-    pub fn prefill_for(&self, rows: usize) -> &[StepKernel] {
+    pub fn new(
+        tuner: &mut Tuner,
+        schedule: &Schedule,
+        capacity: Capacity,
+        chunk: usize,
+    ) -> Result<Self> {
+        let (dialect, fp4) = (tuner.space.generator.dialect(), tuner.space.options.fp4);
+        let lists = problems(schedule, dialect, (capacity, chunk), fp4)?;
+        let all = Vec::from_iter(lists.iter().flatten().map(|it| &**it));
+        if fp4 {
+            note_fp4(&all, tuner.report);
+        }
+        let chosen = all.iter().zip(tuner.choose(&all)?);
+        let mut chosen = chosen.map(|(problem, (_, kernel))| Choice {
+            key: problem.key(),
+            kernel,
+        });
+        let mut lists = Vec::from_iter(
+            lists
+                .iter()
+                .map(|it| Vec::from_iter(chosen.by_ref().take(it.len()))),
+        );
+        Ok(Self {
+            sampler: lists.remove(0).remove(0),
+            decode: lists.remove(0),
+            with_drafts: Vec::new(),
+            prefill: lists,
+        })
+    }
+
+    /// Finds the kernels for steps with drafts, once decode's own are final. They round as those
+    /// do, so neither the answer nor a plain step's speed depends on `--draft`.
+    pub fn add_drafts(
+        &mut self,
+        tuner: &mut Tuner,
+        schedule: &Schedule,
+        capacity: Capacity,
+    ) -> Result<()> {
+        let target = Target {
+            with_drafts: Some(capacity.width()),
+            ..decode_target(
+                tuner.space.generator.dialect(),
+                capacity,
+                tuner.space.options.fp4,
+            )
+        };
+        let problems = problems_of(&schedule.nodes[..schedule.head.end], target)?;
+        let mut choices = self.decode[..problems.len()].to_vec();
+        let wider =
+            Vec::from_iter((0..problems.len()).filter(|&it| problems[it].key() != choices[it].key));
+        let pairs = Vec::from_iter(
+            wider
+                .iter()
+                .map(|&it| (&*problems[it], &self.decode[it].kernel)),
+        );
+        for (&index, kernel) in wider.iter().zip(tuner.widen(&pairs)?) {
+            let key = problems[index].key();
+            choices[index] = Choice { key, kernel };
+        }
+        self.with_drafts = choices;
+        Ok(())
+    }
+
+    pub fn prefill_for(&self, rows: usize) -> &[Choice] {
         &self.prefill[bucket_of(rows).min(self.prefill.len() - 1)]
     }
 
-    pub fn new(tuner: &mut Tuner, steps: &Steps, capacity: Capacity, chunk: usize) -> Result<Self> {
-        let (width, arch) = (capacity.sequences, tuner.field.generator.arch());
-        let (device, generator, report) = (tuner.device, tuner.field.generator, tuner.report);
-        let mut tuned = tuner
-            .choose(&products(steps, arch, width, chunk))?
-            .into_iter();
-        let mut attentions: HashMap<_, Rc<AttentionKernel>> = HashMap::new();
-        let mut delta_nets: HashMap<_, DeltaNetKernel> = HashMap::new();
-        let mut scratch = ScratchSizes {
-            staged: prefill_scratch_bytes(steps, chunk),
-            parts: 0,
-        };
-        let mut kernels = Vec::new();
-        for (step, phase, rows) in jobs(steps, width, buckets(arch, chunk)) {
-            let most_rows = match phase {
-                Phase::Decode => capacity.width(),
-                Phase::Prefill => chunk,
-            };
-            kernels.push(match step {
-                Step::Embed { table, .. } => StepKernel::Embed(EmbedKernel::new(
-                    device,
-                    generator,
-                    &table.tensor.format,
-                    report,
-                )?),
-                Step::Handover { join, .. } => StepKernel::Handover(HandoverKernel::new(
-                    device,
-                    generator,
-                    join.is_some(),
-                    report,
-                )?),
-                Step::Product(_) => {
-                    let (_, kernel) = tuned
-                        .next()
-                        .expect("one kernel was chosen for each product");
-                    scratch.staged = scratch.staged.max(kernel.scratch_bytes(most_rows));
-                    StepKernel::Product(kernel)
-                }
-                Step::DeltaNet { net, .. } => {
-                    let shape = delta_net_shape(net);
-                    let new = match phase {
-                        Phase::Decode => DeltaNetKernel::new,
-                        Phase::Prefill => DeltaNetKernel::for_prefill,
-                    };
-                    let kernel = match delta_nets.entry((shape, phase)) {
-                        Entry::Occupied(entry) => entry.into_mut(),
-                        Entry::Vacant(entry) => {
-                            entry.insert(new(device, generator, shape, report)?)
-                        }
-                    };
-                    StepKernel::DeltaNet(kernel.clone())
-                }
-                Step::Attention {
-                    attention, gate, ..
-                } => {
-                    let mut shape = attention_shape(attention, *gate, capacity.kv);
-                    // Decode has too few rows to fill the card, so it splits each head's positions.
-                    if phase == Phase::Decode {
-                        shape.appends = rows == 1;
-                        shape.splits = (device.info().sms / (rows * shape.jobs())).max(1);
-                    }
-                    let new = match phase {
-                        Phase::Decode => AttentionKernel::new,
-                        Phase::Prefill => AttentionKernel::for_prefill,
-                    };
-                    let kernel = match attentions.entry((shape, phase)) {
-                        Entry::Occupied(entry) => entry.into_mut(),
-                        Entry::Vacant(entry) => {
-                            entry.insert(Rc::new(new(device, generator, shape, report)?))
-                        }
-                    };
-                    scratch.parts = scratch.parts.max(kernel.scratch_bytes(most_rows));
-                    StepKernel::Attention(kernel.clone())
-                }
-            });
-        }
-        let mut kernels = kernels.into_iter();
-        let mut take = |count| kernels.by_ref().take(count).collect();
-        Ok(Self {
-            decode: take(steps.all.len()),
-            prefill: buckets(arch, chunk)
-                .iter()
-                .map(|_| take(steps.head))
-                .collect(),
-            scratch,
-        })
+    /// Every kernel, with the most rows that it is called on.
+    pub fn kernels(
+        &self,
+        step_rows: usize,
+        chunk: usize,
+    ) -> impl Iterator<Item = (&Compiled, usize)> {
+        let steps = self
+            .decode
+            .iter()
+            .chain(&self.with_drafts)
+            .chain([&self.sampler]);
+        let chunks = self
+            .prefill
+            .iter()
+            .flatten()
+            .map(move |it| (&it.kernel, chunk));
+        steps.map(move |it| (&it.kernel, step_rows)).chain(chunks)
     }
 }

@@ -1,18 +1,18 @@
 //! A model's constants on the device, all in one allocation, and its experts in host memory in another.
 
 use std::collections::HashMap;
-use std::f64::consts::TAU;
 
 use super::hosted::{HostMemory, Table};
 use super::split::Split;
-use crate::backend::fuse::{Operand, Step, Steps};
 use crate::checkpoint::Tensor;
-use crate::codegen::{Generator, Layout, TILE_ROWS};
-use crate::device::{Address, Buffer, Device};
+use crate::codegen::{Layout, TILE_ROWS};
+use crate::compile::Schedule;
+use crate::device::{Address, Buffer};
 use crate::error::Result;
-use crate::kernels::{DeltaNetWeights, DeviceNorm, Uploader, Weights};
-use crate::model::{Matrix, Norm, Routing};
-use crate::report::Report;
+use crate::ir::Matrix;
+use crate::kernels::{Arguments, Uploader};
+use crate::ops::{Constant, Node};
+use crate::tune::Testbed;
 
 /// Tensors that are converted as they are read take at most this much host memory.
 const PIECE_BYTES: usize = 64 << 20;
@@ -22,25 +22,6 @@ const SPARE_BYTES: usize = 16 << 20;
 
 const ALIGNMENT: usize = 256;
 
-/// What a step reads besides its inputs.
-pub enum Constants {
-    Embed {
-        tiles: Address,
-    },
-    Product {
-        weights: Vec<Weights>,
-        norm: Option<DeviceNorm>,
-        /// Null where there is none.
-        routing_bias: Address,
-    },
-    Attention {
-        turns: Address,
-        norms: [DeviceNorm; 2],
-    },
-    DeltaNet(DeltaNetWeights),
-    Handover([DeviceNorm; 3]),
-}
-
 /// Where everything goes. Placing touches no device, so a first pass from address 0 gives the size.
 pub struct Placement<'a> {
     base: Address,
@@ -49,11 +30,11 @@ pub struct Placement<'a> {
     pub bytes: usize,
     /// The bytes of each stack and vector, in order.
     parts: Vec<usize>,
-    /// One for each step.
-    pub constants: Vec<Constants>,
-    stacks: Vec<(Address, &'a [Matrix])>,
-    /// By the first tensor's name, so that a tied head shares the embedding's weights.
-    placed: HashMap<&'a str, Address>,
+    /// One for each node.
+    pub constants: Vec<Arguments>,
+    stacks: Vec<(Address, Vec<Matrix>)>,
+    /// By the first tensor's name and their number, so that a tied head shares the embedding's weights.
+    placed: HashMap<(String, usize), Address>,
     vectors: Vec<(Address, Vec<u8>)>,
     host: HostPart<'a>,
 }
@@ -62,7 +43,7 @@ pub struct Placement<'a> {
 struct HostPart<'a> {
     split: &'a Split,
     next: Address,
-    stacks: Vec<(Address, &'a [Matrix])>,
+    stacks: Vec<(Address, Vec<Matrix>)>,
     /// For each layer.
     tables: Vec<Vec<Table>>,
 }
@@ -70,8 +51,8 @@ struct HostPart<'a> {
 /// What [`upload`] leaves on the device.
 pub struct Uploaded {
     pub memory: Buffer,
-    /// One for each step.
-    pub constants: Vec<Constants>,
+    /// One for each node.
+    pub constants: Vec<Arguments>,
     /// `None` if every expert is on the card.
     pub host: Option<HostMemory>,
 }
@@ -79,7 +60,7 @@ pub struct Uploaded {
 impl<'a> Placement<'a> {
     /// `bases` are on the card and in host memory.
     pub fn new(
-        steps: &'a Steps,
+        schedule: &Schedule,
         split: &'a Split,
         [base, host_base]: [Address; 2],
         context: usize,
@@ -100,55 +81,36 @@ impl<'a> Placement<'a> {
                 tables: split.layers.iter().map(|_| Vec::new()).collect(),
             },
         };
-        placement.constants = steps.all.iter().map(|step| placement.step(step)).collect();
+        placement.constants = schedule
+            .nodes
+            .iter()
+            .map(|node| placement.node(node))
+            .collect();
         placement
     }
 
-    fn step(&mut self, step: &'a Step) -> Constants {
-        match step {
-            Step::Embed { table, .. } => Constants::Embed {
-                tiles: self.stack(std::slice::from_ref(table)),
-            },
-            Step::Product(fused) => Constants::Product {
-                routing_bias: fused
-                    .routing
-                    .as_ref()
-                    .and_then(|it| it.bias.as_ref())
-                    .map_or(0, |bias| self.vector(bias)),
-                norm: fused.norm.as_ref().map(|norm| self.norm(norm)),
-                weights: fused
-                    .operands
-                    .iter()
-                    .map(|operand| self.operand(operand, fused.routing.as_ref()))
-                    .collect(),
-            },
-            Step::Handover { handover, join, .. } => {
-                let joined = |index| join.as_ref().map(|it| &it.norms[index]);
-                let norms = [handover.norm.as_ref(), joined(0), joined(1)];
-                Constants::Handover(norms.map(|it| it.map(|it| self.norm(it)).unwrap_or_default()))
-            }
-            Step::DeltaNet { net, .. } => Constants::DeltaNet(DeltaNetWeights {
-                convolution: self.vector(&net.convolution),
-                decay_rates: self.vector(&net.decay_rates),
-                alpha_bias: self.vector(&net.alpha_bias),
-                norm: self.norm(&net.norm),
-            }),
-            Step::Attention { attention, .. } => {
-                let turns: Vec<f64> = attention
-                    .rope
-                    .frequencies_for(self.context)
-                    .iter()
-                    .map(|it| it / TAU)
-                    .collect();
-                let norms = attention.head_norms.as_ref();
-                Constants::Attention {
-                    turns: self.vector(&turns),
-                    norms: norms
-                        .map(|norms| norms.each_ref().map(|it| self.norm(it)))
-                        .unwrap_or_default(),
+    fn node(&mut self, node: &Node) -> Arguments {
+        let mut arguments = Arguments::default();
+        for (name, constant) in node.op.constants(self.context).0 {
+            match constant {
+                Constant::Float(value) => arguments.float(name, value),
+                Constant::Vector(values) => arguments.address(name, self.vector(&values)),
+                Constant::Doubles(values) => arguments.address(name, self.vector(&values)),
+                Constant::Table(matrix) | Constant::Matrix(matrix) => {
+                    arguments.address(name, self.stack(&[matrix]))
                 }
-            }
+                Constant::Experts {
+                    matrices, table, ..
+                } => {
+                    let layer = node
+                        .input("logits")
+                        .and_then(|it| self.host.split.layer_of(it));
+                    let [entries, tiles] = self.experts(&matrices, layer);
+                    arguments.address(table, entries).address(name, tiles)
+                }
+            };
         }
+        arguments
     }
 
     fn reserve(&mut self, bytes: usize) -> Address {
@@ -165,40 +127,19 @@ impl<'a> Placement<'a> {
         address
     }
 
-    fn norm(&mut self, norm: &Norm) -> DeviceNorm {
-        DeviceNorm {
-            gain: self.vector(&norm.weight),
-            epsilon: norm.epsilon,
-        }
-    }
-
-    fn stack(&mut self, matrices: &'a [Matrix]) -> Address {
-        let name = matrices[0].tensor.name.as_str();
-        if let Some(&address) = self.placed.get(name) {
+    fn stack(&mut self, matrices: &[Matrix]) -> Address {
+        let key = (matrices[0].tensor.name.clone(), matrices.len());
+        if let Some(&address) = self.placed.get(&key) {
             return address;
         }
         let address = self.reserve(matrices.len() * device_bytes(&matrices[0]));
-        self.placed.insert(name, address);
-        self.stacks.push((address, matrices));
+        self.placed.insert(key, address);
+        self.stacks.push((address, matrices.to_vec()));
         address
     }
 
-    fn operand(&mut self, operand: &'a Operand, routing: Option<&Routing>) -> Weights {
-        match operand {
-            Operand::Dense { matrix, bias } => Weights::Dense {
-                tiles: self.stack(operand.matrices()),
-                scale: matrix.scale,
-                bias: bias.as_ref().map_or(0, |bias| self.vector(bias)),
-            },
-            Operand::Experts(experts) => {
-                let layer = routing.and_then(|routing| self.host.split.layer_of(routing));
-                self.experts(&experts.0, layer)
-            }
-        }
-    }
-
-    /// `layer` is of the split.
-    fn experts(&mut self, matrices: &'a [Matrix], layer: Option<usize>) -> Weights {
+    /// Gives their table, and the stack of those on the card. `layer` is of the split.
+    fn experts(&mut self, matrices: &[Matrix], layer: Option<usize>) -> [Address; 2] {
         let on_card = layer.map_or(matrices.len(), |it| self.host.split.layers[it].on_card);
         let (near, far) = matrices.split_at(on_card);
         let tiles = if near.is_empty() { 0 } else { self.stack(near) };
@@ -214,13 +155,10 @@ impl<'a> Placement<'a> {
         table.address = address;
         if let Some(layer) = layer {
             self.host.tables[layer].push(table);
-            self.host.stacks.push((self.host.next, far));
+            self.host.stacks.push((self.host.next, far.to_vec()));
             self.host.next += (far.len() * matrix_bytes) as u64;
         }
-        Weights::Experts {
-            table: address,
-            tiles,
-        }
+        [address, tiles]
     }
 }
 
@@ -228,22 +166,25 @@ pub fn device_bytes(matrix: &Matrix) -> usize {
     Layout::new(&matrix.tensor.format).matrix_bytes(matrix.n(), matrix.k())
 }
 
-/// Uploads the constants that `steps` need.
+/// Uploads the constants of every node.
 pub fn upload(
-    device: &dyn Device,
-    generator: &Generator,
-    steps: &Steps,
+    testbed: Testbed,
+    schedule: &Schedule,
     split: &Split,
     context: usize,
-    report: &dyn Report,
 ) -> Result<Uploaded> {
+    let Testbed {
+        device,
+        generator,
+        report,
+    } = testbed;
     let host_bytes = split.host_bytes();
     let pinned = (host_bytes > 0)
         .then(|| device.allocate_pinned(host_bytes))
         .transpose()?;
     let host_base = pinned.as_ref().map_or(0, |it| it.address);
-    let buffer = device.allocate_parts(&Placement::new(steps, split, [0; 2], context).parts)?;
-    let placement = Placement::new(steps, split, [buffer.address, host_base], context);
+    let buffer = device.allocate_parts(&Placement::new(schedule, split, [0; 2], context).parts)?;
+    let placement = Placement::new(schedule, split, [buffer.address, host_base], context);
     for (address, vector) in placement
         .vectors
         .iter()
@@ -257,9 +198,9 @@ pub fn upload(
     let mut uploader = Uploader::new(device, generator, &formats, report)?;
     let total = (buffer.bytes + host_bytes) as u64;
     let progress = |done| report.progress("loading weights", done, total);
-    for &(address, matrices) in &placement.stacks {
+    for (address, matrices) in &placement.stacks {
         progress(address - buffer.address);
-        upload_stack(&mut uploader, matrices, address)?;
+        upload_stack(&mut uploader, matrices, *address)?;
     }
     let mut host = None;
     if let Some(pinned) = pinned {

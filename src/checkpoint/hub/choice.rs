@@ -10,7 +10,7 @@ const DRAFT: &str = "mtp";
 /// A GGUF file, or the shards of one.
 pub(super) struct Choice {
     /// The path within the repository, without shard numbers or extension.
-    stem: String,
+    pub stem: String,
     pub files: Vec<String>,
 }
 

@@ -1,19 +1,17 @@
 //! The hub's routes. `resolve` tells what a file is and gives its bytes. Mirrors often serve
 //! nothing else, so a repository is listed only to find a GGUF.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::path::Path;
+use std::cell::Cell;
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sha2::{Digest, Sha256};
 use ureq::http::{Method, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+use super::retry::{Fault, Retries, parse_retry_after};
 use super::{Hub, is_plain_name};
-use crate::checkpoint::map_file;
 use crate::error::{Error, Result};
 use crate::report::Report;
 
@@ -21,26 +19,36 @@ const MAX_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// A mirror may fetch a large file itself before it answers.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
-const CHUNK_BYTES: usize = 1 << 20;
 
 /// A file on the hub.
 pub(super) struct Remote {
     pub file: String,
     pub commit: String,
     pub etag: String,
-    /// Whether `etag` is the SHA-256 of the contents, as it is for large files.
-    etag_is_digest: bool,
-    size: u64,
+    /// Whether the hub keeps the contents elsewhere, and `etag` is what it knows them by.
+    pub is_linked: bool,
+    pub size: u64,
+}
+
+pub(super) enum Lookup {
+    Found(Remote),
+    /// The hub says that the commit has no such file, which will always hold.
+    Absent,
+    /// Any other 404. It may come from a mirror that lacks the file, or from a proxy's bad moment.
+    NotServed,
 }
 
 pub(super) struct Client<'a> {
     hub: &'a Hub,
     repository: &'a str,
+    pub report: &'a dyn Report,
     agent: Agent,
+    /// Until then, a host that cannot be reached is taken to mean that there is no network.
+    has_answered: Cell<bool>,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(hub: &'a Hub, repository: &'a str) -> Self {
+    pub fn new(hub: &'a Hub, repository: &'a str, report: &'a dyn Report) -> Self {
         #[allow(
             deprecated,
             reason = "ring lacks post-quantum key exchange, but is far lighter to build"
@@ -64,16 +72,25 @@ impl<'a> Client<'a> {
         Self {
             hub,
             repository,
+            report,
             agent,
+            has_answered: Cell::new(false),
         }
     }
 
-    /// `None` if there is no such file.
-    pub fn describe(&self, revision: &str, file: &str) -> Result<Option<Remote>> {
-        let response = self.request(Method::HEAD, &self.resolve(revision, file), file, 0)?;
+    pub fn retries(&self) -> Retries<'a> {
+        Retries::new(self.hub.first_pause, self.report)
+    }
+
+    pub fn describe(&self, revision: &str, file: &str) -> Result<Lookup> {
+        let route = self.resolve(revision, file);
+        let response = (self.retries()).run(|| self.request(Method::HEAD, &route, file, None))?;
         let status = response.status();
         if status == StatusCode::NOT_FOUND {
-            return Ok(None);
+            return Ok(match header(&response, "x-error-code") {
+                Some("EntryNotFound") => Lookup::Absent,
+                _ => Lookup::NotServed,
+            });
         }
         if !status.is_success() && !status.is_redirection() {
             return Err(self.refused(file, status));
@@ -87,10 +104,10 @@ impl<'a> Client<'a> {
         let size = header(&response, "x-linked-size")
             .or_else(|| header(&response, "content-length").filter(|_| status.is_success()))
             .and_then(|size| size.parse().ok());
-        Ok(Some(Remote {
+        Ok(Lookup::Found(Remote {
             file: file.to_owned(),
             commit: name_in("x-repo-commit").ok_or_else(|| lacks("commit"))?,
-            etag_is_digest: linked_etag.as_ref().is_some_and(|etag| etag.len() == 64),
+            is_linked: linked_etag.is_some(),
             etag: (linked_etag.or_else(|| name_in("etag"))).ok_or_else(|| lacks("ETag"))?,
             size: size.ok_or_else(|| lacks("size"))?,
         }))
@@ -100,14 +117,18 @@ impl<'a> Client<'a> {
     pub fn list(&self, revision: &str) -> Result<Option<(String, Vec<String>)>> {
         const SUBJECT: &str = "the list of files";
         let route = format!("api/models/{}/revision/{revision}", self.repository);
-        let response = self.request(Method::GET, &route, SUBJECT, 0)?;
-        match response.status() {
-            StatusCode::OK => {}
-            StatusCode::NOT_FOUND => return Ok(None),
-            status => return Err(self.refused(SUBJECT, status)),
-        }
-        let body = response.into_body().read_to_vec();
-        let body = body.map_err(|error| self.failed(SUBJECT, &error.to_string()))?;
+        let body = self.retries().run(|| {
+            let response = self.request(Method::GET, &route, SUBJECT, None)?;
+            let body = match response.status() {
+                StatusCode::OK => response.into_body().read_to_vec(),
+                StatusCode::NOT_FOUND => return Ok(None),
+                status => return Err(self.refused(SUBJECT, status).into()),
+            };
+            (body.map(Some)).map_err(|error| self.unreached(SUBJECT, &self.hub.endpoint, &error))
+        })?;
+        let Some(body) = body else {
+            return Ok(None);
+        };
         let json: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
         let commit = json["sha"].as_str().filter(|commit| is_plain_name(commit));
         let (Some(commit), Some(entries)) = (commit, json["siblings"].as_array()) else {
@@ -117,60 +138,15 @@ impl<'a> Client<'a> {
         Ok(Some((commit.to_owned(), files.map(Into::into).collect())))
     }
 
-    /// Completes the file at `partial`. A broken connection is retried while attempts gain bytes.
-    pub fn download(&self, remote: &Remote, partial: &Path, report: &dyn Report) -> Result<()> {
-        let mut file = (File::options().create(true).append(true).open(partial))
-            .map_err(Error::io("create", partial))?;
-        let length = || fs::metadata(partial).map_or(0, |metadata| metadata.len());
-        while length() < remote.size {
-            let before = length();
-            let outcome = self.append(remote, before, &mut file, partial, report);
-            if length() <= before {
-                outcome?;
-                let problem = format!("it stopped at {before} of {} bytes", remote.size);
-                return Err(self.failed(&remote.file, &problem));
-            }
-        }
-        drop(file);
-        if length() > remote.size || (remote.etag_is_digest && sha256(partial)? != remote.etag) {
-            fs::remove_file(partial).map_err(Error::io("remove", partial))?;
-            return Err(self.failed(&remote.file, "it arrived damaged; try again"));
-        }
-        Ok(())
-    }
-
-    /// One attempt at the bytes from `done` on.
-    fn append(
-        &self,
-        remote: &Remote,
-        mut done: u64,
-        file: &mut File,
-        path: &Path,
-        report: &dyn Report,
-    ) -> Result<()> {
+    /// One request for the bytes from `start` on. It names a range even for the whole file, since
+    /// the hub serves its largest files in no other way.
+    pub fn get(&self, remote: &Remote, start: u64) -> Result<Response<Body>, Fault> {
         let route = self.resolve(&remote.commit, &remote.file);
-        let response = self.request(Method::GET, &route, &remote.file, done)?;
-        // A server that ignores the range starts over.
-        let repeated = match response.status() {
-            StatusCode::PARTIAL_CONTENT => 0,
-            StatusCode::OK => done,
-            status => return Err(self.refused(&remote.file, status)),
-        };
-        let broken = |error| self.failed(&remote.file, &format!("{error}; run again to resume"));
-        let mut body = response.into_body().into_reader();
-        io::copy(&mut body.by_ref().take(repeated), &mut io::sink()).map_err(broken)?;
-        let task = format!("downloading {}", remote.file);
-        let mut chunk = vec![0; CHUNK_BYTES];
-        while done < remote.size {
-            let count = body.read(&mut chunk).map_err(broken)?;
-            if count == 0 {
-                break;
-            }
-            (file.write_all(&chunk[..count])).map_err(Error::io("write", path))?;
-            done += count as u64;
-            report.progress(&task, done.min(remote.size), remote.size);
+        let response = self.request(Method::GET, &route, &remote.file, Some(start))?;
+        match response.status() {
+            StatusCode::OK | StatusCode::PARTIAL_CONTENT => Ok(response),
+            status => Err(self.refused(&remote.file, status).into()),
         }
-        Ok(())
     }
 
     fn resolve(&self, revision: &str, file: &str) -> String {
@@ -183,8 +159,8 @@ impl<'a> Client<'a> {
         method: Method,
         route: &str,
         file: &str,
-        from_byte: u64,
-    ) -> Result<Response<Body>> {
+        from_byte: Option<u64>,
+    ) -> Result<Response<Body>, Fault> {
         let Hub {
             endpoint, token, ..
         } = self.hub;
@@ -193,7 +169,7 @@ impl<'a> Client<'a> {
         for _ in 0..MAX_REDIRECTS {
             let mut request = Request::builder().method(&method).uri(&url);
             request = request.header("accept-encoding", "identity");
-            if from_byte > 0 {
+            if let Some(from_byte) = from_byte {
                 request = request.header("range", format!("bytes={from_byte}-"));
             }
             if let Some(token) = token.as_ref().filter(|_| is_hub(&url)) {
@@ -201,18 +177,52 @@ impl<'a> Client<'a> {
             }
             let response = (request.body(()).map_err(ureq::Error::from))
                 .and_then(|request| self.agent.run(request))
-                .map_err(|error| {
-                    let remedy = "check the network and HF_ENDPOINT";
-                    self.failed(file, &format!("{}: {error}; {remedy}", origin(&url)))
-                })?;
+                .map_err(|error| self.unreached(file, &url, &error))?;
+            self.has_answered.set(true);
+            let status = response.status();
+            if status.is_server_error() || matches!(status.as_u16(), 408 | 429) {
+                let error = self.failed(file, &format!("the hub answered {status}"));
+                let pause = header(&response, "retry-after").and_then(parse_retry_after);
+                return Err(Fault::Passing(error, pause));
+            }
             let location = header(&response, "location");
-            url = match location.filter(|_| response.status().is_redirection()) {
+            url = match location.filter(|_| status.is_redirection()) {
                 Some(path) if path.starts_with('/') => format!("{}{path}", origin(&url)),
                 Some(target) if method != Method::HEAD || is_hub(target) => target.to_owned(),
                 _ => return Ok(response),
             };
         }
-        Err(self.failed(file, "too many redirects"))
+        Err(self.failed(file, "too many redirects").into())
+    }
+
+    fn unreached(&self, file: &str, url: &str, error: &ureq::Error) -> Fault {
+        use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+        use ureq::Error::{ConnectionFailed, HostNotFound, Io, Timeout};
+
+        let was_cut = |kind| {
+            [
+                BrokenPipe,
+                ConnectionAborted,
+                ConnectionReset,
+                UnexpectedEof,
+            ]
+            .contains(&kind)
+        };
+        let may_pass = match error {
+            Io(error) if was_cut(error.kind()) => true,
+            Io(_) | Timeout(_) | HostNotFound | ConnectionFailed => self.has_answered.get(),
+            _ => false,
+        };
+        let problem = format!("{}: {error}", origin(url));
+        match may_pass {
+            true => Fault::Passing(self.failed(file, &problem), None),
+            false => self
+                .failed(
+                    file,
+                    &format!("{problem}; check the network and HF_ENDPOINT"),
+                )
+                .into(),
+        }
     }
 
     fn refused(&self, file: &str, status: StatusCode) -> Error {
@@ -225,13 +235,13 @@ impl<'a> Client<'a> {
         self.failed(file, &format!("the hub answered {status}; {remedy}"))
     }
 
-    fn failed(&self, file: &str, problem: &str) -> Error {
+    pub fn failed(&self, file: &str, problem: &str) -> Error {
         let repository = self.repository;
         Error::Download(format!("cannot fetch {file} of {repository}: {problem}"))
     }
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+pub(super) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
@@ -239,8 +249,4 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
 fn origin(url: &str) -> &str {
     let path = url.match_indices('/').nth(2);
     path.map_or(url, |(start, _)| &url[..start])
-}
-
-fn sha256(path: &Path) -> Result<String> {
-    Ok(format!("{:x}", Sha256::digest(&map_file(path)?[..])))
 }

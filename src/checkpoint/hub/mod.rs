@@ -1,27 +1,35 @@
 //! Fetches models from the Hugging Face hub into the cache that `huggingface_hub` uses.
 //!
-//! A repository's folder holds `refs/main` (a commit), `blobs/<etag>` (contents),
+//! A repository's folder holds `refs/<revision>` (a commit), `blobs/<etag>` (contents),
 //! `snapshots/<commit>/<file>` (links to blobs) and `.no_exist/<commit>/<file>` (files known to be
 //! absent). To these kgen adds `.files-<commit>`, the list from which it picks a GGUF. The hub is
 //! asked only about what the cache cannot answer, so a fetched model starts with no network, and
 //! stays at its commit.
 
 mod choice;
+mod download;
 mod http;
+mod name;
+mod retry;
+mod stored;
 
 use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::folder::{self, CONFIG, INDEX, OPTIONAL_FILES, WEIGHTS};
+use super::shards::ShardName;
 use crate::error::{Error, Result};
 use crate::report::Report;
 use crate::whole_file::write_whole;
 use choice::Choice;
-use http::{Client, Remote};
+use http::{Client, Lookup, Remote};
+pub use name::{HubName, Pick};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-const BRANCH: &str = "main";
+/// The extension of a blob that is being downloaded.
+const PARTIAL: &str = "incomplete";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wanted {
@@ -36,11 +44,21 @@ pub struct Hub {
     pub token: Option<String>,
     pub cache: PathBuf,
     pub offline: bool,
+    /// Before a failed request is repeated. Each further pause is twice as long.
+    pub first_pause: Duration,
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+pub(super) fn endpoint() -> String {
+    let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
+    endpoint.trim_end_matches('/').to_owned()
 }
 
 impl Hub {
     pub fn from_environment(offline: bool) -> Result<Self> {
-        let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let home = variable("HF_HOME").map(PathBuf::from).or_else(|| {
             let caches = variable("XDG_CACHE_HOME").map(PathBuf::from);
             let caches = caches.or_else(|| Some(dirs::home_dir()?.join(".cache")))?;
@@ -51,18 +69,18 @@ impl Hub {
             .or_else(|| Some(home.as_ref()?.join("hub")))
             .ok_or_else(|| Error::Download("there is no home folder; set HF_HOME".into()))?;
         let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(home?.join("token")).ok());
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
         let is_on = |value: String| matches!(&*value.to_lowercase(), "1" | "on" | "yes" | "true");
         Ok(Self {
-            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            endpoint: endpoint(),
             token: token.map(|token| token.trim().to_owned()),
             cache,
             offline: offline || variable("HF_HUB_OFFLINE").is_some_and(is_on),
+            first_pause: Duration::from_secs(1),
         })
     }
 
     /// The path of `config.json`, if `name` means a safetensors model.
-    pub fn fetch_config(&self, name: &str, report: &dyn Report) -> Result<Option<PathBuf>> {
+    pub fn fetch_config(&self, name: &HubName, report: &dyn Report) -> Result<Option<PathBuf>> {
         let fetch = |snapshot: &Snapshot| match snapshot.is_safetensors()? {
             true => snapshot.require(CONFIG).map(Some),
             false => Ok(None),
@@ -70,9 +88,8 @@ impl Hub {
         Snapshot::open(self, name, report)?.or_from_cache(fetch)
     }
 
-    /// A folder of config, tokenizer and safetensors, or the first file of a GGUF. `name` is
-    /// `owner/repo` or `owner/repo:tag`.
-    pub fn fetch(&self, name: &str, wanted: Wanted, report: &dyn Report) -> Result<PathBuf> {
+    /// A folder of config, tokenizer and safetensors, or the first file of a GGUF.
+    pub fn fetch(&self, name: &HubName, wanted: Wanted, report: &dyn Report) -> Result<PathBuf> {
         let fetch = |snapshot: &Snapshot| match snapshot.is_safetensors()? {
             true => snapshot.fetch_folder(wanted),
             false => snapshot.fetch_gguf(wanted),
@@ -84,8 +101,7 @@ impl Hub {
 /// One commit of one repository.
 struct Snapshot<'a> {
     repository: &'a str,
-    /// Picks a GGUF.
-    tag: Option<&'a str>,
+    pick: &'a Pick,
     commit: String,
     /// The repository's folder in the cache.
     root: PathBuf,
@@ -96,44 +112,39 @@ struct Snapshot<'a> {
 }
 
 impl<'a> Snapshot<'a> {
-    fn open(hub: &'a Hub, name: &'a str, report: &'a dyn Report) -> Result<Self> {
-        let (repository, tag) = match name.split_once(':') {
-            Some((repository, tag)) => (repository, Some(tag)),
-            None => (name, None),
-        };
-        let parts: Vec<&str> = repository.split('/').collect();
-        if parts.len() != 2 || tag == Some("") || !parts.iter().all(|part| is_plain_name(part)) {
-            let message = format!("hf:{name} does not have the form hf:owner/repo[:tag]");
-            return Err(Error::Usage(message));
-        }
-        let folder = format!("models--{}", parts.join("--"));
+    fn open(hub: &'a Hub, name: &'a HubName, report: &'a dyn Report) -> Result<Self> {
+        let (repository, folder) = (name.repository.as_str(), name.folder());
         let mut snapshot = Self {
             repository,
-            tag,
+            pick: &name.pick,
             commit: String::new(),
             root: hub.cache.join(&folder),
             locks: hub.cache.join(".locks").join(&folder),
-            client: (!hub.offline).then(|| Client::new(hub, repository)),
+            client: (!hub.offline).then(|| Client::new(hub, repository, report)),
             report,
         };
-        snapshot.commit = snapshot.find_commit()?;
+        snapshot.commit = snapshot.find_commit(&name.revision)?;
         Ok(snapshot)
     }
 
-    fn find_commit(&self) -> Result<String> {
-        let reference = self.root.join("refs").join(BRANCH);
+    fn find_commit(&self, revision: &str) -> Result<String> {
+        if revision.len() == 40 && revision.bytes().all(|it| it.is_ascii_hexdigit()) {
+            return Ok(revision.to_owned());
+        }
+        let reference = self.root.join("refs").join(revision);
         if let Ok(commit) = fs::read_to_string(&reference)
             && is_plain_name(commit.trim())
         {
             return Ok(commit.trim().to_owned());
         }
-        let config = match &self.client {
-            Some(client) if self.tag.is_none() => client.describe(BRANCH, CONFIG)?,
-            _ => None,
+        let lookup = match (&self.client, self.pick) {
+            (Some(client), Pick::Default) => client.describe(revision, CONFIG)?,
+            (Some(client), Pick::File(file)) => client.describe(revision, file)?,
+            _ => Lookup::NotServed,
         };
-        let commit = match config {
-            Some(remote) => remote.commit,
-            None => self.fetch_list(BRANCH)?.0,
+        let commit = match lookup {
+            Lookup::Found(remote) => remote.commit,
+            Lookup::Absent | Lookup::NotServed => self.fetch_list(revision)?.0,
         };
         write_whole(&reference, commit.as_bytes())?;
         Ok(commit)
@@ -161,7 +172,7 @@ impl<'a> Snapshot<'a> {
     fn is_safetensors(&self) -> Result<bool> {
         let is_cached = |file| self.folder().join(file).exists();
         let has = |file| Ok::<_, Error>(is_cached(file) || self.describe(file)?.is_some());
-        if self.tag.is_some() || !has(CONFIG)? {
+        if *self.pick != Pick::Default || !has(CONFIG)? {
             return Ok(false);
         }
         if self.client.is_none() {
@@ -188,18 +199,37 @@ impl<'a> Snapshot<'a> {
     }
 
     fn fetch_gguf(&self, wanted: Wanted) -> Result<PathBuf> {
+        let files = match self.pick {
+            Pick::Default => self.choose_gguf(None)?,
+            Pick::Tag(tag) => self.choose_gguf(Some(tag))?,
+            Pick::File(file) => match ShardName::parse(file).filter(|it| it.count > 0) {
+                Some(shard) => shard.all().collect(),
+                None => vec![file.clone()],
+            },
+        };
+        let first = self.require(&files[0])?;
+        if wanted == Wanted::Model {
+            for file in &files[1..] {
+                self.require(file)?;
+            }
+        }
+        Ok(first)
+    }
+
+    /// The files of one model.
+    fn choose_gguf(&self, tag: Option<&str>) -> Result<Vec<String>> {
         let choices = Choice::all(&self.files()?);
         if choices.is_empty() {
             let repository = self.repository;
-            return Err(match self.tag.and(self.client.as_ref()) {
+            return Err(match tag.and(self.client.as_ref()) {
                 Some(_) => Error::Usage(format!(
                     "hf:{repository} has no GGUF for a tag to choose; write hf:{repository} alone"
                 )),
                 None => self.missing("model"),
             });
         }
-        let chosen = choice::choose(&choices, self.tag).map_err(|fitting| {
-            let (problem, listed) = match self.tag {
+        let chosen = choice::choose(&choices, tag).map_err(|fitting| {
+            let (problem, listed) = match tag {
                 Some(tag) if fitting.is_empty() => {
                     (format!("no GGUF for {tag}"), Vec::from_iter(&choices))
                 }
@@ -214,13 +244,7 @@ impl<'a> Snapshot<'a> {
                 names.join(", ")
             ))
         })?;
-        let first = self.require(&chosen.files[0])?;
-        if wanted == Wanted::Model {
-            for file in &chosen.files[1..] {
-                self.require(file)?;
-            }
-        }
-        Ok(first)
+        Ok(chosen.files.clone())
     }
 
     /// Paths within the repository. Those that could lead out of the snapshot are left out.
@@ -242,11 +266,19 @@ impl<'a> Snapshot<'a> {
         Ok((commit, files))
     }
 
+    fn absence_path(&self, file: &str) -> PathBuf {
+        self.root.join(".no_exist").join(&self.commit).join(file)
+    }
+
     fn list_path(&self, commit: &str) -> PathBuf {
         self.root.join(format!(".files-{commit}"))
     }
 
+    /// The hub is asked even if the file is on record as absent, since nothing works without it.
     fn require(&self, file: &str) -> Result<PathBuf> {
+        if self.client.is_some() {
+            fs::remove_file(self.absence_path(file)).ok();
+        }
         self.fetch(file)?.ok_or_else(|| self.missing(file))
     }
 
@@ -280,15 +312,15 @@ impl<'a> Snapshot<'a> {
 
     /// `None` if the repository lacks the file, or when offline.
     fn describe(&self, file: &str) -> Result<Option<Remote>> {
-        let absent = self.root.join(".no_exist").join(&self.commit).join(file);
+        let absent = self.absence_path(file);
         let Some(client) = self.client.as_ref().filter(|_| !absent.exists()) else {
             return Ok(None);
         };
-        let remote = client.describe(&self.commit, file)?;
-        if remote.is_none() {
-            write_whole(&absent, b"")?;
+        match client.describe(&self.commit, file)? {
+            Lookup::Found(remote) => Ok(Some(remote)),
+            Lookup::Absent => write_whole(&absent, b"").map(|()| None),
+            Lookup::NotServed => Ok(None),
         }
-        Ok(remote)
     }
 
     fn store(&self, client: &Client, remote: &Remote, path: &Path) -> Result<()> {
@@ -308,8 +340,8 @@ impl<'a> Snapshot<'a> {
         }
         let blob = blobs.join(&remote.etag);
         if !blob.exists() {
-            let partial = blobs.join(format!("{}.incomplete", remote.etag));
-            client.download(remote, &partial, self.report)?;
+            let partial = blobs.join(format!("{}.{PARTIAL}", remote.etag));
+            client.download(remote, &partial)?;
             fs::rename(&partial, &blob).map_err(Error::io("create", &blob))?;
         }
         // A link whose blob was deleted may be in the way.

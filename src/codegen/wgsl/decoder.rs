@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::codegen::decoder::{arithmetic, biased_words, hex, local, packed_of, table_lines};
+use crate::codegen::decoder::{arithmetic, biased_words, hex, local, packed_of};
 use crate::codegen::layout::{GROUP_VALUES, Layout, Packed, width_of};
 use crate::spec::{Code, Expr, FieldKind, Format};
 
@@ -17,7 +17,8 @@ const CODE_PAIRS: usize = 256;
 pub struct Decoders {
     formats: Vec<Decoder>,
     /// The formats' tables and grids, one after another.
-    table: Vec<String>,
+    #[serde(skip)]
+    pub table: Vec<u32>,
     table_words: usize,
     group_words: usize,
     pair_words: usize,
@@ -70,7 +71,7 @@ impl Decoders {
         Self {
             formats: formats.iter().zip(&layouts).map(decoder).collect(),
             table_words: table.len(),
-            table: table_lines(&table),
+            table,
             group_words,
             pair_words,
         }

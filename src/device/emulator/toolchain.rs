@@ -12,8 +12,9 @@ use libloading::Library;
 use crate::codegen::Source;
 use crate::error::{Error, Result};
 use crate::jit::{cache_limit, digest, mark_used, trim_cache};
-use crate::whole_file::write_whole;
+use crate::whole_file::write_unsynced;
 
+/// `twin.h` comes first, since it shows the folder to be kgen's.
 const FILES: [(&str, &str); 5] = [
     ("twin.h", include_str!("twin.h")),
     ("fiber.h", include_str!("fiber.h")),
@@ -68,7 +69,7 @@ impl Toolchain {
         let runtime = folder.join("runtime.so");
         if !runtime.exists() {
             for (name, text) in FILES {
-                write_whole(&folder.join(name), text.as_bytes())?;
+                write_unsynced(&folder.join(name), text.as_bytes())?;
             }
             let mut compile = command(&format!("{shared_command} {RUNTIME_FLAGS}"));
             build(compile.arg(folder.join("runtime.cpp")), &runtime)?;
@@ -97,7 +98,7 @@ impl Toolchain {
         let _turn = turn.lock().unwrap_or_else(PoisonError::into_inner);
         if !object.exists() {
             let file = object.with_extension("cpp");
-            write_whole(&file, text.as_bytes())?;
+            write_unsynced(&file, text.as_bytes())?;
             let mut compile = command(&format!("{} {KERNEL_FLAGS}", self.command));
             compile.arg("-include").arg(self.folder.join("twin.h"));
             compile.arg(file).arg(self.folder.join("runtime.so"));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Adapter;
 use super::memory::{Window, cut};
 use super::shader::{Form, Shader};
-use crate::codegen::{Binding, Kind};
+use crate::codegen::{Access, Binding};
 use crate::device::Launch;
 use crate::error::{Error, Result};
 
@@ -58,13 +58,19 @@ impl Adapter {
         let shader: &Shader = (launch.function.handle.downcast_ref())
             .expect("an adapter runs only functions that it compiled");
         let (mut own, mut arrays) = (Vec::new(), Vec::new());
-        for (parameter, &value) in shader.interface.parameters.iter().zip(&launch.arguments) {
-            own.push(match parameter.kind {
-                Kind::Value => value as u32,
-                Kind::Address => (value >> 4) as u32,
-                kind => {
+        for (parameter, &value) in shader
+            .source
+            .signature
+            .parameters
+            .iter()
+            .zip(&launch.arguments)
+        {
+            own.push(match parameter.access {
+                Access::Integer | Access::Float => value as u32,
+                Access::Origin => (value >> 4) as u32,
+                Access::Read | Access::Write | Access::Atomic => {
                     // An operand that is null or empty is never touched, but must be bound.
-                    let nothing = &self.0.nothing[usize::from(kind == Kind::Read)];
+                    let nothing = &self.0.nothing[usize::from(!parameter.is_written())];
                     let (windows, offset) =
                         (memory.locate(value)).unwrap_or_else(|| (vec![nothing.clone()], 0));
                     if !offset.is_multiple_of(parameter.element_bytes()) {
@@ -73,7 +79,7 @@ impl Adapter {
                             parameter.name, shader.source.name
                         )));
                     }
-                    arrays.push((windows, kind != Kind::Read));
+                    arrays.push((windows, parameter.is_written()));
                     (offset / parameter.element_bytes()) as u32
                 }
             });

@@ -8,13 +8,12 @@ use wgpu::{BufferBindingType, BufferUsages};
 
 use super::Context;
 use super::memory::lock;
-use crate::codegen::{Binding, Interface, Source};
+use crate::codegen::{Binding, Source};
 use crate::error::{Error, Result};
 
 pub struct Shader {
     pub source: Source,
-    pub interface: Interface,
-    /// [`Interface::table`], unless that is empty.
+    /// [`Source::table`], unless that is empty.
     pub table: Option<wgpu::Buffer>,
     forms: Mutex<HashMap<Vec<Binding>, Arc<Form>>>,
 }
@@ -27,16 +26,14 @@ pub struct Form {
 
 impl Shader {
     pub fn new(context: &Context, source: &Source) -> Result<Self> {
-        let interface = Interface::of(source)?;
-        let table = (!interface.table.is_empty())
-            .then(|| context.constants(&interface.table, BufferUsages::STORAGE));
+        let table = (!source.table.is_empty())
+            .then(|| context.constants(&source.table, BufferUsages::STORAGE));
         let shader = Self {
             source: source.clone(),
             table: table.transpose()?,
-            interface,
             forms: Mutex::default(),
         };
-        shader.form(context, &shader.interface.plain(), 0)?;
+        shader.form(context, &source.plain_bindings(), 0)?;
         Ok(shader)
     }
 
@@ -70,7 +67,7 @@ impl Shader {
                 context.name
             )));
         }
-        let text = self.interface.link(&self.source, bindings, window_bytes);
+        let text = self.source.link(bindings, window_bytes);
         let form = context.attempt(&format!("compile {name}"), || {
             self.compile(&context.device, text, &kinds)
         });
@@ -123,7 +120,7 @@ impl Shader {
                 cache: None,
             })
         };
-        let pipelines = self.interface.entry_points.iter().map(pipeline).collect();
+        let pipelines = self.source.entry_points.iter().map(pipeline).collect();
         Form { layout, pipelines }
     }
 }

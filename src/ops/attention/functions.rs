@@ -45,6 +45,9 @@ impl Object for Rope {
 
 fn rope(call: &mut Call) -> Outcome<Term> {
     let frequencies: Arc<[f64]> = call.get("frequencies")?;
+    if frequencies.is_empty() {
+        return Ok(Rope::still().into_term());
+    }
     let beyond = match call.optional::<Arc<[f64]>>("long_frequencies")? {
         Some(long) if long.len() == frequencies.len() => Some((call.get("long_after")?, long)),
         Some(_) => return Err(call.fault("long_frequencies", "must be as many as `frequencies`")),

@@ -1,16 +1,23 @@
 //! Causal attention over a cache of keys and values, to which it first appends its rows'.
 
+mod cpu;
 mod functions;
+mod kernels;
 
+use std::f64::consts::TAU;
 use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Kind, Op, Port, Ports};
-use crate::ir::{Heads, Norm, State};
+use super::{Batch, Constant, Constants, Kind, Op, Port, Ports, Target};
+use crate::error::Result;
+use crate::ir::{Heads, Norm, Phase, State};
+use crate::tune::Problem;
+pub use kernels::AttentionShape;
 
 pub const KIND: Kind = Kind {
     functions: functions::FUNCTIONS,
+    fusions: &[],
 };
 
 #[derive(Clone)]
@@ -100,5 +107,39 @@ impl Op for Attention {
             size: self.head_size,
         };
         Some((self.window).map_or(State::Paged(heads), |window| State::Ring { heads, window }))
+    }
+
+    fn constants(&self, context: usize) -> Constants {
+        let turns = self.rope.frequencies_for(context).iter().map(|it| it / TAU);
+        let norm = |index: usize| self.head_norms.as_ref().map(|norms| &norms[index]);
+        (Constants::default().with("turns", Constant::Doubles(turns.collect())))
+            .float("magnitude", self.rope.magnitude)
+            .float("scale", self.scale)
+            .norm("query_", norm(0))
+            .norm("key_", norm(1))
+            .vector("sinks", &self.sinks)
+    }
+
+    fn run(&self, batch: Batch, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
+        vec![cpu::attend(self, batch, inputs)]
+    }
+
+    fn problem(&self, target: &Target) -> Result<Box<dyn Problem>> {
+        let sequences = (target.phase == Phase::Decode).then_some(target.tokens);
+        Ok(Box::new(AttentionShape {
+            heads: self.heads,
+            kv_heads: self.kv_heads,
+            head_size: self.head_size,
+            rotated_pairs: self.rope.frequencies.len(),
+            halves: self.rope.pairing == Pairing::Halves,
+            norms: self.head_norms.is_some(),
+            window: self.window,
+            sinks: self.sinks.is_some(),
+            gate: self.gate,
+            kv: target.kv,
+            sequences,
+            // A draft's rows attend to one another, so they are all appended first.
+            appends: sequences == Some(1) && target.with_drafts.is_none(),
+        }))
     }
 }

@@ -7,13 +7,19 @@
 //! out = norm(S'q / sqrt(head_size)) * silu(z)
 //! ```
 
+mod cpu;
+mod kernels;
+
 use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Call, Function, Kind, Op, Outcome, Port, Ports, Term};
-use crate::ir::{MOST_DRAFTS, Norm, Recurrent, State};
+use super::{Batch, Call, Constants, Function, Kind, Op, Outcome, Port, Ports, Target, Term};
+use crate::error::Result;
+use crate::ir::{MOST_DRAFTS, Norm, Phase, Recurrent, State};
 use crate::state_digest::StatePart;
+use crate::tune::Problem;
+pub use kernels::DeltaNetProblem;
 
 pub const KIND: Kind = Kind {
     functions: &[Function {
@@ -34,6 +40,7 @@ pub const KIND: Kind = Kind {
         ],
         build,
     }],
+    fusions: &[],
 };
 
 #[derive(Clone)]
@@ -63,6 +70,14 @@ impl DeltaNetShape {
     /// The width of u.
     pub fn channels(&self) -> usize {
         (2 * self.key_heads + self.value_heads) * self.head_size
+    }
+
+    fn key_head(&self, value_head: usize) -> usize {
+        if self.grouped {
+            value_head / (self.value_heads / self.key_heads)
+        } else {
+            value_head % self.key_heads
+        }
     }
 
     fn matrix_bytes(&self) -> usize {
@@ -149,6 +164,24 @@ impl Op for DeltaNet {
             on_device: (0..shape.value_heads).flat_map(head).collect(),
             stash_bytes: shape.value_heads * shape.stash_bytes(),
             shared: false,
+        }))
+    }
+
+    fn constants(&self, _: usize) -> Constants {
+        (Constants::default().vector("convolution", &self.convolution))
+            .vector("decay_rates", &self.decay_rates)
+            .vector("alpha_bias", &self.alpha_bias)
+            .norm("", &self.norm)
+    }
+
+    fn run(&self, batch: Batch, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
+        vec![cpu::advance(self, batch, inputs)]
+    }
+
+    fn problem(&self, target: &Target) -> Result<Box<dyn Problem>> {
+        Ok(Box::new(DeltaNetProblem {
+            shape: self.shape,
+            sequences: (target.phase == Phase::Decode).then_some(target.tokens),
         }))
     }
 }

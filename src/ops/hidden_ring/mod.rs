@@ -1,9 +1,15 @@
 //! Each slot's last hidden rows, by position, from which the blocks that draft tokens start. Since
 //! they are kept by position, taking a draft back changes nothing here.
 
-use super::{Call, Function, Kind, Op, Outcome, Port, Ports, Term};
+mod kernels;
+
+use super::{Batch, Call, Constants, Function, Kind, Op, Outcome, Port, Ports, Target, Term};
+use crate::cpu::vector::rms_norm;
+use crate::error::Result;
 use crate::ir::{MOST_DRAFTS, Norm, Recurrent, State};
 use crate::state_digest::StatePart;
+use crate::tune::Problem;
+pub use kernels::RingShape;
 
 pub const KIND: Kind = Kind {
     functions: &[
@@ -25,6 +31,7 @@ pub const KIND: Kind = Kind {
             build: remember,
         },
     ],
+    fusions: &[],
 };
 
 /// Any row of a step may turn out to be its last.
@@ -88,6 +95,52 @@ impl Op for HiddenRing {
             on_device: rows,
             stash_bytes: 0,
             shared: true,
+        }))
+    }
+
+    fn constants(&self, _: usize) -> Constants {
+        let half = |index: usize| self.join.as_ref().map(|norms| &norms[index]);
+        (Constants::default()
+            .norm("hidden_", &self.norm)
+            .norm("embedded_", half(0)))
+        .norm("before_", half(1))
+    }
+
+    /// A draft step has no rows of the trunk, and needs none: each of its sequences has one row.
+    fn run(&self, batch: Batch, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
+        let (width, ring, hidden) = (self.width, batch.kept.slot(), inputs[inputs.len() - 1]);
+        let place = |position: usize| position % RING * width..(position % RING + 1) * width;
+        let handed = |index: usize| {
+            let row = &hidden[index * width..][..width];
+            (self.norm.as_ref()).map_or_else(|| row.to_vec(), |norm| rms_norm(row, norm))
+        };
+        let Some([embedded_norm, before_norm]) = &self.join else {
+            for (index, row) in batch.rows.iter().enumerate() {
+                ring[place(row.position)].copy_from_slice(&handed(index));
+            }
+            return Vec::new();
+        };
+        let mut joined = Vec::new();
+        for (index, row) in batch.rows.iter().enumerate() {
+            let before = match (row.position, index) {
+                (0, _) => vec![0.0; width],
+                (position, 0) => ring[place(position - 1)].to_vec(),
+                (_, index) => handed(index - 1),
+            };
+            joined.extend(rms_norm(
+                &inputs[0][index * width..][..width],
+                embedded_norm,
+            ));
+            joined.extend(rms_norm(&before, before_norm));
+        }
+        vec![joined]
+    }
+
+    fn problem(&self, _: &Target) -> Result<Box<dyn Problem>> {
+        Ok(Box::new(RingShape {
+            width: self.width,
+            normed: self.norm.is_some(),
+            joins: self.join.is_some(),
         }))
     }
 }

@@ -2,11 +2,8 @@
 
 use super::{Multiply, Routing, Scoring};
 use crate::ir::{Value, Weights};
-use crate::ops::{Call, Function, Object, Outcome, Term};
+use crate::ops::{Call, Function, Object, Op, Outcome, Term};
 use crate::spec::Operation;
-
-/// Back ends work through a row in groups of this many weights.
-const ROW_MULTIPLE: usize = 32;
 
 pub const FUNCTIONS: &[Function] = &[
     Function {
@@ -73,16 +70,14 @@ fn multiply(call: &mut Call, operation: Operation) -> Outcome<Term> {
         let what = format!("has {count} matrices, where {wanted} are needed");
         return Err(call.fault("weights", &what));
     }
-    let (name, k) = (&weights.first().tensor.name, weights.first().k());
-    if !k.is_multiple_of(ROW_MULTIPLE) {
-        return Err(format!(
-            "{name} has rows of {k} weights, and kgen needs a multiple of {ROW_MULTIPLE}"
-        ));
-    }
+    weights.first().check_row_length()?;
     let input = call.value("input")?;
     let (logits, routing) = route.map(|it| (it.logits, it.routing)).unzip();
-    let (name, op) = (name.clone(), Multiply::new(operation, weights, routing));
-    let (found, wanted) = (call.builder.width(input), op.input_width());
+    let (name, op) = (
+        weights.first().tensor.name.clone(),
+        Multiply::new(operation, weights, routing),
+    );
+    let (found, wanted) = (call.builder.width(input), op.ports().inputs[0].width);
     if found != wanted {
         return Err(format!(
             "widths disagree: {name} takes rows of {wanted} values, but is given {found}"

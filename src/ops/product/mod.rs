@@ -1,56 +1,46 @@
+//! Products of weights and activations: dense or by experts, with a norm before and an expression
+//! after. A graph is built with one matrix to a product, and fusion joins them.
+
+mod candidates;
+mod choices;
+mod epilogue;
+mod export;
+mod export_wgsl;
+mod fixture;
+mod gemm;
+mod matvec;
+mod operands;
+mod problem;
+mod reference;
+mod stage;
+mod wgsl;
+
+#[cfg(feature = "engine")]
+mod cpu;
+#[cfg(feature = "engine")]
 mod functions;
-use super::{Kind, Op, Port, Ports};
-use crate::ir::Weights;
-use crate::spec::Operation;
-use std::sync::Arc;
-pub const KIND: Kind = Kind {
-    functions: functions::FUNCTIONS,
+#[cfg(feature = "engine")]
+mod fuse;
+#[cfg(feature = "engine")]
+mod multiply;
+#[cfg(feature = "engine")]
+mod routing;
+
+pub use candidates::{MOST_SLOTS, as_product, note_fp4};
+pub use epilogue::{Epilogue, Reach};
+pub use fixture::ProductFixture;
+pub use operands::{Operand, pass_operand};
+pub use problem::{ExpertShape, MatrixShape, Product, Router, RoutingInput};
+pub use reference::{Case, weights_and_sizes};
+pub use stage::StageKernel;
+#[cfg(feature = "engine")]
+pub use {
+    multiply::Multiply,
+    routing::{Routing, Scoring},
 };
-#[derive(Clone, Debug, PartialEq)]
-pub struct Routing {
-    pub experts: usize,
-    pub used: usize,
-    pub scoring: Scoring,
-    pub bias: Option<Arc<[f32]>>,
-    pub normalise: bool,
-    pub scale: f32,
-}
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Scoring {
-    Softmax,
-    Sigmoid,
-}
-pub struct Multiply {
-    operation: Operation,
-    weights: Weights,
-    routing: Option<Routing>,
-}
-impl Multiply {
-    fn new(operation: Operation, weights: Weights, routing: Option<Routing>) -> Self {
-        Self {
-            operation,
-            weights,
-            routing,
-        }
-    }
-    fn slots(&self, operation: Operation) -> usize {
-        self.routing
-            .as_ref()
-            .filter(|_| self.operation == operation)
-            .map_or(1, |it| it.used)
-    }
-    fn input_width(&self) -> usize {
-        self.slots(Operation::MoeDown) * self.weights.first().k()
-    }
-}
-impl Op for Multiply {
-    fn ports(&self) -> Ports {
-        Ports {
-            inputs: vec![Port::new("x", self.input_width())],
-            outputs: vec![Port::new(
-                "out0",
-                self.slots(Operation::MoeMatmul) * self.weights.first().n(),
-            )],
-        }
-    }
-}
+
+#[cfg(feature = "engine")]
+pub const KIND: super::Kind = super::Kind {
+    functions: functions::FUNCTIONS,
+    fusions: fuse::FUSIONS,
+};

@@ -1,17 +1,25 @@
 //! Norms and elementwise expressions over whole rows. Whatever no other kernel takes on runs here.
 
 mod functions;
+mod kernels;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Kind, Op, Port, Ports};
-use crate::ir::{Literal, Scalar};
+use super::{Batch, Constants, Kind, Op, Port, Ports, Target};
+use crate::cpu::Elements;
+use crate::cpu::vector::inverse_rms;
+use crate::error::Result;
+use crate::ir::{Binary, Literal, Norm, Scalar};
+use crate::tune::Problem;
+
 pub use functions::Pending;
 
 pub const KIND: Kind = Kind {
     functions: functions::FUNCTIONS,
+    fusions: &[],
 };
 
 /// Longer expressions are computed in pieces. WebGPU promises a kernel only eight arrays.
@@ -45,6 +53,22 @@ pub enum Operand {
     Vector { length: usize },
 }
 
+impl Rows {
+    /// What it is, if that is a plain RMSNorm over the whole row.
+    pub fn as_norm(&self) -> Option<Norm> {
+        let shape = &self.shape;
+        let [Operand::Normed { epsilon }, Operand::Vector { length }] = shape.operands[..] else {
+            return None;
+        };
+        let is_plain =
+            shape.expression == Scalar::IDENTITY.binary(Binary::Multiply, Scalar::Operand(1));
+        (is_plain && length == shape.width && shape.run == Some(length)).then(|| Norm {
+            weight: self.vectors[0].clone(),
+            epsilon: epsilon.get(),
+        })
+    }
+}
+
 impl Op for Rows {
     fn ports(&self) -> Ports {
         let RowsShape {
@@ -59,5 +83,41 @@ impl Op for Rows {
             inputs: operands.iter().enumerate().filter_map(input).collect(),
             outputs: vec![Port::new("out", *width)],
         }
+    }
+
+    fn constants(&self, _: usize) -> Constants {
+        let operands = self.shape.operands.iter().enumerate();
+        let indices = operands.filter(|(_, it)| matches!(it, Operand::Vector { .. }));
+        (indices.zip(&self.vectors))
+            .fold(Constants::default(), |constants, ((index, _), vector)| {
+                constants.vector(format!("operand{index}"), vector)
+            })
+    }
+
+    fn run(&self, batch: Batch, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
+        let (shape, mut inputs, mut vectors) = (&self.shape, inputs.iter(), self.vectors.iter());
+        let values = Vec::from_iter(shape.operands.iter().filter_map(|operand| match operand {
+            Operand::Input { .. } => Some(Cow::Borrowed(*inputs.next()?)),
+            Operand::Vector { .. } => Some(Cow::Borrowed(&vectors.next()?[..])),
+            Operand::Normed { epsilon } => {
+                let mut normed = inputs.next()?.to_vec();
+                for run in normed.chunks_mut(shape.run?) {
+                    let factor = inverse_rms(run, epsilon.get());
+                    run.iter_mut().for_each(|x| *x *= factor);
+                }
+                Some(Cow::Owned(normed))
+            }
+        }));
+        let operands =
+            (shape.operands.iter().zip(&values)).map(|(operand, values)| match operand {
+                Operand::Vector { .. } => Elements::Vector(values),
+                Operand::Input { .. } | Operand::Normed { .. } => Elements::Rows(values),
+            });
+        let count = batch.rows.len() * shape.width;
+        vec![(batch.cpu.cores).evaluate(&shape.expression, &Vec::from_iter(operands), count)]
+    }
+
+    fn problem(&self, _: &Target) -> Result<Box<dyn Problem>> {
+        Ok(Box::new(self.shape.clone()))
     }
 }

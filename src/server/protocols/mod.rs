@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use super::field::Field;
 use super::refusal::{Refusal, Result};
 use super::request::{Controls, ToolChoice, Update};
-use crate::text::{Adjustments, SamplingChoices, Tool, ToolCall};
+use crate::text::{Adjustments, REPETITION_PENALTIES, SamplingChoices, Tool, ToolCall};
 
 pub use chat::Chat;
 pub use completions::Completions;
@@ -105,14 +105,14 @@ fn controls(body: &Field) -> Result<Controls> {
             top_k: top_k.map(|count| count.max(0) as u32),
             top_p: body.at("top_p").number(0.0..=1.0)?,
             min_p: body.at("min_p").number(0.0..=1.0)?,
+            repetition_penalty: body.at("repetition_penalty").number(REPETITION_PENALTIES)?,
         },
         seed: match seed.value.as_u64() {
             None => seed.whole(i64::MIN..=i64::MAX)?.map(i64::cast_unsigned),
             unsigned => unsigned,
         },
         adjustments: Adjustments {
-            repetition: (body.at("repetition_penalty").number(0.01..=100.0)?)
-                .filter(|&penalty| penalty != 1.0),
+            repetition: None,
             presence: penalty("presence_penalty")?,
             frequency: penalty("frequency_penalty")?,
             bias: bias(&body.at("logit_bias"))?,

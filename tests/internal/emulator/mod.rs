@@ -27,17 +27,15 @@ fn emulator() -> Emulator {
 /// Runs `statements` on two blocks, with `words` in the buffer `data` and with `t` as the thread's
 /// index. The statements' first line is line 3.
 fn run(threads: u32, statements: &str, words: &[u32]) -> Result<Vec<u32>> {
-    let source = Source {
-        name: "probe".into(),
-        prelude: String::new(),
-        body: format!(
+    let source = Source::handwritten(
+        "probe",
+        String::new(),
+        format!(
             "KERNEL({threads}, 1) probe(u32* data, i64 count) {{\n\
              const int t = thread_index();\n{statements}\n}}"
         ),
-        threads,
-        shared_bytes: SHARED_BYTES,
-        resident: 1,
-    };
+        [threads as usize, SHARED_BYTES],
+    );
     let device = emulator();
     let data = device.allocate(size_of_val(words))?;
     device.write(data.address, bytemuck::cast_slice(words))?;

@@ -1,0 +1,331 @@
+//! Runs a graph on the CPU's threads, one node after another and unfused. With `f32` activations it
+//! decodes straight from the mapped file, and is the reference for the other back ends.
+
+use std::collections::HashMap;
+
+use super::{Backend, Capacity, Output, PAGE, Phase, Row, check_rows, serving_block};
+pub use crate::cpu::{Activations, Options};
+use crate::cpu::{Cores, Multiplier, Repacked};
+use crate::error::{Error, Result};
+use crate::host::free_host_bytes;
+use crate::ir::{Room, Value};
+use crate::ops::{Batch, Graph, Kept, Node, Store};
+use crate::report::Report;
+use crate::sampling::{Sampling, sample_finite};
+use crate::state_digest::{StateDigest, StatePart};
+
+/// Enough rows that reading the weights is a small part of a batch's cost.
+const BATCH_ROWS: usize = 128;
+
+pub struct CpuBackend {
+    graph: Graph,
+    cores: Cores,
+    weights: Repacked,
+    activations: Activations,
+    context: usize,
+    capacity: Capacity,
+    /// For each value, how many of the graph's inputs and results it is.
+    reads: Vec<usize>,
+    /// For each of the graph's states.
+    stores: Vec<Store>,
+    /// The head's input and output in the last run.
+    hidden: Vec<f32>,
+    logits: Vec<f32>,
+}
+
+/// One batch on its way through the graph.
+struct Pass<'a> {
+    rows: &'a [Row<'a>],
+    most_drafts: usize,
+    context: usize,
+    cpu: Multiplier<'a>,
+    stores: &'a mut [Store],
+    /// A value is dropped when it has no reads left.
+    reads_left: Vec<usize>,
+    values: HashMap<Value, Vec<f32>>,
+}
+
+impl Pass<'_> {
+    fn run<'n>(&mut self, nodes: impl IntoIterator<Item = &'n Node>) {
+        for node in nodes {
+            self.compute(node);
+            for input in &node.inputs {
+                self.reads_left[input.0] -= 1;
+                if self.reads_left[input.0] == 0 {
+                    self.values.remove(input);
+                }
+            }
+        }
+    }
+
+    fn compute(&mut self, node: &Node) {
+        // A draft step has no rows of the trunk.
+        let read = |value| self.values.get(value).map_or(&[][..], Vec::as_slice);
+        let inputs = Vec::from_iter(node.inputs.iter().map(read));
+        let outputs = match node.state {
+            Some(index) => {
+                self.stores[index].run(&*node.op, self.cpu, (self.rows, self.most_drafts), &inputs)
+            }
+            None => {
+                let batch = Batch {
+                    rows: self.rows,
+                    context: self.context,
+                    cpu: self.cpu,
+                    kept: Kept::Nothing,
+                };
+                node.op.run(batch, &inputs)
+            }
+        };
+        self.values
+            .extend(node.outputs.iter().copied().zip(outputs));
+    }
+
+    fn keep_last_row(&mut self) {
+        let dropped = self.rows.len() - 1;
+        for value in self.values.values_mut() {
+            value.drain(..value.len() / self.rows.len() * dropped);
+        }
+        self.rows = &self.rows[dropped..];
+    }
+}
+
+impl CpuBackend {
+    #[cfg(test)]
+    pub fn new(graph: Graph, capacity: Capacity, activations: Activations) -> Result<Self> {
+        Self::open(
+            graph,
+            capacity,
+            Options::new(activations),
+            &crate::report::Silent,
+        )
+    }
+
+    pub fn open(
+        graph: Graph,
+        capacity: Capacity,
+        options: Options,
+        report: &dyn Report,
+    ) -> Result<Self> {
+        if capacity.sequences == 0 || capacity.context == Some(0) {
+            let message = "the context and the number of sequences must be at least 1";
+            return Err(Error::Usage(message.into()));
+        }
+        let cores = Cores::new(options.threads, options.simd)?;
+        let weights = match options.activations {
+            Activations::Int8 => {
+                let constants = Vec::from_iter(graph.nodes().flat_map(|it| it.op.constants(0).0));
+                let stacks = constants
+                    .iter()
+                    .filter_map(|(_, it)| it.matrices())
+                    .collect();
+                Repacked::new(stacks, options.weight_bytes, &cores.pool, report)?
+            }
+            Activations::F32 | Activations::Fp4 => Repacked::default(),
+        };
+        let (threads, set) = (cores.pool.threads(), cores.simd.name());
+        let plural = if threads == 1 { "" } else { "s" };
+        report.note(&format!("running {set} on {threads} thread{plural}"));
+        let context = (capacity.context).unwrap_or_else(|| default_context(&graph, capacity));
+        let kept = kept_bytes(&graph, capacity, context) as f64 / 1e6;
+        report.note(&format!(
+            "memory plan: the weights, and up to {kept:.1} MB of keys, values and state"
+        ));
+        Ok(Self {
+            reads: graph.reads(),
+            stores: (graph.states.iter())
+                .map(|it| Store::new(it, room(capacity, context)))
+                .collect(),
+            graph,
+            cores,
+            weights,
+            activations: options.activations,
+            context,
+            capacity,
+            hidden: Vec::new(),
+            logits: Vec::new(),
+        })
+    }
+
+    fn pass<'a>(&'a mut self, phase: Phase, rows: &'a [Row]) -> (&'a Graph, Pass<'a>) {
+        let pass = Pass {
+            rows,
+            most_drafts: if phase == Phase::Decode {
+                self.capacity.drafts()
+            } else {
+                0
+            },
+            context: self.context,
+            cpu: Multiplier {
+                cores: &self.cores,
+                weights: &self.weights,
+                activations: self.activations,
+            },
+            stores: &mut self.stores,
+            reads_left: self.reads.clone(),
+            values: HashMap::new(),
+        };
+        (&self.graph, pass)
+    }
+
+    fn forward(&mut self, phase: Phase, rows: &[Row], wants_logits: bool) -> Vec<f32> {
+        let (graph, mut pass) = self.pass(phase, rows);
+        pass.run(graph.every_row());
+        if !wants_logits {
+            return Vec::new();
+        }
+        if phase == Phase::Prefill {
+            pass.keep_last_row();
+        }
+        pass.run(&graph.head);
+        let [hidden, logits] = [graph.hidden, graph.logits].map(|it| pass.values.remove(&it));
+        self.hidden = hidden.unwrap_or_default();
+        logits.unwrap_or_default()
+    }
+
+    /// Runs the rows, and gives what every node computed. Prefill stops before the head.
+    pub fn all_values(&mut self, phase: Phase, rows: &[Row]) -> HashMap<Value, Vec<f32>> {
+        let (graph, mut pass) = self.pass(phase, rows);
+        let head = graph.head.iter().filter(|_| phase == Phase::Decode);
+        graph
+            .trunk
+            .iter()
+            .chain(head)
+            .for_each(|node| pass.compute(node));
+        pass.values
+    }
+
+    fn forward_draft(&mut self, block: usize, rows: &[Row]) -> Vec<f32> {
+        let (graph, mut pass) = self.pass(Phase::Decode, rows);
+        let blocks = &graph.drafter.blocks[block..];
+        pass.run(blocks.iter().flat_map(|it| &it.fill).chain(&blocks[0].rest));
+        pass.values.remove(&blocks[0].logits).unwrap_or_default()
+    }
+
+    /// A token for each row of logits, which are those of the last of `rows`.
+    fn draw(&self, rows: &[Row], samplings: &[Sampling]) -> Vec<u32> {
+        let logits = self.logits.chunks(self.graph.vocabulary());
+        let output_rows = &rows[rows.len() - logits.len()..];
+        let draws = logits.zip(samplings).zip(output_rows);
+        (self.cores.pool).map(draws, |((logits, sampling), row)| {
+            sample_finite(logits, sampling, row.position)
+        })
+    }
+
+    /// All the memory that holds state or outputs.
+    #[cfg(test)]
+    pub fn stored(&mut self) -> Vec<&mut [u8]> {
+        let outputs = [&mut self.logits, &mut self.hidden].map(|it| bytemuck::cast_slice_mut(it));
+        (outputs.into_iter())
+            .chain(self.stores.iter_mut().flat_map(Store::stored))
+            .collect()
+    }
+}
+
+impl Backend for CpuBackend {
+    fn device_name(&self) -> &str {
+        "CPU"
+    }
+
+    fn context(&self) -> usize {
+        self.context
+    }
+
+    fn needs_slots(&self) -> bool {
+        self.graph.needs_slots()
+    }
+
+    fn max_rows(&self, _: Phase) -> usize {
+        batch_rows(self.capacity)
+    }
+
+    fn run(&mut self, phase: Phase, rows: &[Row], output: Output) -> Result<Vec<u32>> {
+        self.logits.clear();
+        let (most, vocabulary) = (self.max_rows(phase), self.graph.vocabulary());
+        check_rows(rows, most, vocabulary, self.context, self.capacity)?;
+        let wants_logits = !matches!(output, Output::Nothing);
+        self.logits = self.forward(phase, rows, wants_logits);
+        Ok(match output {
+            Output::Tokens(samplings) => self.draw(rows, samplings),
+            Output::Nothing | Output::Logits => Vec::new(),
+        })
+    }
+
+    fn logits(&mut self) -> Result<Vec<f32>> {
+        Ok(self.logits.clone())
+    }
+
+    fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>> {
+        Ok(self.logits[row * vocabulary..][..vocabulary].to_vec())
+    }
+
+    fn copy_slot(&mut self, from: u32, to: u32) -> Result<()> {
+        (self.stores.iter_mut()).for_each(|it| it.copy_slot(from, to));
+        Ok(())
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        (self.stores.iter_mut()).for_each(|it| it.copy_page(from, to));
+        Ok(())
+    }
+
+    fn take_back(&mut self, slot: u32, count: usize) -> Result<()> {
+        let (graph, pass) = self.pass(Phase::Decode, &[]);
+        for node in &graph.trunk {
+            let store = node.state.map(|index| &mut pass.stores[index]);
+            if let Some(store) = store.filter(|it| it.has_drafts_to_undo()) {
+                store.take_back(&*node.op, pass.cpu, slot, count)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn draft_blocks(&self) -> usize {
+        self.graph.drafter.blocks.len()
+    }
+
+    fn draft(&mut self, step: usize, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+        let (most, vocabulary) = (self.capacity.sequences, self.graph.vocabulary());
+        check_rows(rows, most, vocabulary, self.context, self.capacity)?;
+        let block = serving_block(step, self.draft_blocks())?;
+        self.hidden.clear();
+        self.logits = self.forward_draft(block, rows);
+        Ok(self.draw(rows, samplings))
+    }
+
+    fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()> {
+        let rows = self.logits.len() / self.graph.vocabulary();
+        let row = output.filter(|&row| row < rows && !self.hidden.is_empty());
+        for (part, values) in [
+            (StatePart::Logits, &self.logits),
+            (StatePart::Hidden, &self.hidden),
+        ] {
+            let own = row.and_then(|row| values.chunks(values.len() / rows).nth(row));
+            to.add(part, own.map(bytemuck::cast_slice));
+        }
+        (self.graph.trunk_states()).for_each(|index| self.stores[index].digest(last, to));
+        Ok(())
+    }
+}
+
+fn batch_rows(capacity: Capacity) -> usize {
+    BATCH_ROWS.max(capacity.width())
+}
+
+fn room(capacity: Capacity, context: usize) -> Room {
+    capacity.room(context, batch_rows(capacity))
+}
+
+/// Full KV caches and states, for all sequences and captures.
+fn kept_bytes(graph: &Graph, capacity: Capacity, context: usize) -> usize {
+    let sizes = graph
+        .states
+        .iter()
+        .map(|it| it.cpu_bytes(&room(capacity, context)));
+    sizes.fold(0, usize::saturating_add)
+}
+
+/// What is kept may take half of the free memory. The weights need the rest.
+fn default_context(graph: &Graph, capacity: Capacity) -> usize {
+    let room = free_host_bytes().map_or(usize::MAX, |free| free / 2);
+    graph.longest_context(|context| context <= PAGE || kept_bytes(graph, capacity, context) <= room)
+}

@@ -1,0 +1,74 @@
+//! A graph's nodes in one list, of which each kind of step runs a range.
+
+use std::ops::Range;
+
+use crate::ir::{Matrix, Value};
+use crate::ops::product::Routing;
+use crate::ops::{Constant, Graph, Node};
+
+pub struct Schedule {
+    pub graph: Graph,
+    /// The trunk, all that keeps the draft blocks up to date, the head, and the rest of each block.
+    pub nodes: Vec<Node>,
+    /// All before it run for every row.
+    pub head: Range<usize>,
+    pub drafts: Vec<DraftNodes>,
+}
+
+/// The nodes of a [`DraftBlock`](crate::ops::DraftBlock).
+pub struct DraftNodes {
+    pub fill: Range<usize>,
+    pub rest: Range<usize>,
+    pub logits: Value,
+}
+
+/// A stack of experts that some node multiplies.
+pub struct Routed {
+    pub logits: Value,
+    pub routing: Routing,
+    pub first: Matrix,
+}
+
+impl Schedule {
+    pub fn new(graph: Graph) -> Self {
+        let advance =
+            |next: &mut usize, nodes: &[Node]| std::mem::replace(next, *next + nodes.len())..*next;
+        let (mut next_fill, mut next_rest) = (graph.trunk.len(), graph.every_row().count());
+        let head = advance(&mut next_rest, &graph.head);
+        let drafts = graph.drafter.blocks.iter().map(|block| DraftNodes {
+            fill: advance(&mut next_fill, &block.fill),
+            rest: advance(&mut next_rest, &block.rest),
+            logits: block.logits,
+        });
+        Self {
+            drafts: drafts.collect(),
+            nodes: graph.nodes().cloned().collect(),
+            head,
+            graph,
+        }
+    }
+
+    pub fn every_row(&self) -> &[Node] {
+        &self.nodes[..self.head.start]
+    }
+
+    pub fn width(&self, value: Value) -> usize {
+        self.graph.widths[value.0]
+    }
+
+    /// The trunk's, in order.
+    pub fn experts(&self) -> impl Iterator<Item = Routed> {
+        self.graph.trunk.iter().flat_map(|node| {
+            (node.op.constants(0).0.into_iter()).filter_map(|(_, constant)| match constant {
+                Constant::Experts {
+                    matrices, routing, ..
+                } => Some(Routed {
+                    logits: node.input("logits")?,
+                    routing,
+                    first: matrices[0].clone(),
+                }),
+                _ => None,
+            })
+        })
+    }
+}

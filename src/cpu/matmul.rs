@@ -1,0 +1,159 @@
+//! Matrix products. A slot is one row of activations meeting one matrix of a stack; slots are
+//! grouped by matrix, so that each piece of the weights is read once for the whole batch.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use super::recipe::Recipe;
+use super::simd::{FloatTiles, GROUP, Group, LANES};
+use super::vector::dot;
+use super::weights::{Repacked, Tiled};
+use super::{Activations, Cores};
+use crate::codegen::{block_scale_field, round_to_fp4};
+use crate::ir::Matrix;
+
+/// Tasks for each thread, so that a slow thread holds up little.
+const TASKS_PER_THREAD: usize = 4;
+/// A task's sums for a whole batch stay in the cache.
+const MOST_TASK_TILES: usize = 32;
+
+#[derive(Clone, Copy)]
+pub struct Multiplier<'a> {
+    pub cores: &'a Cores,
+    pub weights: &'a Repacked,
+    pub activations: Activations,
+}
+
+/// Some rows of one matrix, for all of its slots.
+struct Task<'a> {
+    matrix: usize,
+    rows: Range<usize>,
+    slots: &'a [usize],
+    outputs: Vec<&'a mut [f32]>,
+}
+
+impl Multiplier<'_> {
+    /// One product for each slot, with the matrix of its choice. `input` has a row for each slot,
+    /// or one for each run of slots.
+    pub fn multiply_slots(self, matrices: &[Matrix], choices: &[usize], input: &[f32]) -> Vec<f32> {
+        let (n, k) = (matrices[0].n(), matrices[0].k());
+        let slots_per_row = choices.len() / (input.len() / k);
+        let mut input = Cow::Borrowed(input);
+        if self.activations == Activations::Fp4
+            && block_scale_field(&matrices[0].tensor.format).is_some()
+        {
+            input.to_mut().chunks_mut(k).for_each(round_to_fp4);
+        }
+        let input = &*input;
+        let tiled = self.weights.find(matrices);
+        let groups = match tiled.map(|it| it.recipe) {
+            Some(Recipe::Quantized { .. }) => self.quantize(input),
+            _ => Vec::new(),
+        };
+        let mut by_matrix: Vec<usize> = (0..choices.len()).collect();
+        by_matrix.sort_by_key(|&slot| choices[slot]);
+        let mut products = vec![0.0; choices.len() * n];
+        let tasks = self.tasks(choices, &by_matrix, &mut products);
+        self.cores.pool.for_each(tasks, |task| {
+            let matrix = &matrices[task.matrix];
+            let starts = task.slots.iter().map(|slot| slot / slots_per_row * k);
+            let sums = match tiled {
+                Some(tiled) => self.tiled_sums(tiled, &task, k, starts, (input, &groups)),
+                None => {
+                    let inputs: Vec<_> = starts.map(|start| &input[start..][..k]).collect();
+                    plain_sums(matrix, task.rows, &inputs)
+                }
+            };
+            let rows = sums.chunks(sums.len() / task.slots.len());
+            for (output, sums) in task.outputs.into_iter().zip(rows) {
+                (output.iter_mut().zip(sums)).for_each(|(out, sum)| *out = sum * matrix.scale);
+            }
+        });
+        products
+    }
+
+    fn quantize(self, input: &[f32]) -> Vec<Group> {
+        let Cores { pool, simd } = self.cores;
+        let mut groups = vec![Group::default(); input.len() / GROUP];
+        let pieces = (input.chunks(Cores::PIECE)).zip(groups.chunks_mut(Cores::PIECE / GROUP));
+        pool.for_each(pieces, |(values, groups)| simd.quantize(values, groups));
+        groups
+    }
+
+    fn tasks<'a>(
+        self,
+        choices: &[usize],
+        by_matrix: &'a [usize],
+        products: &'a mut [f32],
+    ) -> Vec<Task<'a>> {
+        let n = products.len() / choices.len();
+        let runs = || by_matrix.chunk_by(|&a, &b| choices[a] == choices[b]);
+        let tiles = runs().count() * n.div_ceil(LANES);
+        let task_tiles = tiles.div_ceil(TASKS_PER_THREAD * self.cores.pool.threads());
+        let task_rows = task_tiles.min(MOST_TASK_TILES) * LANES;
+        let mut pieces: Vec<_> = (products.chunks_mut(n))
+            .map(|product| product.chunks_mut(task_rows))
+            .collect();
+        let mut tasks = Vec::new();
+        for slots in runs() {
+            for first in (0..n).step_by(task_rows) {
+                let mut outputs = Vec::with_capacity(slots.len());
+                outputs.extend(slots.iter().filter_map(|&slot| pieces[slot].next()));
+                tasks.push(Task {
+                    matrix: choices[slots[0]],
+                    rows: first..n.min(first + task_rows),
+                    slots,
+                    outputs,
+                });
+            }
+        }
+        tasks
+    }
+
+    /// For each slot, a sum for every row of the task's tiles. `starts` are the slots' first values.
+    fn tiled_sums(
+        self,
+        tiled: Tiled,
+        task: &Task,
+        k: usize,
+        starts: impl Iterator<Item = usize>,
+        (floats, groups): (&[f32], &[Group]),
+    ) -> Vec<f32> {
+        let (simd, width) = (self.cores.simd, task.rows.len().next_multiple_of(LANES));
+        let bytes = &*tiled.tiles(task.matrix, task.rows.clone());
+        let mut sums = vec![0.0; task.slots.len() * width];
+        match *tiled.recipe {
+            Recipe::Quantized { ref packing, .. } => {
+                let input = |start| &groups[start / GROUP..][..k / GROUP];
+                let inputs: Vec<_> = starts.map(input).collect();
+                simd.multiply(packing, bytes, &inputs, &mut sums);
+            }
+            Recipe::Floats(element) => {
+                let tiles = FloatTiles {
+                    bytes,
+                    element,
+                    count: width / LANES,
+                    tile_bytes: tiled.recipe.tile_bytes(k),
+                    steps: k,
+                };
+                let inputs: Vec<_> = starts.map(|start| &floats[start..][..k]).collect();
+                simd.accumulate(tiles, &inputs, &mut sums, width);
+            }
+        }
+        sums
+    }
+}
+
+/// The reference: each row of weights is decoded from the file, and then meets every input.
+fn plain_sums(matrix: &Matrix, rows: Range<usize>, inputs: &[&[f32]]) -> Vec<f32> {
+    let tensor = &matrix.tensor;
+    let mut sums = vec![0.0; inputs.len() * rows.len()];
+    let mut weights = vec![0.0; matrix.k()];
+    for (column, row) in rows.clone().enumerate() {
+        tensor.format.decode(&tensor.row(row), &mut weights);
+        for (sum, input) in sums[column..].iter_mut().step_by(rows.len()).zip(inputs) {
+            *sum = dot(&weights, input);
+        }
+    }
+    sums
+}

@@ -1,0 +1,21 @@
+//! The CPU's building blocks: threads, SIMD, repacked weights and pages of keys and values.
+//!
+//! A value is its rows, one after another. No sum's order depends on the batch or on the threads,
+//! so a row's result is always the same to the bit.
+
+mod cores;
+mod elementwise;
+mod matmul;
+mod options;
+pub mod pages;
+pub mod pool;
+pub mod recipe;
+pub mod simd;
+pub mod vector;
+mod weights;
+
+pub use cores::Cores;
+pub use elementwise::Elements;
+pub use matmul::Multiplier;
+pub use options::{Activations, Options};
+pub use weights::Repacked;

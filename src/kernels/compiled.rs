@@ -1,0 +1,82 @@
+//! A candidate's passes, ready to launch.
+
+use std::sync::Arc;
+
+use super::{Arguments, Kernel};
+use crate::codegen::{Extent, Pace, Rendered, Workspace, common};
+use crate::device::{Device, Launch};
+use crate::error::Result;
+use crate::report::Report;
+
+#[derive(Clone)]
+pub struct Compiled {
+    passes: Arc<[Pass]>,
+    pub pace: Pace,
+    /// See [`crate::codegen::Candidate::order`].
+    pub order: String,
+    pub scratch: Extent,
+    pub workspace: Option<Workspace>,
+}
+
+struct Pass {
+    kernel: Kernel,
+    blocks: Extent,
+    arguments: Arguments,
+}
+
+impl Compiled {
+    /// Compiles all side by side. One's failure does not fail the others.
+    pub fn all(device: &dyn Device, all: &[&Rendered], report: &dyn Report) -> Vec<Result<Self>> {
+        let sources = Vec::from_iter(all.iter().flat_map(|it| it.kernels()));
+        let mut kernels = Kernel::compile_all(device, &sources, report).into_iter();
+        let assemble = |rendered: &&Rendered| {
+            let own = Vec::from_iter(rendered.passes.iter().zip(&mut kernels));
+            let passes = own.into_iter().map(|(pass, kernel)| {
+                let mut arguments = Arguments::default();
+                for &(name, value) in &pass.integers {
+                    arguments.integer(name, value);
+                }
+                Ok(Pass {
+                    kernel: kernel?,
+                    blocks: pass.blocks,
+                    arguments,
+                })
+            });
+            Ok(Self {
+                passes: passes.collect::<Result<_>>()?,
+                pace: rendered.pace,
+                order: rendered.order.clone(),
+                scratch: rendered.scratch,
+                workspace: rendered.workspace,
+            })
+        };
+        all.iter().map(assemble).collect()
+    }
+
+    /// The same kernels at another pace.
+    pub fn at(&self, pace: Pace) -> Self {
+        Self {
+            pace,
+            ..self.clone()
+        }
+    }
+
+    pub fn spilled_bytes(&self) -> usize {
+        let spilled = |pass: &Pass| pass.kernel.function.spilled_bytes;
+        self.passes.iter().map(spilled).sum()
+    }
+
+    /// A call on `tokens` rows. With 0, it has the blocks of one row, to work on its state alone.
+    pub fn launches(&self, tokens: usize, arguments: &[&Arguments]) -> Result<Vec<Launch>> {
+        let mut own = Arguments::default();
+        (own.integer(common::TOKENS, tokens))
+            .integer("release", self.pace.release as usize)
+            .integer("prefetch_mb", self.pace.prefetch_mb.into());
+        let launch = |pass: &Pass| {
+            let arguments = [&[&pass.arguments, &own], arguments].concat();
+            pass.kernel
+                .launch(pass.blocks.of(tokens.max(1)), &arguments)
+        };
+        self.passes.iter().map(launch).collect()
+    }
+}

@@ -1,0 +1,170 @@
+//! A model as lists of operations. Back ends see nothing else of it.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::Op;
+use crate::ir::{KvType, PAGE, Recurrent, State, Value};
+
+/// An operation with the values at its [ports](Op::ports).
+#[derive(Clone)]
+pub struct Node {
+    pub op: Arc<dyn Op>,
+    pub inputs: Vec<Value>,
+    pub outputs: Vec<Value>,
+    /// An index into [`Graph::states`].
+    pub state: Option<usize>,
+}
+
+impl Node {
+    /// For an operation that keeps nothing.
+    pub fn new(op: impl Op, inputs: Vec<Value>, outputs: Vec<Value>) -> Self {
+        Self {
+            op: Arc::new(op),
+            inputs,
+            outputs,
+            state: None,
+        }
+    }
+
+    /// The value at the input port of this name.
+    pub fn input(&self, name: &str) -> Option<Value> {
+        let index = self
+            .op
+            .ports()
+            .inputs
+            .iter()
+            .position(|port| port.name == name);
+        Some(self.inputs[index?])
+    }
+
+    /// The operation, if it is a `T`.
+    pub fn as_a<T: Op>(&self) -> Option<&T> {
+        (&*self.op as &dyn Any).downcast_ref()
+    }
+}
+
+#[derive(Clone)]
+pub struct Graph {
+    /// The length of each value.
+    pub widths: Vec<usize>,
+    pub states: Vec<State>,
+    /// From tokens to `hidden`.
+    pub trunk: Vec<Node>,
+    pub hidden: Value,
+    /// From the trunk's values to `logits`; run only for rows whose output is wanted.
+    pub head: Vec<Node>,
+    pub logits: Value,
+    /// The longest context that the model was trained for.
+    pub context: usize,
+    /// Empty unless drafts were asked for.
+    pub drafter: Drafter,
+}
+
+/// The blocks that draft further tokens (MTP). At each position a block takes that token and the
+/// hidden row of the position before, and predicts the next token. They never affect `logits`.
+#[derive(Clone, Default)]
+pub struct Drafter {
+    pub blocks: Vec<DraftBlock>,
+    /// Remembers the trunk's hidden rows, after every block's `fill`.
+    pub remember: Vec<Node>,
+}
+
+#[derive(Clone)]
+pub struct DraftBlock {
+    /// Up to its attention. This follows the trunk for every row, to fill the block's KV cache, and
+    /// runs in each draft step up to the block's own.
+    pub fill: Vec<Node>,
+    /// Runs in the block's own draft step, and remembers the hidden row for the next.
+    pub rest: Vec<Node>,
+    pub logits: Value,
+}
+
+impl Graph {
+    pub fn vocabulary(&self) -> usize {
+        self.widths[self.logits.0]
+    }
+
+    /// Every node, each after those whose values it reads.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        let drafting = self.drafter.blocks.iter().flat_map(|block| &block.rest);
+        self.every_row().chain(&self.head).chain(drafting)
+    }
+
+    /// What runs for every row: the trunk, and all that keeps the draft blocks up to date.
+    pub fn every_row(&self) -> impl Iterator<Item = &Node> {
+        let fills = self.drafter.blocks.iter().flat_map(|block| &block.fill);
+        self.trunk.iter().chain(fills).chain(&self.drafter.remember)
+    }
+
+    /// The values that are read from outside.
+    pub fn results(&self) -> impl Iterator<Item = Value> {
+        let drafted = self.drafter.blocks.iter().map(|block| block.logits);
+        [self.hidden, self.logits].into_iter().chain(drafted)
+    }
+
+    /// For each value, how many of the inputs and results it is.
+    pub fn reads(&self) -> Vec<usize> {
+        let mut reads = vec![0; self.widths.len()];
+        let inputs = self.nodes().flat_map(|node| node.inputs.iter().copied());
+        inputs
+            .chain(self.results())
+            .for_each(|value| reads[value.0] += 1);
+        reads
+    }
+
+    /// The states that reach the logits, in the digest's order.
+    pub fn trunk_states(&self) -> impl Iterator<Item = usize> {
+        self.trunk.iter().filter_map(|node| node.state)
+    }
+
+    /// Whether a sequence has more than pages: recurrent state, hidden rows, or windows' rings.
+    pub fn needs_slots(&self) -> bool {
+        self.states.iter().any(State::is_by_slot)
+    }
+
+    /// Bytes of matrices that decoding one token reads.
+    pub fn bytes_per_token(&self) -> usize {
+        let constants = self
+            .trunk
+            .iter()
+            .chain(&self.head)
+            .flat_map(|it| it.op.constants(0).0);
+        constants
+            .map(|(_, constant)| constant.bytes_per_token())
+            .sum()
+    }
+
+    /// Bytes of keys and values that a token reads when its sequence has `positions`.
+    pub fn kv_bytes_read(&self, kv: KvType, positions: usize) -> usize {
+        let read = |state: &State| {
+            let visible = positions
+                .checked_sub(1)
+                .map_or(0, |last| state.visible(last).len());
+            Some(visible * state.heads()?.position_bytes(kv))
+        };
+        self.states.iter().filter_map(read).sum()
+    }
+
+    /// Bytes of one sequence's recurrent state.
+    pub fn state_bytes(&self) -> usize {
+        let recurrent = self
+            .trunk_states()
+            .filter_map(|it| self.states[it].recurrent());
+        recurrent.map(Recurrent::cpu_bytes).sum()
+    }
+
+    /// The longest context, up to the model's own, that `fits`. Below that it is whole pages.
+    pub fn longest_context(&self, fits: impl Fn(usize) -> bool) -> usize {
+        let (mut fitting, mut beyond) = (0, self.context.div_ceil(PAGE) + 1);
+        while fitting + 1 < beyond {
+            let pages = fitting.midpoint(beyond);
+            if fits(pages * PAGE) {
+                fitting = pages;
+            } else {
+                beyond = pages;
+            }
+        }
+        self.context.min(fitting * PAGE)
+    }
+}

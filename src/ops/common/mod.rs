@@ -1,0 +1,21 @@
+//! What all kinds of operation share: the trait, the graph, and the means to build, fuse, run,
+//! launch and check any of them.
+
+mod builder;
+mod call;
+mod example;
+mod fixture;
+mod graph;
+mod launch;
+mod op;
+mod section;
+mod store;
+
+pub use builder::{Builder, WIDEST_ROW};
+pub use call::{Call, Function, Object, Outcome, Term};
+pub use example::{Example, random_norm};
+pub use graph::{DraftBlock, Drafter, Graph, Node};
+pub use launch::{Addresses, Launcher};
+pub use op::{Batch, Constant, Constants, Kept, Kind, Op, Port, Ports, Target};
+pub use section::Section;
+pub use store::{Store, not_drafts, runs};

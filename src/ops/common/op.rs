@@ -1,0 +1,176 @@
+//! The one trait through which kgen knows an operation.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::{Function, Section};
+use crate::codegen::Dialect;
+use crate::cpu::Multiplier;
+use crate::cpu::pages::KvCache;
+use crate::error::Result;
+use crate::ir::{KvType, Matrix, Norm, Phase, Row, State};
+use crate::ops::product::Routing;
+use crate::tune::Problem;
+
+/// What one folder adds to kgen.
+pub struct Kind {
+    /// For model specs to call.
+    pub functions: &'static [Function],
+    /// Each joins some nodes into fewer, and changes no result beyond its rounding.
+    pub fusions: &'static [fn(&mut Section)],
+}
+
+pub trait Op: Any + Send + Sync {
+    fn ports(&self) -> Ports;
+
+    /// What its kernels read besides its inputs, by the names of their arguments. Sequences have
+    /// up to `context` positions.
+    fn constants(&self, context: usize) -> Constants;
+
+    fn state(&self) -> Option<State> {
+        None
+    }
+
+    /// Computes its outputs on the CPU. With `f32` activations, this is the reference.
+    fn run(&self, batch: Batch, inputs: &[&[f32]]) -> Vec<Vec<f32>>;
+
+    /// What the tuner must find kernels for.
+    fn problem(&self, target: &Target) -> Result<Box<dyn Problem>>;
+}
+
+/// The values that an operation reads and writes, in the order of its node's.
+pub struct Ports {
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+}
+
+pub struct Port {
+    /// The argument that its kernels take it as.
+    pub name: String,
+    pub width: usize,
+}
+
+impl Port {
+    pub fn new(name: impl Into<String>, width: usize) -> Self {
+        let name = name.into();
+        Self { name, width }
+    }
+}
+
+pub enum Constant {
+    Float(f32),
+    Vector(Arc<[f32]>),
+    Doubles(Vec<f64>),
+    /// A matrix of which a token reads one row.
+    Table(Matrix),
+    Matrix(Matrix),
+    /// Kernels find each through an entry of the argument `table`. The input `logits` chooses them.
+    Experts {
+        matrices: Arc<[Matrix]>,
+        table: String,
+        routing: Routing,
+    },
+}
+
+#[derive(Default)]
+pub struct Constants(pub Vec<(String, Constant)>);
+
+impl Constants {
+    pub fn with(mut self, name: impl Into<String>, constant: Constant) -> Self {
+        self.0.push((name.into(), constant));
+        self
+    }
+
+    pub fn float(self, name: impl Into<String>, value: f32) -> Self {
+        self.with(name, Constant::Float(value))
+    }
+
+    /// Adds nothing if there is none.
+    pub fn vector<'a>(
+        self,
+        name: impl Into<String>,
+        vector: impl Into<Option<&'a Arc<[f32]>>>,
+    ) -> Self {
+        match vector.into() {
+            Some(vector) => self.with(name, Constant::Vector(vector.clone())),
+            None => self,
+        }
+    }
+
+    /// As [`Signature::norm`](crate::codegen::Signature::norm) takes it, if there is one.
+    pub fn norm<'a>(self, prefix: &str, norm: impl Into<Option<&'a Norm>>) -> Self {
+        match norm.into() {
+            Some(Norm { weight, epsilon }) => (self.vector(format!("{prefix}gain"), weight))
+                .float(format!("{prefix}epsilon"), *epsilon),
+            None => self,
+        }
+    }
+}
+
+impl Constant {
+    /// Those that are multiplied.
+    pub fn matrices(&self) -> Option<&[Matrix]> {
+        match self {
+            Self::Matrix(matrix) => Some(std::slice::from_ref(matrix)),
+            Self::Experts { matrices, .. } => Some(matrices),
+            Self::Float(_) | Self::Vector(_) | Self::Doubles(_) | Self::Table(_) => None,
+        }
+    }
+
+    /// The file bytes of matrices that one token reads.
+    pub fn bytes_per_token(&self) -> usize {
+        match self {
+            Self::Float(_) | Self::Vector(_) | Self::Doubles(_) => 0,
+            Self::Table(table) => table.tensor.row_bytes(),
+            Self::Matrix(matrix) => matrix.tensor.byte_count(),
+            Self::Experts {
+                matrices, routing, ..
+            } => routing.used * matrices[0].tensor.byte_count(),
+        }
+    }
+}
+
+/// The rows that an operation runs on, on the CPU. With recurrent state, they are of one sequence.
+pub struct Batch<'a> {
+    pub rows: &'a [Row<'a>],
+    pub context: usize,
+    pub cpu: Multiplier<'a>,
+    pub kept: Kept<'a>,
+}
+
+/// The state that the operation declared.
+pub enum Kept<'a> {
+    Nothing,
+    Cache(&'a mut KvCache),
+    Slot(&'a mut [f32]),
+}
+
+impl<'a> Kept<'a> {
+    pub fn cache(self) -> &'a mut KvCache {
+        match self {
+            Self::Cache(cache) => cache,
+            _ => unreachable!("the operation declared keys and values"),
+        }
+    }
+
+    pub fn slot(self) -> &'a mut [f32] {
+        match self {
+            Self::Slot(slot) => slot,
+            _ => unreachable!("the operation declared recurrent state"),
+        }
+    }
+}
+
+/// The calls that kernels are wanted for.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub dialect: Dialect,
+    pub phase: Phase,
+    /// The rows to tune for: in decode, one for each sequence.
+    pub tokens: usize,
+    /// In a decode step whose sequences bring drafts, all its rows.
+    pub with_drafts: Option<usize>,
+    pub kv: KvType,
+    /// Activations are rounded to four bits wherever the weights allow it.
+    pub fp4: bool,
+}

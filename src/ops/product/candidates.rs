@@ -1,0 +1,365 @@
+//! The ways of computing a product that the variants offer, and what their templates have in common.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::json;
+use tera::Context;
+
+use super::{Case, Epilogue, Product, ProductFixture, gemm, matvec, wgsl};
+use crate::codegen::{Candidate, Dialect, Extent, Generator, Pace, Rendered, context_of};
+use crate::error::{Error, Result};
+use crate::kernels::Compiled;
+use crate::report::Report;
+use crate::spec::{Kind, Variant};
+use crate::tune::{Effort, Fixture, Key, Problem, SearchSpace, Testbed, TuneOptions};
+
+/// Experts for one token. A lane of one warp describes each.
+pub const MOST_SLOTS: usize = 32;
+
+/// The blocks that write one output.
+#[derive(Serialize)]
+pub(super) struct Part {
+    n: usize,
+    rows_before: usize,
+    first_block: usize,
+    pub blocks: usize,
+}
+
+impl Problem for Product {
+    fn key(&self) -> Key {
+        Key::of(self)
+    }
+
+    fn tokens(&self) -> usize {
+        self.m
+    }
+
+    fn candidates(&self, space: &SearchSpace) -> Result<Vec<Candidate>> {
+        let all = space.specs.variants_for(space.generator.arch());
+        let variants = self.forced(space.options).map_or(all, std::slice::from_ref);
+        self.candidates_among(space.generator, variants, space.sms)
+    }
+
+    fn render(&self, generator: &Generator, candidate: &Candidate) -> Result<Rendered> {
+        match (generator.dialect(), variant_of(candidate).kind) {
+            (Dialect::Wgsl, _) => wgsl::render(generator, self, candidate),
+            (Dialect::Cuda, Kind::Matvec) => matvec::render(generator, self, candidate),
+            (Dialect::Cuda, Kind::Gemm) => gemm::render(generator, self, candidate),
+        }
+    }
+
+    fn fixture<'a>(
+        &self,
+        testbed: Testbed<'a>,
+        kernels: &[&Compiled],
+        cold_bytes: usize,
+    ) -> Result<Box<dyn Fixture + 'a>> {
+        Ok(Box::new(ProductFixture::new(
+            testbed,
+            Case::for_tuning(self),
+            kernels,
+            cold_bytes,
+        )?))
+    }
+
+    fn prefill_scratch(&self) -> Extent {
+        gemm::prefill_scratch(self)
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.bytes_per_token()
+    }
+
+    fn detail(&self) -> Option<String> {
+        (self.epilogue != Epilogue::bare(self.operation)).then(|| self.epilogue.describe())
+    }
+
+    /// The cheapest overall by the variants' cost models, and the cheapest of each variant.
+    fn shortlist(&self, mut candidates: Vec<Candidate>, effort: Effort) -> Vec<Candidate> {
+        let (overall, of_each) = match effort {
+            // A large batch is slow to time, and the cost models rank it well.
+            Effort::Off | Effort::Quick if self.m > 32 => (6, 1),
+            Effort::Off | Effort::Quick => (12, 2),
+            Effort::Full => (64, 16),
+        };
+        // With so many tokens, kernels for a few are several times slower, and not worth a compile.
+        let is_gemm = |it: &Candidate| variant_of(it).kind == Kind::Gemm;
+        if self.m > 64 && is_gemm(&candidates[0]) {
+            candidates.retain(is_gemm);
+        }
+        let (mut rank, mut taken) = (0, HashMap::new());
+        candidates.retain(|candidate| {
+            let count: &mut usize = taken.entry(candidate.name.clone()).or_default();
+            (rank, *count) = (rank + 1, *count + 1);
+            rank <= overall || *count <= of_each
+        });
+        candidates
+    }
+
+    fn variants<'s>(&self, space: &SearchSpace<'s>) -> Option<Vec<&'s Arc<Variant>>> {
+        let all = space.specs.variants_for(space.generator.arch());
+        Some(all.iter().filter(|it| self.admits(it)).collect())
+    }
+
+    fn forced<'o>(&self, options: &'o TuneOptions) -> Option<&'o Arc<Variant>> {
+        // Prompts and 4-bit activations have variants of their own.
+        let serves = |it: &&Arc<Variant>| self.admits(it) || !(self.prefill || self.fp4);
+        options.forced.get(&self.operation).filter(serves)
+    }
+
+    /// A large batch keeps memory far from its limit.
+    fn is_paced(&self) -> bool {
+        self.m <= 8
+    }
+
+    fn close_factor(&self) -> f64 {
+        1.5
+    }
+}
+
+/// `problem`, if it is a product.
+pub fn as_product(problem: &dyn Problem) -> Option<&Product> {
+    (problem as &dyn Any).downcast_ref()
+}
+
+/// Says how many of the products among `problems` take 4-bit activations.
+pub fn note_fp4(problems: &[&dyn Problem], report: &dyn Report) {
+    let products = Vec::from_iter(problems.iter().filter_map(|&it| as_product(it)));
+    let (count, all) = (products.iter().filter(|it| it.fp4).count(), products.len());
+    report.note(&format!("{count} of {all} products take 4-bit activations"));
+}
+
+pub(super) fn variant_of(candidate: &Candidate) -> &Variant {
+    candidate
+        .spec
+        .as_ref()
+        .expect("a product's candidates come from variant specs")
+}
+
+impl Product {
+    /// Every configuration of `variants` that can run it here, the cheapest first.
+    pub fn candidates_among(
+        &self,
+        generator: &Generator,
+        variants: &[Arc<Variant>],
+        sms: usize,
+    ) -> Result<Vec<Candidate>> {
+        let (candidates, mut obstacles) = self.fitting(generator, variants, sms)?;
+        if obstacles.is_empty() {
+            let named = |it: &Arc<Variant>| Some(format!("{} {}", it.name, self.objection(it)?));
+            obstacles.extend(variants.iter().filter_map(named));
+        }
+        if candidates.is_empty() {
+            return Err(Error::Tune(format!(
+                "no variant can run {self} on {} ({})",
+                generator.arch().name,
+                obstacles.join("; ")
+            )));
+        }
+        Ok(candidates)
+    }
+
+    /// The candidates, of which there may be none, and what would then stop each variant.
+    pub fn fitting(
+        &self,
+        generator: &Generator,
+        variants: &[Arc<Variant>],
+        sms: usize,
+    ) -> Result<(Vec<Candidate>, Vec<String>)> {
+        if self.slots().max(self.inputs()) > MOST_SLOTS {
+            return Err(Error::Tune(format!(
+                "{self} cannot run on the GPU, where a token uses at most {MOST_SLOTS} experts"
+            )));
+        }
+        let facts = self.facts_on(generator.arch(), sms);
+        let grid_words = facts.gemm.table_bytes as usize / 4;
+        let (mut candidates, mut obstacles) = (Vec::new(), Vec::new());
+        for variant in variants.iter().filter(|it| self.admits(it)) {
+            if generator.dialect() == Dialect::Wgsl && !variant.is_wgsl() {
+                obstacles.push(format!("{} needs CUDA", variant.name));
+                continue;
+            }
+            if let Some(feature) = variant.features.iter().find(|it| !generator.arch().has(it)) {
+                obstacles.push(format!("{} needs {feature}", variant.name));
+                continue;
+            }
+            let configurations = variant.configurations(&facts)?;
+            let obstacle = match configurations.is_empty() {
+                true => variant.unmet(&facts).join(", or "),
+                false => "it needs too much shared memory".to_owned(),
+            };
+            obstacles.push(format!("{}: {obstacle}", variant.name));
+            for configuration in configurations {
+                let candidate = Candidate {
+                    name: variant.name.clone(),
+                    order: format!("{} slices={}", variant.name, configuration.values["slices"]),
+                    configuration,
+                    pace: Pace::default(),
+                    spec: Some(variant.clone()),
+                };
+                if self.quantized && candidate.value("inline") != 0
+                    || self.prefill && candidate.value("slices") != 1
+                {
+                    continue;
+                }
+                check_geometry(self, &candidate)?;
+                if generator.dialect() == Dialect::Wgsl {
+                    candidates.extend(wgsl::fits(generator, self, &candidate).then_some(candidate));
+                    continue;
+                }
+                let shared_bytes = match variant.kind {
+                    Kind::Matvec => matvec::shared_bytes(self, &candidate, grid_words),
+                    Kind::Gemm => gemm::shared_bytes(&candidate, grid_words),
+                };
+                if shared_bytes <= generator.arch().shared_bytes_per_block {
+                    candidates.push(candidate);
+                }
+            }
+        }
+        // Two instructions may round differently, so prompts keep to the most specific that is here.
+        let needs = |it: &Candidate| variant_of(it).features.len();
+        if let Some(most) = candidates.iter().map(needs).max().filter(|_| self.prefill) {
+            candidates.retain(|it| needs(it) == most);
+        }
+        candidates.sort_by_key(|it| it.value("cost"));
+        Ok((candidates, obstacles))
+    }
+
+    pub(super) fn kernel_name(&self) -> String {
+        let formats = self.formats();
+        let names = Vec::from_iter(formats.iter().map(|format| format.name.to_lowercase()));
+        format!("{}_{}", self.operation, names.join("_"))
+    }
+
+    /// What all its templates see, and the table of a kernel that decodes weights.
+    pub(super) fn context(
+        &self,
+        generator: &Generator,
+        candidate: &Candidate,
+    ) -> Result<(Context, Vec<u32>)> {
+        let formats = self.formats();
+        let matrices = self.matrices.iter().enumerate().map(|(index, matrix)| {
+            json!({
+                "name": format!("weights{index}"),
+                "format": formats.iter().position(|it| it.name == matrix.format.name),
+                "bias": matrix.bias,
+                "routed": index < self.tables(),
+            })
+        });
+        let experts = self.experts.map(|it| {
+            json!({
+                "count": it.count, "used": it.used, "shared": self.has_shared_expert(), "tables": self.tables(),
+                "from_logits": self.router().is_some(), "router": self.router(),
+                "own": it.count.div_ceil(candidate.value("threads")),
+            })
+        });
+        let (mut context, table) = generator.decoders(&formats)?;
+        for name in [
+            "rows",
+            "slices",
+            "columns",
+            "resident",
+            "inline",
+            "core_bytes",
+        ] {
+            context.insert(name, &candidate.value(name));
+        }
+        context.extend(context_of(&self.facts(0))?);
+        context.extend(context_of(&json!({
+            "title": self.to_string(),
+            "variant": candidate.at(Pace::default()).to_string(),
+            "summary": variant_of(candidate).summary,
+            "values": candidate.configuration.values,
+            "operation": self.operation,
+            "matrices": matrices.collect::<Vec<_>>(),
+            "parts": parts(self, candidate.value("rows")),
+            "experts": experts,
+            "batched": self.m > 1,
+            "norm": self.norm,
+            "biased": self.experts.is_none() && self.matrices.iter().any(|matrix| matrix.bias),
+            "epilogue": self.epilogue.context(generator.dialect(), self.factors()),
+            "helpers": self.epilogue.helpers(),
+        }))?);
+        Ok((context, table))
+    }
+
+    /// The blocks of a kernel for a few tokens, for each chunk of them.
+    pub(super) fn matvec_blocks(&self, candidate: &Candidate) -> Extent {
+        let blocks = parts(self, candidate.value("rows"))
+            .into_iter()
+            .map(|it| it.blocks);
+        Extent::chunked(
+            self.slots() * blocks.sum::<usize>(),
+            candidate.value("columns"),
+        )
+    }
+}
+
+/// Adds the variant's own part of the kernel to `context`.
+pub(super) fn insert_core(
+    generator: &Generator,
+    candidate: &Candidate,
+    context: &mut Context,
+) -> Result<()> {
+    let core = (generator.render(&variant_of(candidate).core, context)).map_err(|error| {
+        Error::Compile(format!("the variant {candidate} does not render: {error}"))
+    })?;
+    context.insert("core", core.trim_end());
+    Ok(())
+}
+
+/// Refuses what no template could make sense of, whatever its core.
+fn check_geometry(product: &Product, candidate: &Candidate) -> Result<()> {
+    let dense = product.experts.is_none();
+    let threads = candidate.configuration.values["threads"];
+    let [rows, slices, columns] = match variant_of(candidate).kind {
+        Kind::Matvec => [
+            (1, 1 << 16, 1),
+            (1, 32, 1),
+            (1, if dense { 8 } else { 1 }, 1),
+        ],
+        Kind::Gemm => {
+            // A warp has one tile or two.
+            let (least, most) = (threads / 2, threads / product.factors() as i64);
+            let slices = if dense { product.steps().min(32) } else { 1 };
+            [(least, most, least), (1, slices as i64, 1), (8, 256, 8)]
+        }
+    };
+    let limits = [
+        ("threads", (32, 1024, 32)),
+        ("rows", rows),
+        ("slices", slices),
+        ("columns", columns),
+        ("resident", (1, 32, 1)),
+        ("core_bytes", (0, 1 << 30, 16)),
+    ];
+    for (name, (least, most, unit)) in limits {
+        let value = candidate.configuration.values[name];
+        if !(least..=most).contains(&value) || value % unit != 0 {
+            return Err(Error::Tune(format!(
+                "the variant {candidate} gives {name} = {value} for {product}, but it must be a \
+                 multiple of {unit} from {least} to {most}; add a [[require]] to its spec"
+            )));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn parts(product: &Product, rows: usize) -> Vec<Part> {
+    let (mut rows_before, mut first_block) = (0, 0);
+    let part = |n: usize| {
+        let part = Part {
+            n,
+            rows_before,
+            first_block,
+            blocks: n.div_ceil(rows),
+        };
+        rows_before += n;
+        first_block += part.blocks;
+        part
+    };
+    product.outputs().into_iter().map(part).collect()
+}

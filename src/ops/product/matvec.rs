@@ -1,0 +1,124 @@
+//! Renders a product for a few tokens as prologue, core and epilogue.
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::Product;
+use super::candidates::{insert_core, variant_of};
+use crate::codegen::{
+    Candidate, Extent, Generator, Head, Pass, Rendered, Type, common, context_of, grid_words,
+};
+use crate::error::Result;
+use crate::spec::{Input, Operation};
+
+pub const STAGE_THREADS: usize = 128;
+
+/// Inline staging keeps this many loads of 32 bytes in flight in each thread.
+pub const MOST_HELD_QUARTERS: usize = 4;
+
+/// The forms in which a kernel's formats take activations.
+#[derive(Serialize)]
+struct Takes {
+    int8: bool,
+    f16: bool,
+    f32: bool,
+}
+
+impl Takes {
+    fn new(product: &Product, input: Input) -> Self {
+        let any = |float| {
+            product
+                .matrices
+                .iter()
+                .any(|it| it.format.is_float() == float)
+        };
+        Self {
+            int8: any(false) && input == Input::Int8,
+            f16: any(false) && input == Input::F16,
+            f32: any(true),
+        }
+    }
+}
+
+pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -> Result<Rendered> {
+    let [threads, columns] = ["threads", "columns"].map(|name| candidate.value(name));
+    let inline = candidate.value("inline") != 0;
+    let quarters = columns * product.inputs() * product.steps() * 16;
+    let staged_bytes = staged_bytes(product, candidate);
+    let (router, is_down) = (product.router(), product.operation == Operation::MoeDown);
+    let (mut context, _) = product.context(generator, candidate)?;
+    context.extend(context_of(&json!({
+        "bytes_per_step": product.bytes_per_token().div_ceil(product.steps()).min(u32::MAX as usize),
+        "takes": Takes::new(product, variant_of(candidate).input),
+        "staged_bytes": staged_bytes,
+        "stages": true,
+        "held_quarters": quarters.div_ceil(threads).min(MOST_HELD_QUARTERS),
+        "requests_early": product.experts.is_none() || is_down && router.is_some_and(|it| it.settled),
+        "releases_late": router.is_some() && !is_down,
+    }))?);
+
+    let (mut passes, staged) = (Vec::new(), Type::cuda("Staged"));
+    if !inline {
+        let signature = product.take_input(generator.signature());
+        let signature = signature
+            .integer(common::TOKENS, Type::SIGNED)
+            .write(common::SCRATCH, staged);
+        let head = Head::new("stage", STAGE_THREADS, signature);
+        passes.push(Pass::new(
+            generator.kernel("product/matvec/stage", head, context.clone())?,
+            Extent::chunked(quarters.div_ceil(STAGE_THREADS), columns),
+        ));
+    }
+    context.insert("stages", &inline);
+    insert_core(generator, candidate, &mut context)?;
+    let signature =
+        product.take_biases(product.take_scales(product.take_weights(generator.signature())));
+    let signature = (product.take_operands(product.take_routes(signature)))
+        .when(product.norm, |it| it.float("epsilon"))
+        .integer("release", Type::SIGNED)
+        .integer("prefetch_mb", Type::SIGNED)
+        .when(inline, |it| product.take_input(it))
+        .when(!inline, |it| it.read(common::SCRATCH, staged))
+        .when(product.m > 1, |it| it.integer(common::TOKENS, Type::SIGNED));
+    let head = Head::new(
+        product.kernel_name(),
+        threads,
+        product.take_outputs(signature),
+    )
+    .shared(shared_bytes(
+        product,
+        candidate,
+        grid_words(&product.formats()),
+    ));
+    let source = generator.kernel("product/matvec/product", head, context)?;
+    passes.push(Pass::new(source, product.matvec_blocks(candidate)));
+    Ok(Rendered {
+        scratch: Extent::chunked(if inline { 0 } else { staged_bytes }, columns),
+        ..Rendered::new(candidate, passes)
+    })
+}
+
+/// `sizeof(Staged)`, which the template asserts.
+fn staged_bytes(product: &Product, candidate: &Candidate) -> usize {
+    let (takes, columns) = (
+        Takes::new(product, variant_of(candidate).input),
+        candidate.value("columns"),
+    );
+    let step_bytes = usize::from(takes.int8) * 192 * columns
+        + usize::from(takes.f16) * (256 * columns + 32)
+        + usize::from(takes.f32) * 576 * columns;
+    product.steps() * (product.inputs() * step_bytes + usize::from(product.norm) * 16 * columns)
+}
+
+/// `sizeof(Shared)`, likewise.
+pub fn shared_bytes(product: &Product, candidate: &Candidate, grid_words: usize) -> usize {
+    let value = |name| candidate.value(name);
+    let staged = if value("inline") != 0 {
+        staged_bytes(product, candidate)
+    } else {
+        0
+    };
+    let routing = (product.experts).map_or(0, |it| 16 * (it.count + 1) * product.tables() + 256);
+    let partials = 4 * product.sources() * value("slices") * value("columns") * value("rows");
+    (staged + routing + value("core_bytes") + 4 * grid_words + partials + 32).next_multiple_of(16)
+}

@@ -1,0 +1,149 @@
+//! A product as a node of a graph.
+
+use std::sync::Arc;
+
+use super::{
+    Epilogue, ExpertShape, MatrixShape, Product, Reach, Router, Routing, RoutingInput, Scoring, cpu,
+};
+use crate::error::Result;
+use crate::ir::{Norm, Phase, Weights};
+use crate::ops::{Batch, Constant, Constants, Op, Port, Ports, Target};
+use crate::spec::Operation;
+use crate::tune::Problem;
+
+/// Kernels for this many sequences fill the tensor cores' columns, and serve drafts as they are.
+const FULL_COLUMNS: usize = 8;
+
+/// Its inputs are the activations, then the router's logits if it has experts, and then the
+/// epilogue's operands that are not constants.
+#[derive(Clone)]
+pub struct Multiply {
+    pub operation: Operation,
+    /// As [`Product::matrices`].
+    pub weights: Vec<Weights>,
+    pub routing: Option<Routing>,
+    /// See [`Router::settled`].
+    pub settled: bool,
+    pub norm: Option<Norm>,
+    pub epilogue: Epilogue,
+    /// One for each [`Reach::Row`] of the epilogue.
+    pub vectors: Vec<Arc<[f32]>>,
+}
+
+impl Multiply {
+    pub fn new(operation: Operation, weights: Weights, routing: Option<Routing>) -> Self {
+        Self {
+            operation,
+            weights: vec![weights],
+            routing,
+            settled: false,
+            norm: None,
+            epilogue: Epilogue::NONE,
+            vectors: Vec::new(),
+        }
+    }
+
+    /// The problem that this is for `m` tokens.
+    pub fn product(&self, m: usize) -> Product {
+        let shape = |weights: &Weights| MatrixShape {
+            format: weights.first().tensor.format.clone(),
+            n: weights.first().n(),
+            bias: weights.bias.is_some(),
+        };
+        let experts = self.routing.as_ref().map(|routing| ExpertShape {
+            count: routing.experts,
+            used: routing.used,
+            routing: RoutingInput::Logits(Router {
+                sigmoid: routing.scoring == Scoring::Sigmoid,
+                biased: routing.bias.is_some(),
+                normalised: routing.normalise,
+                settled: self.settled,
+            }),
+        });
+        Product {
+            operation: self.operation,
+            m,
+            k: self.weights[0].first().k(),
+            matrices: self.weights.iter().map(shape).collect(),
+            experts,
+            norm: self.norm.is_some(),
+            epilogue: self.epilogue.clone(),
+            quantized: false,
+            prefill: false,
+            fp4: false,
+        }
+    }
+}
+
+impl Op for Multiply {
+    fn ports(&self) -> Ports {
+        let product = self.product(1);
+        let widths = Vec::from_iter(product.outputs().iter().map(|n| product.slots() * n));
+        let mut inputs = vec![Port::new("x", product.inputs() * product.k)];
+        inputs.extend(
+            self.routing
+                .as_ref()
+                .map(|it| Port::new("logits", it.experts)),
+        );
+        for (index, reach) in self.epilogue.operands.iter().enumerate() {
+            match reach {
+                Reach::Element => inputs.push(Port::new(Epilogue::name(index), widths[0])),
+                Reach::Token => inputs.push(Port::new(Epilogue::name(index), 1)),
+                Reach::Row => {}
+            }
+        }
+        let output = |(index, width)| Port::new(format!("out{index}"), width);
+        let outputs = widths.into_iter().enumerate().map(output).collect();
+        Ports { inputs, outputs }
+    }
+
+    fn constants(&self, _: usize) -> Constants {
+        let (mut constants, tables) = (
+            Constants::default().norm("", &self.norm),
+            self.product(1).tables(),
+        );
+        if let Some(routing) = &self.routing {
+            constants = (constants.vector("routing_bias", &routing.bias))
+                .float("routing_scale", routing.scale);
+        }
+        for (index, weights) in self.weights.iter().enumerate() {
+            let name = format!("weights{index}");
+            constants = match self.routing.clone().filter(|_| index < tables) {
+                Some(routing) => {
+                    let experts = Constant::Experts {
+                        matrices: weights.matrices.clone(),
+                        table: format!("table{index}"),
+                        routing,
+                    };
+                    constants.with(name, experts)
+                }
+                None => (constants.with(name, Constant::Matrix(weights.first().clone())))
+                    .float(format!("scale{index}"), weights.first().scale),
+            }
+            .vector(format!("bias{index}"), &weights.bias);
+        }
+        let rows = self
+            .epilogue
+            .operands
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| **it == Reach::Row);
+        (rows.zip(&self.vectors)).fold(constants, |constants, ((index, _), vector)| {
+            constants.vector(Epilogue::name(index), vector)
+        })
+    }
+
+    fn run(&self, batch: Batch, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
+        cpu::multiply(self, batch, inputs)
+    }
+
+    fn problem(&self, target: &Target) -> Result<Box<dyn Problem>> {
+        let m =
+            (target.with_drafts.filter(|_| target.tokens < FULL_COLUMNS)).unwrap_or(target.tokens);
+        let product = Product {
+            prefill: target.phase == Phase::Prefill && target.dialect.has_prefill(),
+            ..self.product(m)
+        };
+        Ok(Box::new(product.rounded(target.fp4)))
+    }
+}

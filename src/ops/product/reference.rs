@@ -1,0 +1,281 @@
+//! A product's operands drawn at random, and its result worked out plainly in `f64`, with a bound
+//! on each element's error.
+
+use fastrand::Rng;
+use rayon::prelude::*;
+
+use super::choices::Choices;
+use super::{MatrixShape, Product, Reach};
+use crate::codegen::{TILE_ROWS, round_to_fp4};
+use crate::ir::{Bounded, Scalar};
+use crate::spec::{Format, Input, Kind, Operation, Precision};
+use crate::tune::{Activations, random_blocks, random_values};
+
+/// Weights repeat after this many rows, which keeps the reference cheap for any size of matrix. It
+/// is a prime number of tiles, so that no likely stride hides behind it.
+pub const PERIOD: usize = 17 * TILE_ROWS;
+
+pub const EPSILON: f32 = 1e-3;
+
+/// A sum's allowed error, relative to the root of its terms' summed squares. `f32` arithmetic errs
+/// by about 1e-6 of that. Rounding each weight, scale and activation to `f16` errs by about 4e-4.
+const F32_TOLERANCE: f64 = 2e-5;
+const F16_TOLERANCE: f64 = 3e-3;
+
+pub struct MatrixData {
+    /// [`PERIOD`] rows.
+    pub blocks: Vec<u8>,
+    /// One for each expert, or just one.
+    pub scales: Vec<f32>,
+    /// A row for each of `scales`.
+    pub bias: Option<Vec<f32>>,
+}
+
+/// Everything that one call reads.
+pub struct Case {
+    pub product: Product,
+    pub tokens: usize,
+    /// A timed call repeats the tokens up to this many.
+    pub timed_tokens: usize,
+    pub matrices: Vec<MatrixData>,
+    pub input: Vec<f32>,
+    pub gain: Vec<f32>,
+    /// Those of the epilogue.
+    pub operands: Vec<Vec<f32>>,
+    pub choices: Choices,
+    /// The experts that are chosen at all. The device holds their matrices one after another.
+    pub chosen: Vec<u32>,
+    /// The input after its gain.
+    activations: Activations,
+}
+
+impl Case {
+    pub fn for_tuning(product: &Product) -> Self {
+        /// Enough for a second, ragged block of the widest kernel. More would only slow the reference.
+        const MOST_CHECKED: usize = 269;
+        Self {
+            timed_tokens: product.m,
+            ..Self::new(product, product.m.min(MOST_CHECKED), 1.0, 1)
+        }
+    }
+
+    /// Some activations reach `peak`, and the rest 1.
+    pub fn new(product: &Product, tokens: usize, peak: f32, seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let (k, n) = (product.k, product.matrices[0].n);
+        let gain = if product.norm {
+            random_values(k, 0.5..2.0, rng)
+        } else {
+            vec![1.0; k]
+        };
+        let operand = |reach: &Reach| match reach {
+            Reach::Element => random_values(tokens * n, -1.0..1.0, rng),
+            Reach::Token => random_values(tokens, -2.0..2.0, rng),
+            Reach::Row => random_values(n, -1.0..1.0, rng),
+        };
+        let operands = product.epilogue.operands.iter().map(operand).collect();
+        let activations = Activations::new(tokens * product.inputs() * k, peak, rng);
+        let input = activations.exact.iter().zip(gain.iter().cycle());
+
+        let choices =
+            (product.experts).map_or_else(Choices::default, |it| Choices::new(it, tokens, rng));
+        let mut chosen = choices.ids.clone();
+        chosen.sort_unstable();
+        chosen.dedup();
+        Self {
+            product: product.clone(),
+            tokens,
+            timed_tokens: tokens,
+            matrices: product
+                .matrices
+                .iter()
+                .map(|it| MatrixData::new(product, it, rng))
+                .collect(),
+            input: input.map(|(value, gain)| value / gain).collect(),
+            gain,
+            operands,
+            choices,
+            chosen,
+            activations,
+        }
+    }
+
+    /// Each output, for a kernel of that precision.
+    pub fn expected(&self, precision: Precision) -> Vec<Vec<Bounded>> {
+        let product = &self.product;
+        let sums: Vec<_> = (product.matrices.iter().zip(&self.matrices))
+            .map(|(shape, data)| self.row_sums(shape, &data.blocks, precision))
+            .collect();
+        let inverse_rms: Vec<f64> = (self.input.chunks(product.k * product.inputs()))
+            .map(|row| row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / row.len() as f64)
+            .map(|mean| {
+                if product.norm {
+                    (mean + f64::from(EPSILON)).sqrt().recip()
+                } else {
+                    1.0
+                }
+            })
+            .collect();
+        let used = product.experts.map_or(1, |experts| experts.used);
+
+        let is_shared = |slot| slot == used;
+        let projected = |matrix: usize, token: usize, slot: usize, row: usize| {
+            let (matrix, id, slab) = match self.choices.ids.get(token * used + slot) {
+                _ if is_shared(slot) => (product.tables() + matrix, 0, 0),
+                Some(&id) => (matrix, id, self.slab_of(id)),
+                None => (matrix, 0, 0),
+            };
+            let rows_before = slab * product.matrices[matrix].n.next_multiple_of(TILE_ROWS);
+            let input_row = token * product.inputs() + slot % product.inputs();
+            let data = &self.matrices[matrix];
+            let sum = sums[matrix][(rows_before + row) % PERIOD][input_row];
+            let bias = data.bias.as_ref().map_or(0.0, |bias| {
+                bias[id as usize * product.matrices[matrix].n + row]
+            });
+            sum.times(inverse_rms[token] * f64::from(data.scales[id as usize]))
+                .plus(Bounded::exactly(bias))
+        };
+        let element = |output: usize, n: usize, index: usize| {
+            let (row, slot, token) = (
+                index % n,
+                index / n % product.slots(),
+                index / n / product.slots(),
+            );
+            let finish = |expression: &Scalar, sums: &[Bounded]| {
+                expression.bounded(&|operand| match operand.checked_sub(sums.len()) {
+                    None => sums[operand],
+                    Some(own) => Bounded::exactly(
+                        self.operands[own][match product.epilogue.operands[own] {
+                            Reach::Element => index,
+                            Reach::Token => token,
+                            Reach::Row => row,
+                        }],
+                    ),
+                })
+            };
+            let (result, shared) = (&product.epilogue.result, product.epilogue.shared.as_ref());
+            let weighed = |slot| match shared.filter(|_| is_shared(slot)) {
+                Some(weight) => {
+                    finish(weight, &[Bounded::default()]).by(projected(0, token, slot, row))
+                }
+                None => projected(0, token, slot, row)
+                    .times(self.choices.shares[token * used + slot].into()),
+            };
+            match product.operation {
+                Operation::Matmul | Operation::MoeMatmul => {
+                    finish(result, &[projected(output, token, slot, row)])
+                }
+                Operation::GateUp | Operation::MoeGateUp => finish(
+                    shared.filter(|_| is_shared(slot)).unwrap_or(result),
+                    &[0, 1].map(|matrix| projected(matrix, token, slot, row)),
+                ),
+                Operation::MoeDown => finish(
+                    result,
+                    &[(0..product.sources())
+                        .map(weighed)
+                        .fold(Bounded::default(), Bounded::plus)],
+                ),
+            }
+        };
+        let output = |(output, n): (usize, usize)| {
+            let indexes = (0..self.tokens * product.slots() * n).into_par_iter();
+            indexes.map(|index| element(output, n, index)).collect()
+        };
+        product
+            .outputs()
+            .into_iter()
+            .enumerate()
+            .map(output)
+            .collect()
+    }
+
+    /// Where an expert's matrix lies among those on the device. The unchosen share the others'.
+    pub fn slab_of(&self, id: u32) -> usize {
+        self.chosen.binary_search(&id).unwrap_or(0)
+    }
+
+    /// For each row of weights that the device holds, its product with each row of input.
+    fn row_sums(
+        &self,
+        shape: &MatrixShape,
+        blocks: &[u8],
+        (kind, input): Precision,
+    ) -> Vec<Vec<Bounded>> {
+        let (format, k) = (&shape.format, self.product.k);
+        let mut in_fp4;
+        let (activations, tolerance) = match (kind, input) {
+            (Kind::Matvec, _) if format.is_float() => (&self.activations.exact, F32_TOLERANCE),
+            (_, Input::Int8) => (&self.activations.rounded, F32_TOLERANCE),
+            (_, Input::F16) => (&self.activations.exact, F16_TOLERANCE),
+            (_, Input::Fp4) => {
+                let gained = self.input.iter().zip(self.gain.iter().cycle());
+                in_fp4 = Vec::from_iter(gained.map(|(value, gain)| value * gain));
+                in_fp4.chunks_mut(k).for_each(round_to_fp4);
+                (&in_fp4, F32_TOLERANCE)
+            }
+        };
+        let sums_of = |row: &[u8]| {
+            let (weights, sizes) = weights_and_sizes(format, row, k);
+            let (weights, sizes) = (weights.as_chunks().0, sizes.as_chunks().0);
+            let dot = |x: &[f32]| {
+                // Four sums at once, since each addition waits for the one before.
+                let (mut values, mut squares) = ([0.0; 4], [0.0; 4]);
+                for ((weights, sizes), x) in weights.iter().zip(sizes).zip(x.as_chunks().0) {
+                    let [weights, sizes, x]: [&[f32; 4]; 3] = [weights, sizes, x];
+                    for i in 0..4 {
+                        values[i] += f64::from(weights[i]) * f64::from(x[i]);
+                        squares[i] += (f64::from(sizes[i]) * f64::from(x[i])).powi(2);
+                    }
+                }
+                Bounded {
+                    value: values.iter().sum(),
+                    error: tolerance * f64::sqrt(squares.iter().sum()),
+                }
+            };
+            activations.chunks(k).map(dot).collect()
+        };
+        blocks
+            .par_chunks(blocks.len() / PERIOD)
+            .take(shape.n.next_multiple_of(TILE_ROWS) * self.chosen.len().max(1))
+            .map(sums_of)
+            .collect()
+    }
+}
+
+/// A row's weights, and the size of each before its scaled code and its offset cancel.
+pub fn weights_and_sizes(format: &Format, row: &[u8], k: usize) -> (Vec<f32>, Vec<f32>) {
+    let mut weights = vec![0.0; k];
+    format.decode(row, &mut weights);
+    let mut offsets = vec![0.0; k / format.span()];
+    if !format.is_float() {
+        format.decode_codes(row, &mut vec![0; k], &mut offsets.clone(), &mut offsets);
+    }
+    let size = |(index, weight): (usize, &f32)| {
+        let offset = offsets[index / format.span()];
+        (weight - offset).abs() + offset.abs()
+    };
+    let sizes = weights.iter().enumerate().map(size).collect();
+    (weights, sizes)
+}
+
+impl MatrixData {
+    fn new(product: &Product, shape: &MatrixShape, rng: &mut Rng) -> Self {
+        let blocks = random_blocks(&shape.format, PERIOD * product.k, rng);
+        // Sums near 1 reach the bend of SiLU, and leave biases and residuals their weight.
+        let mut tile = vec![0.0; TILE_ROWS * product.k];
+        shape
+            .format
+            .decode(&blocks[..blocks.len() / PERIOD * TILE_ROWS], &mut tile);
+        let typical = (tile.iter().map(|it| it * it).sum::<f32>() / TILE_ROWS as f32).sqrt();
+        let experts = product.experts.map_or(1, |experts| experts.count);
+        Self {
+            blocks,
+            scales: (0..experts)
+                .map(|_| (0.5 + 2.0 * rng.f32()) / typical.max(1e-20))
+                .collect(),
+            bias: shape
+                .bias
+                .then(|| random_values(experts * shape.n, -0.5..0.5, rng)),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The last round of tuning, inside the model. Kernels overlap their neighbours and share the card
+//! with them, so the fastest alone is not always the fastest there.
+
+use super::profile::Entry;
+use super::{Key, Tuner};
+use crate::codegen::{Candidate, Pace};
+use crate::error::Result;
+use crate::kernels::Compiled;
+
+/// A finalist must shorten the whole step by this share to unseat the leader.
+const LEAST_GAIN: f64 = 0.002;
+
+/// Choices interact, so each is looked at again once the others are made.
+const ROUNDS: usize = 2;
+
+#[derive(Clone)]
+pub struct Finalist {
+    pub candidate: Candidate,
+    pub kernel: Compiled,
+    pub source_digest: String,
+}
+
+/// The close contenders for one problem, with the leader first.
+pub struct Rematch {
+    pub key: Key,
+    pub entry: Entry,
+    pub finalists: Vec<Finalist>,
+    /// Whether other paces are worth trying.
+    pub paced: bool,
+}
+
+impl Finalist {
+    fn at(&self, pace: Pace) -> Self {
+        Self {
+            candidate: self.candidate.at(pace),
+            kernel: self.kernel.at(pace),
+            source_digest: self.source_digest.clone(),
+        }
+    }
+}
+
+/// A model whose kernels can be swapped.
+pub trait TimedModel {
+    /// Uses `kernel` for every node of a decode step whose problem has this `key`. Says whether
+    /// there is any.
+    fn install(&mut self, key: &Key, kernel: &Compiled) -> Result<bool>;
+
+    /// Microseconds for a whole step.
+    fn time(&mut self) -> Result<f64>;
+}
+
+impl Tuner<'_> {
+    /// Whether anything that was tuned afresh has close rivals.
+    pub fn has_rematches(&self) -> bool {
+        !self.store.rematches.is_empty()
+    }
+
+    /// Leaves in `model` the finalists with which it runs fastest, and stores them as the winners.
+    pub fn confirm(&mut self, model: &mut dyn TimedModel) -> Result<()> {
+        let mut rematches = Vec::new();
+        for rematch in std::mem::take(&mut self.store.rematches) {
+            if model.install(&rematch.key, &rematch.finalists[0].kernel)? {
+                rematches.push(rematch);
+            }
+        }
+        let before = model.time()?;
+        set_common_pace(model, &mut rematches, before)?;
+        for _ in 0..ROUNDS {
+            for Rematch {
+                key,
+                entry,
+                finalists,
+                paced,
+            } in &mut rematches
+            {
+                if *paced {
+                    let others = Pace::all().filter(|&pace| pace != finalists[0].kernel.pace);
+                    let paces = [finalists[0].kernel.pace].into_iter().chain(others);
+                    let mut paces: Vec<_> = paces.map(|pace| finalists[0].at(pace)).collect();
+                    play(model, key, entry, &mut paces)?;
+                    // What suits one kernel in this place is likely to suit its rivals.
+                    (finalists.iter_mut()).for_each(|it| *it = it.at(paces[0].kernel.pace));
+                }
+                play(model, key, entry, finalists)?;
+            }
+        }
+        (rematches.into_iter()).for_each(|it| self.store.add(it.entry));
+        let after = model.time()?;
+        self.report.note(&format!(
+            "tried the closest kernels in the model: a step takes {after:.0} us, from {before:.0}"
+        ));
+        self.keep();
+        Ok(())
+    }
+}
+
+/// Changing one pace at a time can miss that all should change, so they start from the best common
+/// one, if any beats the time `before`.
+fn set_common_pace(
+    model: &mut dyn TimedModel,
+    rematches: &mut [Rematch],
+    before: f64,
+) -> Result<()> {
+    let mut paced = Vec::from_iter(rematches.iter_mut().filter(|it| it.paced));
+    let mut best = (before, None);
+    for pace in Pace::all().filter(|_| !paced.is_empty()) {
+        for rematch in &paced {
+            model.install(&rematch.key, &rematch.finalists[0].kernel.at(pace))?;
+        }
+        let time = model.time()?;
+        if time < best.0 {
+            best = (time, Some(pace));
+        }
+    }
+    for Rematch { key, finalists, .. } in &mut paced {
+        finalists[0] = finalists[0].at(best.1.unwrap_or(finalists[0].kernel.pace));
+        model.install(key, &finalists[0].kernel)?;
+    }
+    Ok(())
+}
+
+/// Moves the best of `finalists` to the front, and leaves it in `model` and in `entry`.
+fn play(
+    model: &mut dyn TimedModel,
+    key: &Key,
+    entry: &mut Entry,
+    finalists: &mut [Finalist],
+) -> Result<()> {
+    let mut times = Vec::new();
+    for finalist in finalists.iter() {
+        model.install(key, &finalist.kernel)?;
+        times.push(model.time()?);
+    }
+    let fastest = (0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b]));
+    let leader = fastest
+        .filter(|&it| times[it] < (1.0 - LEAST_GAIN) * times[0])
+        .unwrap_or(0);
+    entry.amend(finalists, &times, leader);
+    finalists.swap(0, leader);
+    model.install(key, &finalists[0].kernel).map(drop)
+}

@@ -1,0 +1,125 @@
+//! Which candidates may compete for a problem. None of this needs a card.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Problem;
+use super::profile::{Entry, Profile};
+use crate::codegen::{Candidate, Generator, Pace, Rendered};
+use crate::error::Result;
+use crate::jit::digest;
+use crate::report::Report;
+use crate::spec::{Operation, Specs, Variant};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "engine", derive(clap::ValueEnum))]
+#[serde(rename_all = "snake_case")]
+pub enum Effort {
+    /// Take each shape's default, and time nothing
+    Off,
+    /// Time the dozen likeliest candidates and the best of each variant
+    Quick,
+    /// Time about a hundred candidates
+    Full,
+}
+
+pub struct TuneOptions {
+    pub effort: Effort,
+    /// Ignore the stored results.
+    pub retune: bool,
+    /// Choices that stand whatever the effort.
+    pub pinned: Option<Profile>,
+    pub forced: BTreeMap<Operation, Arc<Variant>>,
+    /// Activations are rounded to four bits wherever the weights allow it.
+    pub fp4: bool,
+}
+
+/// A candidate with its source.
+pub struct Entrant {
+    pub candidate: Candidate,
+    pub source: Rendered,
+}
+
+pub struct SearchSpace<'a> {
+    pub specs: &'a Specs,
+    pub generator: &'a Generator,
+    pub options: &'a TuneOptions,
+    pub sms: usize,
+}
+
+impl SearchSpace<'_> {
+    pub fn enter(&self, problem: &dyn Problem, candidate: Candidate) -> Result<Entrant> {
+        let mut source = problem.render(self.generator, &candidate)?;
+        let label = (
+            problem.to_string(),
+            candidate.at(Pace::default()).to_string(),
+        );
+        source.passes[source.main].source.label = Some(label);
+        Ok(Entrant { candidate, source })
+    }
+
+    /// The candidates worth the options' effort. The first is the default.
+    pub fn shortlist(&self, problem: &dyn Problem, report: &dyn Report) -> Result<Vec<Entrant>> {
+        let mut wanted = problem.shortlist(problem.candidates(self)?, self.options.effort);
+        if self.options.effort == Effort::Off {
+            wanted.truncate(1);
+        }
+        let (mut entrants, mut faults) = (Vec::new(), Vec::new());
+        for candidate in wanted {
+            match self.enter(problem, candidate) {
+                Ok(entrant) => entrants.push(entrant),
+                Err(fault) => faults.push(fault),
+            }
+        }
+        if entrants.is_empty() {
+            return Err(faults.swap_remove(0));
+        }
+        for fault in faults {
+            report.note(&format!("dropped a candidate for {problem}: {fault}"));
+        }
+        Ok(entrants)
+    }
+
+    /// The tuning file's choice, unless a variant is forced. Says why, if it has none to give.
+    pub fn pinned(&self, problem: &dyn Problem, report: &dyn Report) -> Result<Option<Entrant>> {
+        let (Some(pinned), None) = (&self.options.pinned, problem.forced(self.options)) else {
+            return Ok(None);
+        };
+        let Some(entry) = pinned.find(problem, None) else {
+            // The other operations' few candidates are quick to tune.
+            if problem.variants(self).is_some() {
+                report.note(&format!("the tuning file has no entry for {problem}"));
+            }
+            return Ok(None);
+        };
+        let entrant = self.named(problem, entry)?;
+        if entrant.is_none() {
+            report.note(&format!(
+                "the tuning file names {entry} for {problem}, which the specs do not allow here; \
+                 choosing again"
+            ));
+        }
+        Ok(entrant)
+    }
+
+    /// What a stored result depends on: the source that was checked and timed, and its rivals.
+    pub(super) fn digest(&self, problem: &dyn Problem, source: &Rendered) -> String {
+        let rivals = problem.variants(self).into_iter().flatten();
+        let texts = source
+            .kernels()
+            .flat_map(|it| [&it.prelude, &it.body])
+            .chain(rivals.map(|it| &it.text));
+        digest(&texts.map(String::as_bytes).collect::<Vec<_>>())[..16].to_owned()
+    }
+
+    /// The candidate that a profile names, if the specs still allow it.
+    pub(super) fn named(&self, problem: &dyn Problem, entry: &Entry) -> Result<Option<Entrant>> {
+        let found = problem
+            .candidates(self)?
+            .into_iter()
+            .find(|it| entry.names(it));
+        (found.map(|candidate| self.enter(problem, candidate.at(entry.pace)))).transpose()
+    }
+}

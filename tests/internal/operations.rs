@@ -1,0 +1,224 @@
+//! Every candidate of the operations other than products, through the tuner's own check.
+
+use std::fs;
+
+use super::models::on_both;
+use super::rig::{Rig, options};
+use crate::codegen::Rendered;
+use crate::ir::KvType;
+use crate::kernels::Compiled;
+use crate::ops::attention::{AttentionShape, Gate};
+use crate::ops::delta_net::{DeltaNetProblem, DeltaNetShape};
+use crate::ops::hidden_ring::RingShape;
+use crate::ops::sample::Sample;
+use crate::report::Silent;
+use crate::spec::Specs;
+use crate::tune::{Effort, Entrant, Problem};
+
+const PLAIN: AttentionShape = AttentionShape {
+    heads: 4,
+    kv_heads: 2,
+    head_size: 64,
+    rotated_pairs: 32,
+    halves: true,
+    norms: false,
+    window: None,
+    sinks: true,
+    gate: None,
+    kv: KvType::F16,
+    sequences: Some(1),
+    appends: true,
+};
+
+fn delta_net(head_size: usize, taps: usize, sequences: Option<usize>) -> DeltaNetProblem {
+    let shape = DeltaNetShape {
+        key_heads: 1,
+        value_heads: 2,
+        head_size,
+        grouped: taps == 2,
+        taps,
+    };
+    DeltaNetProblem { shape, sequences }
+}
+
+/// Between them they have every option, and the largest and the smallest heads.
+pub fn problems() -> Vec<Box<dyn Problem>> {
+    let windowed = AttentionShape {
+        heads: 10,
+        kv_heads: 1,
+        head_size: 16,
+        rotated_pairs: 4,
+        halves: false,
+        norms: true,
+        window: Some(100),
+        gate: Some(Gate::PerHead),
+        kv: KvType::Q8,
+        sequences: Some(2),
+        appends: false,
+        ..PLAIN
+    };
+    let large = AttentionShape {
+        heads: 2,
+        kv_heads: 1,
+        head_size: 256,
+        norms: true,
+        sinks: false,
+        gate: Some(Gate::InQuery),
+        ..PLAIN
+    };
+    let mut problems: Vec<Box<dyn Problem>> = Vec::new();
+    for shape in [PLAIN, windowed, large] {
+        let prefill = AttentionShape {
+            sequences: None,
+            appends: false,
+            ..shape
+        };
+        problems.extend([shape, prefill].map(|it| Box::new(it) as _));
+    }
+    let nets = [
+        delta_net(128, 4, Some(1)),
+        delta_net(16, 2, Some(3)),
+        delta_net(64, 4, None),
+    ];
+    problems.extend(nets.map(|it| Box::new(it) as _));
+    for (normed, joins) in [(true, true), (false, true), (true, false), (false, false)] {
+        problems.push(Box::new(RingShape {
+            width: 96,
+            normed,
+            joins,
+        }));
+    }
+    problems.push(Box::new(Sample {
+        vocabulary: 9001,
+        sequences: 1,
+    }));
+    problems
+}
+
+/// All the candidates of a problem, with their sources.
+pub fn entrants(rig: &Rig, problem: &dyn Problem, effort: Effort) -> Vec<Entrant> {
+    rig.space(&options(effort))
+        .shortlist(problem, &Silent)
+        .unwrap()
+}
+
+pub fn sources(rig: &Rig, problems: &[Box<dyn Problem>]) -> Vec<Rendered> {
+    let entrants = problems
+        .iter()
+        .flat_map(|it| entrants(rig, &**it, Effort::Full));
+    entrants.map(|it| it.source).collect()
+}
+
+/// Those that fail the problem's check, each with its fault.
+pub fn failures(rig: &Rig, problem: &dyn Problem, effort: Effort) -> Vec<String> {
+    let testbed = rig.testbed();
+    let entrants = entrants(rig, problem, effort);
+    let sources = Vec::from_iter(entrants.iter().map(|it| &it.source));
+    let kernels = Compiled::all(testbed.device, &sources, &Silent).into_iter();
+    let kernels =
+        Vec::from_iter(kernels.map(|it| it.unwrap_or_else(|error| panic!("{problem}: {error}"))));
+    let fixture = problem
+        .fixture(testbed, &Vec::from_iter(&kernels), 0)
+        .unwrap();
+    let failure = |(Entrant { candidate, .. }, kernel): (&Entrant, &Compiled)| {
+        let wrong = fixture.check(kernel, candidate).unwrap().err()?;
+        Some(format!("{problem} as {candidate}: {wrong}"))
+    };
+    entrants.iter().zip(&kernels).filter_map(failure).collect()
+}
+
+fn every_candidate_matches_the_cpu(rig: &Rig) {
+    let problems = problems();
+    let failures = Vec::from_iter(
+        problems
+            .iter()
+            .flat_map(|it| failures(rig, &**it, Effort::Full)),
+    );
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+on_both! {
+    candidates: every_candidate_matches_the_cpu();
+}
+
+#[test]
+fn the_check_finds_a_fault_planted_in_each_kind_of_kernel() {
+    let prefill = AttentionShape {
+        sequences: None,
+        appends: false,
+        ..PLAIN
+    };
+    let sample = Sample {
+        vocabulary: 9001,
+        sequences: 1,
+    };
+    let faults: [(&dyn Problem, &str, &str, &str); 5] = [
+        (
+            &PLAIN,
+            "attention/attend",
+            "fmaf(theirs[p].z, a, statistics.z)",
+            "(theirs[p].z + statistics.z)",
+        ),
+        (
+            &PLAIN,
+            "attention/attend",
+            "own_key[VALUE_WORDS + i] = shared.heads[BUNDLE + 1][i]",
+            "own_key[VALUE_WORDS + i] = 0",
+        ),
+        (&prefill, "attention/prefill", "age < 0", "age < -1"),
+        (
+            &delta_net(64, 4, None),
+            "delta_net/scan",
+            "key_head_of(head)",
+            "key_head_of(head = 0)",
+        ),
+        (
+            &sample,
+            "sample/sample",
+            "-gap - logf(-logf(uniform))",
+            "-gap",
+        ),
+    ];
+    let built_in = Specs::load(None).unwrap();
+    for (problem, stem, sound, wrong) in faults {
+        let (folder, name) = (tempfile::tempdir().unwrap(), format!("{stem}.cu.tera"));
+        let (path, text) = (
+            folder.path().join("templates/cuda").join(&name),
+            &built_in.templates()[&name],
+        );
+        assert!(text.contains(sound), "{name} lacks {sound}");
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text.replacen(sound, wrong, 1)).unwrap();
+        let rig = Rig::emulated_with(Specs::load(Some(folder.path())).unwrap());
+        assert_eq!(
+            failures(&rig, problem, Effort::Off).len(),
+            1,
+            "{wrong} passes"
+        );
+    }
+}
+
+#[test]
+fn a_kernel_that_lists_parameters_of_its_own_is_refused() {
+    let (folder, name) = (tempfile::tempdir().unwrap(), "attention/append.cu.tera");
+    let text =
+        Specs::load(None).unwrap().templates()[name].replace("{{ parameters }}", "u32* cache");
+    fs::create_dir_all(folder.path().join("templates/cuda/attention")).unwrap();
+    fs::write(folder.path().join("templates/cuda").join(name), text).unwrap();
+    let rig = Rig::emulated_with(Specs::load(Some(folder.path())).unwrap());
+    let shape = AttentionShape {
+        appends: false,
+        ..PLAIN
+    };
+    let error = rig
+        .space(&options(Effort::Off))
+        .shortlist(&shape, &Silent)
+        .err()
+        .unwrap();
+    assert!(
+        error
+            .to_string()
+            .contains("attention/append.cu.tera must take `({{ parameters }})`"),
+        "{error}"
+    );
+}
