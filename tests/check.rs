@@ -226,3 +226,18 @@ fn a_fault_in_a_model_spec_is_named_with_its_line() {
         assert_has(&workspace.expect("kgen check --specs s", 1), &[message]);
     }
 }
+
+/// Llama's norms are kernels of their own only without fusion.
+#[test]
+fn a_wrong_kernel_in_a_model_is_named() {
+    let template = include_str!("../templates/cuda/rows/rows.cu.tera");
+    let wrong = template.replace("RUN, {{ operand.epsilon }}", "RUN, 1.0f");
+    let workspace = Workspace::with(&[("s/templates/cuda/rows/rows.cu.tera", &wrong)]);
+    assert_has(
+        &workspace.expect("kgen check --specs s llama", 1),
+        &[
+            "llama from gguf: unfused, in prefill",
+            "differs from the CPU's",
+        ],
+    );
+}

@@ -344,6 +344,121 @@ fn a_template_with_a_deep_or_endless_value_never_aborts() {
     }
 }
 
+/// `kgen serve`, until this is dropped. Its log is read only up to the port, as some supervisors do.
+struct Server {
+    child: std::process::Child,
+    port: u16,
+    _folder: tempfile::TempDir,
+}
+
+impl Server {
+    fn start(model: &support::Gguf, setup: &str, flags: &str) -> Self {
+        use std::io::BufRead;
+
+        let folder = workspace(model);
+        let line = format!("serve tiny.gguf --port 0 --device cpu {flags}");
+        let mut child = (kgen(folder.path(), setup, &line).env_remove("KGEN_API_KEY"))
+            .spawn()
+            .unwrap();
+        let mut lines = std::io::BufReader::new(child.stderr.as_mut().unwrap()).lines();
+        let port = lines.find_map(|line| {
+            let line = line.unwrap();
+            line.strip_prefix("serving at http://127.0.0.1:")?
+                .strip_suffix("/v1")?
+                .parse()
+                .ok()
+        });
+        let server = Self {
+            port: port.unwrap(),
+            child,
+            _folder: folder,
+        };
+        while !server.ask("GET /health", "").contains("\"ok\"") {}
+        server
+    }
+
+    fn send(&self, text: &str) -> std::net::TcpStream {
+        let mut stream = std::net::TcpStream::connect(("127.0.0.1", self.port)).unwrap();
+        std::io::Write::write_all(&mut stream, text.as_bytes()).unwrap();
+        stream
+    }
+
+    /// The whole response.
+    fn ask(&self, line: &str, body: &str) -> String {
+        let request = format!(
+            "{line} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        std::io::read_to_string(self.send(&request)).unwrap()
+    }
+
+    fn chat(&self, text: &str) -> String {
+        let body =
+            serde_json::json!({"messages": [{"role": "user", "content": text}], "max_tokens": 8});
+        self.ask("POST /v1/chat/completions", &body.to_string())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).ok();
+    }
+}
+
+#[test]
+fn a_runaway_template_fails_only_its_own_request() {
+    let template = "{% set it = namespace() %}{% set it.self = it %}\
+        {{ it if messages[0].content == 'run' else 'a' }}";
+    let mut model = support::llama();
+    model.set("tokenizer.chat_template", template);
+    let server = Server::start(&model, "", "");
+    let failure = server.chat("run");
+    assert!(
+        failure.contains(" 400 ") && failure.contains("more than 10 s or 1 GiB"),
+        "{failure}"
+    );
+    assert!(server.chat("walk").contains(" 200 "));
+}
+
+#[test]
+fn idle_connections_make_room_and_an_unread_log_stalls_nothing() {
+    let server = Server::start(&support::llama(), "ulimit -n 64", "");
+    let idle: Vec<_> = (0..80)
+        .map(|it| server.send(["", "POST /v1/chat"][it % 2]))
+        .collect();
+    assert!(server.chat("a").contains(" 200 "));
+    assert!(
+        std::io::read_to_string(&idle[1])
+            .unwrap_or_default()
+            .is_empty()
+    );
+    for _ in 0..1000 {
+        assert!(
+            server
+                .ask(&format!("GET /{}", "a".repeat(100)), "")
+                .contains(" 404 ")
+        );
+    }
+}
+
+#[test]
+fn a_server_takes_a_name_and_runs_flags_as_defaults() {
+    let mut model = support::llama();
+    let template = "{{ messages[0].content }}{{ ' and more' if enable_thinking }}";
+    model.set("tokenizer.chat_template", template);
+    let flags = "--think on --temp 2 --top-k 0 --repeat-penalty 3 --seed 5";
+    let answer = Server::start(&model, "", &format!("--alias mine {flags}")).chat("a");
+    let answer: serde_json::Value = answer.split_once("\r\n\r\n").unwrap().1.parse().unwrap();
+    let line = format!("run tiny.gguf -p a -n 8 --device cpu {flags}");
+    let run = kgen(workspace(&model).path(), "", &line).output().unwrap();
+    assert_eq!(answer["model"], "mine");
+    let text = String::from_utf8(run.stdout).unwrap();
+    assert_eq!(
+        answer["choices"][0]["message"]["content"],
+        text.strip_suffix('\n').unwrap()
+    );
+}
+
 #[test]
 fn only_measurements_take_four_bit_activations() {
     let folder = workspace(&support::llama());

@@ -136,6 +136,9 @@ impl Session {
 
 /// Runs the command given in the process's arguments.
 pub fn run_command_line() -> ExitCode {
+    if let Some(status) = serve::run_as_renderer() {
+        return status;
+    }
     quiet_wayland();
     let command_line = CommandLine::parse();
     let offline = command_line.offline;

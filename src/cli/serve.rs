@@ -1,21 +1,34 @@
 //! `kgen serve`: a model behind OpenAI's and Anthropic's APIs.
 
-use std::env;
 use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::Duration;
+use std::{env, io, thread};
 
 use axum::http::Uri;
 use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
 
+use super::console::print_to_stderr;
 use super::load::{DeviceArgs, Loader};
+use super::sampling::{SamplingArgs, ThinkArg};
 use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Draft};
 use crate::engine::Scheduler;
 use crate::error::{Error, Result};
 use crate::ops::Graph;
 use crate::report::Report;
-use crate::server::{Access, Model, Server};
-use crate::text::{ChatFormat, SamplingChoices, TextSettings};
+use crate::server::{Access, Defaults, Model, Server};
+use crate::text::{ChatFormat, TextSettings, render_for_parent};
 use crate::text_file::read_text;
+
+/// With this as its only argument, kgen renders chat templates for the server that started it.
+const RENDERER: &str = "--render-chat-templates";
+
+/// The lines of the log that may wait to be printed, and how long the last get before the server exits.
+const LOG_LINES: usize = 4096;
+const LOG_TIME: Duration = Duration::from_secs(1);
 
 /// A chat wants two captures to go on or be edited, and one server sees a few chats.
 const CAPTURES_PER_SEQUENCE: usize = 2;
@@ -25,6 +38,9 @@ const FEWEST_CAPTURES: usize = 8;
 pub struct ServeArgs {
     #[arg(help = MODEL_HELP)]
     model: String,
+    /// The name under which the server lists the model [default: the model's own]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    alias: Option<String>,
     /// The address to listen on; 0.0.0.0 lets other machines in
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -43,9 +59,13 @@ pub struct ServeArgs {
     /// A Jinja template to use in place of the model's
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
+    #[command(flatten)]
+    think: ThinkArg,
     /// Verify guessed tokens along with each step; the answers stay the same
     #[arg(long, value_enum, default_value_t = Draft::None)]
     draft: Draft,
+    #[command(flatten)]
+    sampling: SamplingArgs,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -86,40 +106,33 @@ pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
         origins: args.allow_origin.clone(),
     };
     let is_open = access.api_key.is_none();
+    let (log, printed) = print_log();
     // A port that is taken shows before the minutes of loading.
-    let server = Server::listen(&args.host, args.port, access)?;
+    let server = Server::listen(&args.host, args.port, access, log)?;
     if is_open && !server.address().ip().is_loopback() {
         report.note("anyone who can reach this machine can use the server; --api-key guards it");
     }
 
     let (name, plan, mut text) = session.open_with_text(&args.model, args.draft)?;
     // A default out of range would otherwise fail each request that leaves it open.
-    if let Err(error) = SamplingChoices::default().resolve(text.sampling, 0) {
-        report.note(&format!("{error} in each request"));
+    if let Err(error) = args.sampling.resolve(text.sampling) {
+        report.note(&format!("{error}, or set it in each request"));
     }
-    let format = chat_format(args, &mut text, report)?;
-    let capacity = capacity(args, &loader, &plan);
-    let engine = loader.load(plan, capacity)?;
-    let scheduler = Scheduler::new(engine, text.stop_tokens.clone());
-
-    let signals = server.signals()?;
-    let load_time = session.started.elapsed().as_secs_f64();
-    report.note(&format!("loaded in {load_time:.2} s"));
-    report.note(&format!("serving at http://{}/v1", server.address()));
-    server.run(Model { name, text, format }, scheduler, signals)
-}
-
-fn chat_format(
-    args: &ServeArgs,
-    text: &mut TextSettings,
-    report: &dyn Report,
-) -> Result<Option<ChatFormat>> {
-    let source = match &args.chat_template {
-        Some(path) => Some(read_text(path)?),
-        None => text.chat_template.clone(),
+    let (source, tool_source) = match &args.chat_template {
+        Some(path) => (Some(read_text(path)?), None),
+        None => (text.chat_template.clone(), text.tool_template.clone()),
     };
-    let format = source.map(|it| ChatFormat::new(&it, text)).transpose()?;
-    match &format {
+    let defaults = Defaults {
+        sampling: args.sampling.choices(),
+        seed: args.sampling.seed(),
+        template_options: (args.think)
+            .template_options(source.as_deref().unwrap_or_default(), report),
+    };
+    let (format, tool_format) = (
+        chat_format(source, &mut text)?,
+        chat_format(tool_source, &mut text)?,
+    );
+    match tool_format.as_ref().or(format.as_ref()) {
         None => report.note(
             "the model has no chat template, so only /v1/completions answers; \
              --chat-template FILE gives it one",
@@ -130,7 +143,65 @@ fn chat_format(
         ),
         Some(_) => {}
     }
-    Ok(format)
+    let capacity = capacity(args, &loader, &plan);
+    let engine = loader.load(plan, capacity)?;
+    let scheduler = Scheduler::new(engine, text.stop_tokens.clone());
+
+    let signals = server.signals()?;
+    let load_time = session.started.elapsed().as_secs_f64();
+    report.note(&format!("loaded in {load_time:.2} s"));
+    report.note(&format!("serving at http://{}/v1", server.address()));
+    let name = args.alias.clone().unwrap_or(name);
+    let outcome = server.run(
+        Model {
+            name,
+            text,
+            format,
+            tool_format,
+            defaults,
+        },
+        scheduler,
+        signals,
+    );
+    printed.recv_timeout(LOG_TIME).ok();
+    outcome
+}
+
+/// Prints the lines that it is sent on a thread of its own. The receiver's end comes after the last.
+fn print_log() -> (SyncSender<String>, Receiver<()>) {
+    let ((log, lines), (printing, printed)) = (mpsc::sync_channel(LOG_LINES), mpsc::channel());
+    thread::spawn(move || {
+        lines
+            .iter()
+            .for_each(|line: String| print_to_stderr(&(line + "\n")));
+        drop(printing);
+    });
+    (log, printed)
+}
+
+fn chat_format(source: Option<String>, text: &mut TextSettings) -> Result<Option<ChatFormat>> {
+    let format = |source: String| ChatFormat::with_renderer(&source, text, Some(renderer));
+    source.map(format).transpose()
+}
+
+fn renderer() -> io::Result<Command> {
+    // This stays the running program when an upgrade replaces its file.
+    let itself = PathBuf::from("/proc/self/exe");
+    let mut command = Command::new(if itself.exists() {
+        itself
+    } else {
+        env::current_exe()?
+    });
+    command.arg(RENDERER);
+    Ok(command)
+}
+
+/// `None` unless a server started this process as its renderer.
+pub fn run_as_renderer() -> Option<ExitCode> {
+    env::args_os().skip(1).eq([RENDERER]).then(|| {
+        let outcome = render_for_parent(io::stdin().lock(), io::stdout().lock());
+        outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    })
 }
 
 fn capacity(args: &ServeArgs, loader: &Loader, plan: &Graph) -> Capacity {

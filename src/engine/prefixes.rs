@@ -121,6 +121,14 @@ impl Prefixes {
         Ok(())
     }
 
+    /// Drops the entries that `prompt` starts with.
+    pub fn forget(&mut self, prompt: &[u32]) {
+        let is_start = |entry: &Entry| prompt.starts_with(&entry.prefix.tokens);
+        while let Some(index) = self.entries.iter().position(is_start) {
+            self.remove(index);
+        }
+    }
+
     /// Drops entries until `count` pages are free, or none is left.
     pub fn free(&mut self, engine: &Engine, count: usize) {
         while engine.no_pages.free_pages() < count && self.evict() {}

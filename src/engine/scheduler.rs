@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::prefixes::{Prefixes, Start};
 use super::{DraftStatistics, Engine, Finish, Sequence, Turn};
 use crate::backend::{Output, PAGE, Phase};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::report::Silent;
-use crate::sampling::Sampling;
+use crate::sampling::{NO_TOKEN, Sampling, are_finite, not_finite};
 
 /// The most rows of a chunk that other jobs wait for.
 const SHARED_CHUNK: usize = 8 * PAGE;
@@ -35,8 +35,23 @@ pub struct Job {
     pub sampling: Option<Sampling>,
     /// The most tokens to generate; at least 1.
     pub limit: Option<usize>,
+    /// Whether to tell [`Event::PromptLogits`]. Such a job has no `sampling`, and no part in the prefix cache.
+    pub scores_prompt: bool,
+    /// Whether a stop token is just another token.
+    pub ignores_stop_tokens: bool,
     /// Called between steps, so it must be quick.
     pub tell: Box<dyn FnMut(Event) + Send>,
+}
+
+impl Job {
+    /// Those of the model's `stop_tokens` that end this job.
+    fn stops<'a>(&self, stop_tokens: &'a [u32]) -> &'a [u32] {
+        if self.ignores_stop_tokens {
+            &[]
+        } else {
+            stop_tokens
+        }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -45,11 +60,16 @@ pub enum Event {
     Started {
         cached: usize,
     },
+    /// The next rows of those that predict the prompt's tokens. The job sits out until
+    /// [`Scheduler::proceed`], so that they do not pile up.
+    PromptLogits(Vec<f32>),
     /// The job sits out until [`Scheduler::resume`], while the others go on.
     Logits(Vec<f32>),
-    /// Never a stop token.
+    /// Never a stop token, unless the job ignores them.
     Token(u32),
     Finished(Finish),
+    /// The last event, with the error's message.
+    Failed(String),
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -72,6 +92,8 @@ pub struct Statistics {
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Prefill,
+    /// Between two parts of a prompt that is being scored.
+    Paused,
     /// With the last token drawn, which the sequence does not hold yet.
     Decode(u32),
     AwaitingToken,
@@ -150,8 +172,25 @@ impl Scheduler {
         }
     }
 
-    /// Tells whether there was anything to do. After an error the scheduler is of no more use.
+    /// Lets a job go on after [`Event::PromptLogits`].
+    pub fn proceed(&mut self, id: JobId) {
+        let is_paused = |it: &&mut Running| it.job.id == id && it.stage == Stage::Paused;
+        if let Some(running) = self.running.iter_mut().find(is_paused) {
+            running.stage = Stage::Prefill;
+        }
+    }
+
+    /// Tells whether there was anything to do. An error fails every job, and the scheduler is of no more use.
     pub fn step(&mut self) -> Result<bool> {
+        self.try_step().inspect_err(|error| {
+            let running = self.running.iter_mut().map(|it| &mut it.job);
+            for job in running.chain(&mut self.waiting) {
+                (job.tell)(Event::Failed(error.to_string()));
+            }
+        })
+    }
+
+    fn try_step(&mut self) -> Result<bool> {
         while self.running.len() < self.parallel()
             && let Some(job) = self.waiting.pop_front()
         {
@@ -167,8 +206,13 @@ impl Scheduler {
     }
 
     fn admit(&mut self, mut job: Job) -> Result<()> {
-        let Start { sequence, marks } =
-            (self.prefixes).start(&mut self.engine, &job.prompt, &self.stop_tokens)?;
+        let Start { sequence, marks } = match job.scores_prompt {
+            true => Start {
+                sequence: self.engine.sequence(),
+                marks: Vec::new(),
+            },
+            false => (self.prefixes).start(&mut self.engine, &job.prompt, &self.stop_tokens)?,
+        };
         let cached = sequence.prefilled;
         self.totals.prompt_tokens += job.prompt.len();
         self.totals.cached_tokens += cached;
@@ -193,6 +237,9 @@ impl Scheduler {
         };
         self.running[next..].rotate_left(1);
         let index = self.running.len() - 1;
+        if self.running[index].job.scores_prompt {
+            return self.score(index).map(|()| true);
+        }
         let mut chunk = self.engine.backend.max_rows(Phase::Prefill) / PAGE * PAGE;
         if index > 0 {
             chunk = chunk.min(SHARED_CHUNK);
@@ -224,6 +271,37 @@ impl Scheduler {
         Ok(true)
     }
 
+    /// Reads one page of a prompt, whose logits take as much memory as a job may hold.
+    fn score(&mut self, index: usize) -> Result<()> {
+        let Running {
+            job,
+            sequence,
+            stage,
+            ..
+        } = &mut self.running[index];
+        let start = sequence.tokens.len();
+        let end = job.prompt.len().min(start + PAGE);
+        self.prefixes.free(&self.engine, 1);
+        let mut logits =
+            match (self.engine).score(sequence, &job.prompt[start..end], Phase::Prefill) {
+                // With its files unchanged, all that a model can do wrong is give logits that are not finite.
+                Err(Error::Model(_)) if self.engine.files.check().is_ok() => {
+                    self.fail_as_not_finite(index);
+                    return Ok(());
+                }
+                scored => scored?,
+            };
+        let after_prompt = (end == job.prompt.len())
+            .then(|| logits.split_off(logits.len() - self.engine.vocabulary));
+        *stage = Stage::Paused;
+        (job.tell)(Event::PromptLogits(logits));
+        if let Some(logits) = after_prompt {
+            *stage = Stage::AwaitingToken;
+            (job.tell)(Event::Logits(logits));
+        }
+        Ok(())
+    }
+
     fn decode(&mut self) -> Result<bool> {
         let (context, rows) = (self.engine.context(), 1 + self.engine.capacity.drafts());
         let (mut indices, mut turns, mut pages) = (Vec::new(), Vec::new(), 0);
@@ -240,7 +318,7 @@ impl Scheduler {
                 token,
                 sampling: running.job.sampling.unwrap_or(Sampling::GREEDY),
                 most: running.job.sampling.map_or(1, |_| running.allowance),
-                stop_tokens: &self.stop_tokens,
+                stop_tokens: running.job.stops(&self.stop_tokens),
             });
         }
         if turns.is_empty() {
@@ -261,14 +339,29 @@ impl Scheduler {
 
     fn hand_over_logits(&mut self, index: usize, row: usize) -> Result<()> {
         let logits = (self.engine.backend).logits_of(row, self.engine.vocabulary)?;
+        if !are_finite(&logits) {
+            self.fail_as_not_finite(index);
+            return Ok(());
+        }
         let running = &mut self.running[index];
         running.stage = Stage::AwaitingToken;
         (running.job.tell)(Event::Logits(logits));
         Ok(())
     }
 
+    /// What is cached of the job's prompt may be the cause, and would fail later prompts too.
+    fn fail_as_not_finite(&mut self, index: usize) {
+        let running = &mut self.running[index];
+        self.prefixes.forget(&running.job.prompt);
+        running.stage = Stage::Finished;
+        (running.job.tell)(Event::Failed(not_finite().to_string()));
+    }
+
     /// Of `tokens`, only the last can be a stop token.
     fn accept(&mut self, index: usize, tokens: &[u32]) {
+        if tokens.contains(&NO_TOKEN) {
+            return self.fail_as_not_finite(index);
+        }
         let running = &mut self.running[index];
         self.totals.generated_tokens += tokens.len();
         running.allowance -= tokens.len();
@@ -279,7 +372,7 @@ impl Scheduler {
         };
         for &token in tokens {
             running.stage = Stage::Decode(token);
-            match self.stop_tokens.contains(&token) {
+            match running.job.stops(&self.stop_tokens).contains(&token) {
                 true => finish = Some(Finish::StopToken),
                 false => (running.job.tell)(Event::Token(token)),
             }

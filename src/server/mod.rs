@@ -3,23 +3,28 @@
 
 mod access;
 mod answer;
-mod field;
+mod choice;
+mod connections;
+mod intake;
+mod log;
 mod metrics;
+mod parameter;
 mod protocols;
 mod refusal;
 mod request;
 mod routes;
 mod service;
+mod tokens;
 mod worker;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
 use axum::middleware;
-use axum::serve::ListenerExt;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::oneshot;
@@ -28,12 +33,13 @@ use tokio::task::JoinHandle;
 use crate::engine::Scheduler;
 use crate::error::{Error, Result};
 use access::Gate;
+use log::Log;
 use routes::Shared;
 use service::Service;
 use worker::Command;
 
 pub use access::Access;
-pub use service::Model;
+pub use service::{Defaults, Model};
 
 /// Requests that may wait, besides those that run.
 pub const QUEUE: usize = 128;
@@ -48,19 +54,21 @@ pub struct Server {
     address: SocketAddr,
     shared: Arc<Shared>,
     close: oneshot::Sender<()>,
-    connections: JoinHandle<io::Result<()>>,
+    connections: JoinHandle<()>,
+    log: Arc<Log>,
 }
 
 impl Server {
-    pub fn listen(host: &str, port: u16, access: Access) -> Result<Self> {
-        Self::try_listen(host, port, access).map_err(|error| {
+    /// `log` gets a line for each request, if it has room.
+    pub fn listen(host: &str, port: u16, access: Access, log: SyncSender<String>) -> Result<Self> {
+        Self::try_listen(host, port, access, Arc::new(Log::new(log))).map_err(|error| {
             Error::Server(format!(
                 "cannot listen on {host}, port {port}: {error}; choose another --host or --port"
             ))
         })
     }
 
-    fn try_listen(host: &str, port: u16, access: Access) -> io::Result<Self> {
+    fn try_listen(host: &str, port: u16, access: Access, log: Arc<Log>) -> io::Result<Self> {
         let listener = TcpListener::bind((host, port))?;
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
@@ -68,20 +76,21 @@ impl Server {
             .enable_all()
             .build()?;
         let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
         let shared = Arc::new(Shared::new());
         let gate = Arc::new(Gate {
             access,
             on_loopback: address.ip().is_loopback(),
         });
         let router = routes::router(Arc::clone(&shared))
-            .layer(middleware::from_fn_with_state(gate, access::guard));
+            .layer(middleware::from_fn_with_state(gate, access::guard))
+            .layer(middleware::from_fn_with_state(
+                Arc::clone(&log),
+                log::record,
+            ));
         let (close, closed) = oneshot::channel();
-        let serving = axum::serve(listener, router).with_graceful_shutdown(async {
-            closed.await.ok();
-        });
         Ok(Self {
-            connections: runtime.spawn(serving.into_future()),
+            connections: runtime.spawn(connections::serve(listener, router, closed)),
+            log,
             runtime,
             address,
             shared,
@@ -122,7 +131,12 @@ impl Server {
         mut stops: UnboundedReceiver<()>,
     ) -> Result<()> {
         let (commands, inbox) = mpsc::channel();
-        let service = Arc::new(Service::new(model, scheduler.engine(), commands.clone()));
+        let service = Arc::new(Service::new(
+            model,
+            scheduler.engine(),
+            commands.clone(),
+            self.log,
+        )?);
         let (shared, places) = (self.shared, scheduler.parallel() + QUEUE);
         shared.places.add_permits(places);
         shared.service.get_or_init(|| Arc::clone(&service));

@@ -12,10 +12,21 @@ pub type Result<T> = std::result::Result<T, Refusal>;
 #[derive(Debug)]
 pub struct Refusal {
     status: StatusCode,
+    /// Whatever it quotes of the request comes after a colon, where [`Self::cause`] ends.
     pub message: String,
-    /// The field at fault.
+    /// The parameter at fault.
     param: Option<String>,
     code: Option<&'static str>,
+}
+
+/// Why a request failed, for the log.
+#[derive(Clone)]
+pub struct Cause(pub String);
+
+impl Cause {
+    pub fn client_left() -> Self {
+        Self("the client left".into())
+    }
 }
 
 impl Refusal {
@@ -40,8 +51,8 @@ impl Refusal {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause.to_string())
     }
 
-    /// `fault` goes on from the field's name: "must be a string".
-    pub fn field(name: String, fault: &str) -> Self {
+    /// `fault` goes on from the parameter's name: "must be a string".
+    pub fn parameter(name: String, fault: &str) -> Self {
         let message = format!("`{name}` {fault}");
         Self {
             param: Some(name),
@@ -54,6 +65,12 @@ impl Refusal {
             code: Some(code),
             ..self
         }
+    }
+
+    pub fn cause(&self) -> Cause {
+        let head = self.message.split_once(": ").map(|(head, _)| head);
+        let head = head.filter(|_| self.status.is_client_error());
+        Cause(head.unwrap_or(&self.message).into())
     }
 
     pub fn body(&self) -> Value {
@@ -83,6 +100,7 @@ impl From<Error> for Refusal {
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.body())).into_response();
+        response.extensions_mut().insert(self.cause());
         if self.status == StatusCode::SERVICE_UNAVAILABLE {
             (response.headers_mut()).insert(header::RETRY_AFTER, HeaderValue::from(1));
         }

@@ -1,8 +1,9 @@
 //! The one request that every protocol is translated to, and the updates that answer it.
 
-use serde_json::Value;
+use std::collections::HashSet;
+use std::ops::AddAssign;
 
-use crate::text::{Adjustments, Conversation, Piece, SamplingChoices};
+use crate::text::{Adjustments, Constraint, Conversation, Gap, Piece, SamplingChoices};
 
 pub struct Request {
     pub input: Input,
@@ -11,50 +12,84 @@ pub struct Request {
 
 pub enum Input {
     Chat(Box<Chat>),
+    Prompts(Vec<Prompt>),
+}
+
+pub enum Prompt {
     /// Continued as it is: the names of control tokens in it become those tokens.
     Text(String),
     Tokens(Vec<u32>),
+    Gap(Gap),
 }
 
 pub struct Chat {
     pub conversation: Conversation,
     pub tool_choice: ToolChoice,
     pub several_calls: bool,
-    /// What the content must fit.
-    pub schema: Option<Value>,
+    /// For a template that knows this `reasoning_effort`.
+    pub effort: Option<String>,
+    /// Whether it is left to the template to reason if neither the request nor the server says.
+    pub may_reason_unasked: bool,
 }
 
-#[derive(PartialEq)]
-pub enum ToolChoice {
+pub struct ToolChoice {
+    pub mode: ToolMode,
+    /// The names of the tools that may be called, if not all may.
+    pub only: Option<HashSet<String>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ToolMode {
     None,
     Auto,
     Required,
-    Named(String),
+    /// Exactly one call.
+    Named,
 }
 
 pub struct Controls {
-    /// The most tokens to generate; at least 1.
+    /// How many choices each prompt gets.
+    pub samples: usize,
+    /// The most tokens to generate.
     pub limit: Option<usize>,
+    /// The most of them to spend on reasoning.
+    pub reasoning_budget: Option<usize>,
     pub sampling: SamplingChoices,
     pub seed: Option<u64>,
     pub adjustments: Adjustments,
     /// How many of the likeliest tokens to report with each one drawn, if odds are wanted.
     pub alternatives: Option<usize>,
+    /// The same for each token of the prompt.
+    pub prompt_alternatives: Option<usize>,
+    /// Whether a choice's text starts with its prompt.
+    pub echo: bool,
     pub stops: Vec<String>,
+    pub stop_tokens: Vec<u32>,
+    /// Whether to go on past the model's own stop tokens.
+    pub ignore_eos: bool,
+    pub constraint: Option<Constraint>,
 }
 
-/// An answer is `Start`, any odds and pieces, and `End`. A token's odds come before its text.
+/// A choice is `Start`, any odds and pieces, and `End`. A drawn token's odds come before its text.
 pub enum Update {
     Start(Usage),
-    Odds {
-        chosen: TokenOdds,
-        likeliest: Vec<TokenOdds>,
-    },
+    /// What the prompt's first token shows. It has no odds.
+    PromptStart(Vec<u8>),
+    PromptOdds(TokenOdds),
+    Odds(TokenOdds),
     Piece(Piece),
     End(Ending, Usage),
 }
 
 pub struct TokenOdds {
+    pub chosen: Candidate,
+    /// Of the chosen token; the likeliest has 1.
+    pub rank: usize,
+    pub likeliest: Vec<Candidate>,
+}
+
+pub struct Candidate {
+    pub token: u32,
     pub bytes: Vec<u8>,
     pub logprob: f32,
 }
@@ -68,7 +103,7 @@ pub enum Ending {
     ContextFull,
 }
 
-/// Counts of tokens.
+/// Counts of tokens. A prompt counts for only the first of its choices.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub prompt: usize,
@@ -77,4 +112,13 @@ pub struct Usage {
     pub generated: usize,
     /// Of those generated.
     pub reasoning: usize,
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.prompt += other.prompt;
+        self.cached += other.cached;
+        self.generated += other.generated;
+        self.reasoning += other.reasoning;
+    }
 }

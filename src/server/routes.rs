@@ -6,30 +6,28 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
-use axum::extract::State;
+use axum::body::Body;
+use axum::extract::{Extension, Path, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use futures_util::{StreamExt, stream};
+use futures_util::stream;
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout_at};
 
 use super::answer::{self, Updates};
-use super::field::Field;
-use super::metrics;
-use super::protocols::{Chat, Completions, Events, Messages, Protocol, Responses};
+use super::intake::{Client, Intake, Received};
+use super::log::Entry;
+use super::parameter::{Document, Parameter};
+use super::protocols::{Chat, Completions, Events, Infill, Messages, Protocol, Responses};
 use super::refusal::{Refusal, Result};
 use super::service::Service;
+use super::{metrics, tokens};
 
-const BODY_LIMIT: usize = 8 << 20;
-/// A value of two bytes takes hundreds on its way through a chat template.
-const MOST_VALUES: usize = 500_000;
-const BODY_TIME: Duration = Duration::from_secs(60);
-/// A stream that has been silent this long gets a comment, so that proxies keep it open.
-const KEEP_ALIVE: Duration = Duration::from_secs(10);
+/// A stream that has been silent this long, as while a call is written, gets an event that says nothing.
+const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
 pub struct Shared {
     /// Set once the model is loaded.
@@ -37,8 +35,7 @@ pub struct Shared {
     pub draining: AtomicBool,
     /// One for each request that may be running or waiting.
     pub places: Arc<Semaphore>,
-    /// A body may take many times its size while it is parsed and rendered, so few are at once.
-    preparations: Arc<Semaphore>,
+    intake: Intake,
     responses: Mutex<BTreeMap<u16, u64>>,
 }
 
@@ -48,7 +45,7 @@ impl Shared {
             service: OnceLock::new(),
             draining: AtomicBool::new(false),
             places: Arc::new(Semaphore::new(0)),
-            preparations: Arc::new(Semaphore::new(2)),
+            intake: Intake::new(),
             responses: Mutex::default(),
         }
     }
@@ -63,7 +60,39 @@ impl Shared {
             false => self.loaded(),
         }
     }
+
+    /// Takes a request in, and does `work` with its body on a thread that may block.
+    async fn admit<T: Send + 'static>(
+        &self,
+        body: Body,
+        work: impl FnOnce(&Service, &Parameter, &Client) -> Result<T> + Send + 'static,
+    ) -> Result<(T, Admission)> {
+        let Received {
+            bytes,
+            room,
+            workers,
+        } = self.intake.receive(body).await?;
+        let service = Arc::clone(self.ready()?);
+        let place = (Arc::clone(&self.places).try_acquire_owned()).map_err(|_| {
+            Refusal::unavailable("the queue is full; try again, or raise the server's --parallel")
+        })?;
+        let task = move |client: &Client| {
+            let document = Document::parse(&bytes)?;
+            drop(bytes);
+            client.still_waits()?;
+            let body = document.root();
+            // Any name will do.
+            body.at("model");
+            let done = work(&service, &body, client)?;
+            (document.ignored().iter()).for_each(|name| service.log.ignored(name));
+            // The permits stay taken while this runs, even if the client has left.
+            Ok((done, [room, place]))
+        };
+        workers.run(task).await
+    }
 }
+
+type Admission = [OwnedSemaphorePermit; 2];
 
 pub fn router(shared: Arc<Shared>) -> Router {
     let refuse = |status| {
@@ -71,14 +100,24 @@ pub fn router(shared: Arc<Shared>) -> Router {
             Refusal::new(status, format!("there is no {method} {}", uri.path()))
         }
     };
+    let convert = |work: fn(&Service, &Parameter, &Client) -> Result<String>| {
+        post(move |State(shared): State<Arc<Shared>>, body| async move {
+            (shared.admit(body, work).await).map(|(json, _)| json_response(json))
+        })
+    };
     Router::new()
         .route("/health", get(health))
         .route("/metrics", get(metrics))
         .route("/v1/models", get(models))
+        .route("/v1/models/{*id}", get(model))
         .route("/v1/chat/completions", post(respond::<Chat>))
         .route("/v1/completions", post(respond::<Completions>))
         .route("/v1/responses", post(respond::<Responses>))
         .route("/v1/messages", post(respond::<Messages>))
+        .route("/v1/messages/count_tokens", convert(tokens::count))
+        .route("/infill", post(respond::<Infill>))
+        .route("/tokenize", convert(tokens::tokenize))
+        .route("/detokenize", convert(tokens::detokenize))
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
         .with_state(shared)
@@ -99,107 +138,98 @@ async fn metrics(State(shared): State<Arc<Shared>>) -> Result<Response> {
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response())
 }
 
-async fn models(State(shared): State<Arc<Shared>>) -> Result<Json<Value>> {
-    let service = shared.loaded()?;
-    Ok(Json(json!({"object": "list", "data": [{
-        "id": service.model.name, "object": "model", "created": 0, "owned_by": "kgen",
-        "max_model_len": service.context,
-    }]})))
+/// With the fields of OpenAI's clients, and then those of Anthropic's.
+fn describe(service: &Service) -> Value {
+    let name = &service.model.name;
+    json!({
+        "id": name, "object": "model", "created": 0, "owned_by": "kgen", "max_model_len": service.context,
+        "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active",
+    })
 }
 
-async fn respond<P: Protocol>(State(shared): State<Arc<Shared>>, body: Body) -> Response {
-    let response = answer::<P>(&shared, body).await.into_response();
+async fn models(State(shared): State<Arc<Shared>>) -> Result<Json<Value>> {
+    let service = shared.loaded()?;
+    let name = &service.model.name;
+    Ok(Json(json!({
+        "object": "list", "data": [describe(service)], "has_more": false, "first_id": name, "last_id": name,
+    })))
+}
+
+async fn model(State(shared): State<Arc<Shared>>, Path(id): Path<String>) -> Result<Json<Value>> {
+    let service = shared.loaded()?;
+    let name = &service.model.name;
+    if id != *name {
+        let message =
+            format!("the only model is `{name}`; the server's --alias gives it another name");
+        return Err(Refusal::new(StatusCode::NOT_FOUND, message).with_code("model_not_found"));
+    }
+    Ok(Json(describe(service)))
+}
+
+async fn respond<P: Protocol>(
+    State(shared): State<Arc<Shared>>,
+    Extension(entry): Extension<Arc<Entry>>,
+    body: Body,
+) -> Response {
+    let response = answer::<P>(&shared, entry, body).await.into_response();
     let mut responses = (shared.responses.lock()).unwrap_or_else(PoisonError::into_inner);
     *responses.entry(response.status().as_u16()).or_default() += 1;
     response
 }
 
-async fn answer<P: Protocol>(shared: &Shared, body: Body) -> Result<Response> {
-    let late = |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body took over a minute");
-    let bytes = timeout(BODY_TIME, read(body)).await.map_err(late)??;
-    let service = Arc::clone(shared.ready()?);
-    let place = Arc::clone(&shared.places)
-        .try_acquire_owned()
-        .map_err(|_| {
-            Refusal::unavailable("the queue is full; try again, or raise the server's --parallel")
-        })?;
-    let turn = Arc::clone(&shared.preparations).acquire_owned().await;
-    let preparation = tokio::task::spawn_blocking(move || -> Result<_> {
-        let _turn = turn;
-        let body = parse(&bytes)?;
-        let body = Field::root(&body);
+async fn answer<P: Protocol>(shared: &Shared, entry: Arc<Entry>, body: Body) -> Result<Response> {
+    let prepare = |service: &Service, body: &Parameter, client: &Client| {
         let streams = body.at("stream").flag()? == Some(true);
-        let (request, protocol) = P::read(&body, &service.model.name)?;
-        // The place stays taken while this runs, even if the client has left.
-        Ok((service.prepare(request)?, service, place, protocol, streams))
-    });
-    let (request, service, place, protocol, streams) =
-        preparation.await.map_err(Refusal::internal)??;
-    let updates = answer::start(service, request, place);
+        let (request, protocol) = P::read(body, &service.model.name)?;
+        let mut request = service.prepare(request, client)?;
+        let grammar = (request.grammar.take()).map(|it| it.size().map(|size| (it, size)));
+        Ok((request, grammar.transpose()?, protocol, streams))
+    };
+    let ((mut request, grammar, protocol, streams), permits) = shared.admit(body, prepare).await?;
+    let service = Arc::clone(shared.loaded()?);
+    if let Some((grammar, size)) = grammar {
+        let service = Arc::clone(&service);
+        let compile = move |client: &Client| service.compile(grammar, client);
+        request.matcher = Some(shared.intake.compilers(size).run(compile).await?);
+    }
+    let updates = answer::start(service, request, entry, permits);
     match streams {
         true => Ok(streamed(protocol, updates)),
         false => whole(protocol, updates).await,
     }
 }
 
-async fn read(body: Body) -> Result<Vec<u8>> {
-    let mut too_long = body.size_hint().lower() > BODY_LIMIT as u64;
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-    while !too_long {
-        let Some(chunk) = chunks.next().await else {
-            return Ok(bytes);
-        };
-        let broken = |error| Refusal::invalid(format!("the body broke off: {error}"));
-        bytes.extend_from_slice(&chunk.map_err(broken)?);
-        too_long = bytes.len() > BODY_LIMIT;
-    }
-    // Most clients read nothing until they have sent all, and would see only a reset connection.
-    let discard = async move { while let Some(Ok(_)) = chunks.next().await {} };
-    tokio::spawn(timeout(BODY_TIME, discard));
-    let message = format!("the body is over the limit of {} MiB", BODY_LIMIT >> 20);
-    Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message))
-}
-
-fn parse(bytes: &[u8]) -> Result<Value> {
-    // Outside strings, each key and value follows one of a few marks.
-    let (mut quoted, mut escaped, mut values) = (false, false, 0);
-    for &byte in bytes {
-        quoted ^= byte == b'"' && !escaped;
-        escaped = quoted && byte == b'\\' && !escaped;
-        values += usize::from(!quoted && b"[{:,".contains(&byte));
-    }
-    if values > MOST_VALUES {
-        let message = format!("the body is over the limit of {MOST_VALUES} keys and values");
-        return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-    }
-    match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)) {
-        Ok(body @ Value::Object(_)) => Ok(body),
-        Ok(_) => Err(Refusal::invalid("the body must be a JSON object")),
-        Err(error) => Err(Refusal::invalid(format!("the body is not JSON: {error}"))),
-    }
+fn json_response(json: String) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], json).into_response()
 }
 
 async fn whole(mut protocol: impl Protocol, mut updates: Updates) -> Result<Response> {
-    while let Some(update) = updates.recv().await {
-        protocol.write(update?, &mut Events::unwanted());
+    while let Some(update) = updates.receiver.recv().await {
+        let (choice, update) = update?;
+        protocol.write(choice, update, &mut Events::unwanted());
     }
-    Ok(Json(protocol.body()).into_response())
+    Ok(json_response(protocol.body()))
 }
 
 fn streamed(protocol: impl Protocol, updates: Updates) -> Response {
     let chunks = stream::unfold((protocol, updates), |(mut protocol, mut updates)| async {
-        let mut events = Events::new();
-        // A client that has fallen behind gets all that is due in one write.
-        let mut due = Vec::new();
-        match timeout(KEEP_ALIVE, updates.recv_many(&mut due, 256)).await {
-            Ok(0) => return None,
-            Ok(_) => {}
-            Err(_) => events.keep_alive(),
-        }
-        for update in due {
-            match update {
-                Ok(update) => protocol.write(update, &mut events),
-                Err(refusal) => protocol.fail(&refusal, &mut events),
+        let (mut events, deadline) = (Events::new(), Instant::now() + KEEP_ALIVE);
+        while events.is_empty() {
+            // A client that has fallen behind gets all that is due in one write.
+            let mut due = Vec::new();
+            match timeout_at(deadline, updates.receiver.recv_many(&mut due, 256)).await {
+                Ok(0) => return None,
+                Ok(_) => {}
+                Err(_) => protocol.keep_alive(&mut events),
+            }
+            for update in due {
+                match update {
+                    Ok((choice, update)) => {
+                        updates.release(&update);
+                        protocol.write(choice, update, &mut events);
+                    }
+                    Err(refusal) => protocol.fail(&refusal, &mut events),
+                }
             }
         }
         Some((Ok::<_, Infallible>(events.into_text()), (protocol, updates)))

@@ -1,46 +1,75 @@
-//! A loaded model as the HTTP side sees it. It turns a request into a job for the engine's thread.
+//! A loaded model as the HTTP side sees it. It turns a request into prompts for the engine's thread.
 
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use llguidance::Matcher;
+use serde_json::{Map, Value};
 
+use super::intake::Client;
+use super::log::Log;
 use super::refusal::{Refusal, Result};
-use super::request::{Chat, Input, Request, ToolChoice};
+use super::request::{Chat, Controls, Input, Prompt, Request, ToolMode};
 use super::worker::Command;
 use crate::engine::{Engine, Statistics};
-use crate::sampling::Sampling;
 use crate::text::{
-    CallSyntax, ChatFormat, Grammar, Grammars, Picker, ReplyParser, StopStrings, TextSettings,
-    Thinking,
+    CLOSE_THOUGHT, CallSyntax, ChatFormat, Constraint, ControlNames, Grammar, Grammars,
+    InfillFormat, ReplyParser, SamplingChoices, SamplingSettings, TextSettings, Thinking,
 };
+
+/// Of one request's prompts together, or of a text to count, unless the context holds more.
+const MOST_TOKENS: usize = 1 << 20;
 
 pub struct Model {
     pub name: String,
     pub text: TextSettings,
     /// `None` for a model with no chat template.
     pub format: Option<ChatFormat>,
+    /// For conversations with tools, if the model has a template for those.
+    pub tool_format: Option<ChatFormat>,
+    pub defaults: Defaults,
+}
+
+/// For what a request leaves open. They come before the model's own.
+#[derive(Default)]
+pub struct Defaults {
+    pub sampling: SamplingChoices,
+    pub seed: Option<u64>,
+    pub template_options: Map<String, Value>,
 }
 
 pub struct Service {
     pub model: Model,
     pub context: usize,
-    vocabulary: usize,
-    longest_token: usize,
+    pub vocabulary: usize,
+    pub control_names: ControlNames,
+    infill: Option<InfillFormat>,
+    /// Ends reasoning that has used up its budget.
+    pub end_of_reasoning: Vec<u32>,
     /// Indexing a large vocabulary takes a second, so it waits for the first schema.
     grammars: OnceLock<crate::error::Result<Grammars>>,
     pub commands: Sender<Command>,
     pub statistics: Arc<Mutex<Statistics>>,
+    pub log: Arc<Log>,
 }
 
-/// A request that has passed every check.
+/// A request that has passed every check but its grammar's.
 pub struct Prepared {
-    pub prompt: Vec<u32>,
-    pub sampling: Sampling,
-    pub limit: Option<usize>,
-    pub picker: Option<Picker>,
-    pub stops: StopStrings,
+    pub prompts: Vec<Tokenized>,
+    pub controls: Controls,
+    pub sampling: SamplingSettings,
+    /// Those of the request, each with the stop string that named it.
+    pub stop_tokens: Vec<(u32, Option<String>)>,
     pub reply: Reply,
+    /// Becomes `matcher`.
+    pub grammar: Option<Grammar>,
+    pub matcher: Option<Matcher>,
+}
+
+pub struct Tokenized {
+    pub tokens: Vec<u32>,
+    /// The prompt's text, if it is to be echoed.
+    pub echo: Option<String>,
 }
 
 /// How generated text is read.
@@ -51,129 +80,262 @@ pub struct Reply {
     pub several_calls: bool,
 }
 
-impl Reply {
-    fn plain() -> Self {
-        Self {
-            is_message: false,
-            parser: ReplyParser::new(Thinking::No, CallSyntax::Json, Vec::new()),
-            several_calls: true,
-        }
-    }
-}
-
 impl Service {
-    pub fn new(model: Model, engine: &Engine, commands: Sender<Command>) -> Self {
-        Self {
+    pub fn new(
+        model: Model,
+        engine: &Engine,
+        commands: Sender<Command>,
+        log: Arc<Log>,
+    ) -> crate::error::Result<Self> {
+        let tokenizer = &model.text.tokenizer;
+        Ok(Self {
             context: engine.context(),
             vocabulary: engine.vocabulary(),
-            longest_token: model.text.tokenizer.longest_name(),
+            control_names: ControlNames::new(tokenizer)?,
+            infill: InfillFormat::new(tokenizer)?,
+            end_of_reasoning: tokenizer.encode_at_once(&format!("\n{CLOSE_THOUGHT}"))?,
             model,
             grammars: OnceLock::new(),
             commands,
             statistics: Arc::default(),
-        }
-    }
-
-    /// Takes as long as the prompt is, so it belongs on a thread that may block.
-    pub fn prepare(&self, Request { input, controls }: Request) -> Result<Prepared> {
-        let (prompt, reply, matcher) = match input {
-            Input::Chat(chat) => self.prepare_chat(*chat)?,
-            Input::Text(text) => (self.encode(&text)?, Reply::plain(), None),
-            Input::Tokens(tokens) => (self.fitting(tokens)?, Reply::plain(), None),
-        };
-        if prompt.is_empty() {
-            return Err(Refusal::invalid("the prompt is empty"));
-        }
-        let biased = controls.adjustments.bias.iter().map(|(token, _)| token);
-        let vocabulary = self.vocabulary;
-        if let Some(token) = (prompt.iter().chain(biased)).find(|&&it| it as usize >= vocabulary) {
-            return Err(Refusal::invalid(format!(
-                "token {token} is outside the model's vocabulary of {vocabulary} tokens"
-            )));
-        }
-        let seed = controls.seed.unwrap_or_else(|| fastrand::u64(..));
-        let settings = controls.sampling.resolve(self.model.text.sampling, seed)?;
-        let (mut adjustments, alternatives) = (controls.adjustments, controls.alternatives);
-        adjustments.repetition = settings.repetition_penalty;
-        let sampling = settings.draw;
-        Ok(Prepared {
-            picker: Picker::if_needed(&prompt, sampling, adjustments, alternatives, matcher),
-            prompt,
-            sampling,
-            limit: controls.limit,
-            stops: StopStrings::new(controls.stops),
-            reply,
+            log,
         })
     }
 
-    fn prepare_chat(&self, mut chat: Chat) -> Result<(Vec<u32>, Reply, Option<Matcher>)> {
-        let format = self.model.format.as_ref().ok_or_else(|| {
+    /// Takes as long as the prompts are, so it belongs on a thread that may block.
+    pub fn prepare(&self, request: Request, client: &Client) -> Result<Prepared> {
+        let Request {
+            input,
+            mut controls,
+        } = request;
+        let content = controls.constraint.take();
+        let (prompts, reply, grammar) = match input {
+            Input::Chat(chat) => self.prepare_chat(*chat, content)?,
+            Input::Prompts(prompts) => {
+                let (thinking, syntax) = (Thinking::No, CallSyntax::Json);
+                let reply = Reply {
+                    is_message: false,
+                    parser: ReplyParser::new(thinking, syntax, []),
+                    several_calls: true,
+                };
+                let grammar = content.is_some().then(|| Grammar {
+                    thinking,
+                    content,
+                    tools: Vec::new(),
+                    syntax,
+                    several_calls: false,
+                });
+                (prompts, reply, grammar)
+            }
+        };
+        if grammar.is_some() && std::mem::take(&mut controls.ignore_eos) {
+            self.log
+                .ignored("`ignore_eos` beside a schema, a grammar or a required call");
+        }
+        let (mut tokenized, mut total) = (Vec::new(), 0);
+        for prompt in prompts {
+            let prompt = self.tokenize(prompt, controls.echo, client)?;
+            total += prompt.tokens.len();
+            if total > self.most_tokens() {
+                return Err(self.too_many_tokens());
+            }
+            tokenized.push(prompt);
+        }
+        self.check_tokens(controls.adjustments.bias.iter().map(|&(token, _)| token))?;
+
+        let (text, defaults) = (&self.model.text, &self.model.defaults);
+        let seed = (controls.seed.or(defaults.seed)).unwrap_or_else(|| fastrand::u64(..));
+        let sampling = (controls.sampling.or(defaults.sampling)).resolve(text.sampling, seed)?;
+        controls.adjustments.repetition = sampling.repetition_penalty;
+        let named = controls.stops.iter().flat_map(|stop| {
+            (text.tokenizer.hidden_tokens_in(stop)).map(|token| (token, Some(stop.clone())))
+        });
+        let listed = controls.stop_tokens.iter().map(|&token| (token, None));
+        Ok(Prepared {
+            prompts: tokenized,
+            stop_tokens: named.chain(listed).collect(),
+            controls,
+            sampling,
+            reply,
+            grammar,
+            matcher: None,
+        })
+    }
+
+    fn prepare_chat(
+        &self,
+        mut chat: Chat,
+        content: Option<Constraint>,
+    ) -> Result<(Vec<Prompt>, Reply, Option<Grammar>)> {
+        let (text, thinking, syntax) = self.render(&mut chat)?;
+        let mut tools = chat.conversation.tools;
+        if let Some(names) = &chat.tool_choice.only {
+            tools.retain(|tool| names.contains(&tool.name));
+        }
+        let must_call = matches!(chat.tool_choice.mode, ToolMode::Required | ToolMode::Named);
+        if must_call && tools.is_empty() {
+            let fault = "asks for a function that is not among `tools`";
+            return Err(Refusal::parameter("tool_choice".into(), fault));
+        }
+        let is_constrained = must_call || content.is_some();
+        if is_constrained && !chat.conversation.opening.is_empty() {
+            return Err(Refusal::invalid(
+                "a schema, a grammar or a required call cannot continue the assistant's message; \
+                 end `messages` with the user's",
+            ));
+        }
+        let reply = Reply {
+            // A grammar spells out its own leading space.
+            is_message: chat.conversation.opening.is_empty()
+                && matches!(content, None | Some(Constraint::Schema(_))),
+            parser: ReplyParser::new(thinking, syntax, &tools),
+            several_calls: chat.several_calls && chat.tool_choice.mode != ToolMode::Named,
+        };
+        let grammar = is_constrained.then(|| Grammar {
+            thinking,
+            content: content.filter(|_| !must_call),
+            tools,
+            syntax,
+            several_calls: reply.several_calls,
+        });
+        Ok((vec![Prompt::Text(text)], reply, grammar))
+    }
+
+    /// The prompt's text, and how to read the reply to it.
+    pub fn render(&self, chat: &mut Chat) -> Result<(String, Thinking, CallSyntax)> {
+        let conversation = &mut chat.conversation;
+        // A grammar keeps a required call to its tools, so that prompt and its cache stay as they are.
+        match (chat.tool_choice.mode, &chat.tool_choice.only) {
+            (ToolMode::None, _) => conversation.tools.clear(),
+            (ToolMode::Auto, Some(names)) => {
+                conversation.tools.retain(|it| names.contains(&it.name))
+            }
+            _ => {}
+        }
+        let for_tools =
+            (self.model.tool_format.as_ref()).filter(|_| !conversation.tools.is_empty());
+        let format = for_tools.or(self.model.format.as_ref()).ok_or_else(|| {
             Refusal::invalid(
                 "the model has no chat template; use /v1/completions, or start the server with \
                  --chat-template FILE",
             )
         })?;
-        if chat.tool_choice == ToolChoice::None {
-            chat.conversation.tools.clear();
+        let options = &mut conversation.options;
+        for (name, value) in &self.model.defaults.template_options {
+            options.entry(name).or_insert_with(|| value.clone());
         }
-        let (text, thinking) = format.render(&chat.conversation)?;
-        let prompt = self.encode(&text)?;
+        if !chat.may_reason_unasked {
+            options.entry("enable_thinking").or_insert(false.into());
+        }
 
-        let mut tools = chat.conversation.tools;
-        if let ToolChoice::Named(name) = &chat.tool_choice {
-            tools.retain(|tool| tool.name == *name);
+        const EFFORT: &str = "reasoning_effort";
+        let mut refused_effort = false;
+        if let Some(effort) = chat.effort.take().filter(|_| !options.contains_key(EFFORT)) {
+            if format.reads(EFFORT) {
+                options.insert(EFFORT.into(), effort.into());
+                if let Ok((text, thinking)) = format.render(conversation) {
+                    return Ok((text, thinking, format.syntax()));
+                }
+                // Each template has its own levels, and may throw at the others.
+                refused_effort = conversation.options.remove(EFFORT).is_some();
+            } else if effort != "none" {
+                self.log.ignored(
+                    "the level of `reasoning_effort`, which the chat template does not read",
+                );
+            }
         }
-        let must_call = matches!(
-            chat.tool_choice,
-            ToolChoice::Required | ToolChoice::Named(_)
-        );
-        if must_call && tools.is_empty() {
-            let fault = "asks for a function that is not among `tools`";
-            return Err(Refusal::field("tool_choice".into(), fault));
+        let (text, thinking) = format.render(conversation)?;
+        if refused_effort {
+            self.log
+                .ignored("a level of `reasoning_effort` that the chat template refuses");
         }
-        let is_constrained = must_call || chat.schema.is_some();
-        if is_constrained && !chat.conversation.opening.is_empty() {
-            return Err(Refusal::invalid(
-                "a schema or a required call cannot continue the assistant's message; end \
-                 `messages` with the user's",
-            ));
-        }
-        let several_calls = chat.several_calls && !matches!(chat.tool_choice, ToolChoice::Named(_));
-        let grammar = Grammar {
-            thinking,
-            schema: chat.schema.as_ref().filter(|_| !must_call),
-            tools: &tools,
-            syntax: format.syntax(),
-            several_calls,
-        };
-        let matcher = is_constrained.then(|| self.compile(&grammar));
-        let reply = Reply {
-            is_message: chat.conversation.opening.is_empty(),
-            parser: ReplyParser::new(thinking, format.syntax(), tools),
-            several_calls,
-        };
-        Ok((prompt, reply, matcher.transpose()?))
+        Ok((text, thinking, format.syntax()))
     }
 
-    fn compile(&self, grammar: &Grammar) -> Result<Matcher> {
+    /// May take seconds.
+    pub fn compile(&self, grammar: Grammar, client: &Client) -> Result<Matcher> {
         let index = || Grammars::new(&self.model.text, self.vocabulary);
         let grammars = self.grammars.get_or_init(index).as_ref();
-        Ok(grammars.map_err(Refusal::internal)?.compile(grammar)?)
+        Ok(grammars
+            .map_err(Refusal::internal)?
+            .compile(grammar, &|| client.still_waits().is_ok())?)
     }
 
-    fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        // Megabytes take seconds to tokenize, and their length alone may rule them out.
-        if text.len() > self.context.saturating_mul(self.longest_token) {
-            return Err(self.too_long(&format!("more than {}", self.context)));
+    fn tokenize(&self, prompt: Prompt, echo: bool, client: &Client) -> Result<Tokenized> {
+        let tokenizer = &self.model.text.tokenizer;
+        let (tokens, text) = match prompt {
+            Prompt::Tokens(tokens) => (tokens, None),
+            Prompt::Gap(gap) => {
+                let format = self.infill.as_ref().ok_or_else(|| {
+                    Refusal::invalid(
+                        "the model has no tokens for filling in a middle; use a code model",
+                    )
+                })?;
+                return self.tokenize(Prompt::Text(format.render(&gap)), echo, client);
+            }
+            Prompt::Text(text) => match self.encode_within(&text, self.context, true, client)? {
+                Some(tokens) => (tokens, Some(text)),
+                None => return Err(self.too_long(&format!("more than {}", self.context))),
+            },
+        };
+        if tokens.is_empty() {
+            return Err(Refusal::invalid("the prompt is empty"));
         }
-        self.fitting(self.model.text.tokenizer.encode(text)?)
+        if tokens.len() > self.context {
+            return Err(self.too_long(&tokens.len().to_string()));
+        }
+        self.check_tokens(tokens.iter().copied())?;
+        Ok(Tokenized {
+            echo: echo.then(|| text.unwrap_or_else(|| tokenizer.decode(&tokens))),
+            tokens,
+        })
     }
 
-    fn fitting(&self, prompt: Vec<u32>) -> Result<Vec<u32>> {
-        match prompt.len() > self.context {
-            true => Err(self.too_long(&prompt.len().to_string())),
-            false => Ok(prompt),
+    /// The tokens of a text that need not fit the context.
+    pub fn encode(&self, text: &str, with_bos: bool, client: &Client) -> Result<Vec<u32>> {
+        let tokens = self.encode_within(text, self.most_tokens(), with_bos, client)?;
+        (tokens.filter(|it| it.len() <= self.most_tokens())).ok_or_else(|| self.too_many_tokens())
+    }
+
+    /// `None` if the text goes on after a piece that has passed `most` tokens.
+    fn encode_within(
+        &self,
+        text: &str,
+        most: usize,
+        with_bos: bool,
+        client: &Client,
+    ) -> Result<Option<Vec<u32>>> {
+        let (tokenizer, mut tokens) = (&self.model.text.tokenizer, Vec::new());
+        for piece in tokenizer.pieces(text) {
+            client.still_waits()?;
+            if tokens.len() > most {
+                return Ok(None);
+            }
+            tokens.extend(piece?);
         }
+        tokens.splice(..0, tokenizer.bos_before(&tokens).filter(|_| with_bos));
+        Ok(Some(tokens))
+    }
+
+    pub fn check_tokens(&self, mut tokens: impl Iterator<Item = u32>) -> Result<()> {
+        let vocabulary = self.vocabulary;
+        match tokens.find(|&token| token as usize >= vocabulary) {
+            None => Ok(()),
+            Some(token) => Err(Refusal::invalid(format!(
+                "token {token} is outside the model's vocabulary of {vocabulary} tokens"
+            ))),
+        }
+    }
+
+    fn most_tokens(&self) -> usize {
+        MOST_TOKENS.max(self.context)
+    }
+
+    fn too_many_tokens(&self) -> Refusal {
+        let most = self.most_tokens();
+        Refusal::invalid(format!(
+            "the request is over the limit of {most} tokens; split it"
+        ))
     }
 
     /// Agents look for this code, or for these first words, and then compact their history.

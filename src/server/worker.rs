@@ -10,6 +10,8 @@ pub enum Command {
     Submit(Job),
     /// The token that was chosen from a job's logits.
     Resume(JobId, u32),
+    /// A job is done with the logits of part of its prompt.
+    Proceed(JobId),
     Cancel(JobId),
     Quit(Result<()>),
 }
@@ -31,6 +33,7 @@ pub fn work(
             match command {
                 Command::Submit(job) => scheduler.submit(job),
                 Command::Resume(id, token) => scheduler.resume(id, token),
+                Command::Proceed(id) => scheduler.proceed(id),
                 Command::Cancel(id) => scheduler.cancel(id),
                 Command::Quit(outcome) => return outcome,
             }

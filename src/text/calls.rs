@@ -2,10 +2,20 @@
 
 use std::iter;
 
-use serde_json::{Deserializer, Map, Value};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::json_text::{compact_json, container_length};
+use super::signature::Signature;
+use super::xml_call::{self, CLOSE_FUNCTION, CLOSE_PARAMETER, OPEN_FUNCTION};
 
 pub(super) const OPEN_CALL: &str = "<tool_call>";
 pub(super) const CLOSE_CALL: &str = "</tool_call>";
+
+/// The strictest templates take no id but one of this many letters and digits.
+pub(super) const ID_LENGTH: usize = 9;
 
 #[derive(Clone)]
 pub struct Tool {
@@ -15,11 +25,31 @@ pub struct Tool {
     pub parameters: Value,
 }
 
+/// A call in a conversation's history.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolCall {
     pub id: String,
     pub name: String,
     pub arguments: Value,
+}
+
+/// A call in a reply.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub id: String,
+    pub name: String,
+    /// A JSON object. As text, its numbers keep all their digits.
+    pub arguments: String,
+}
+
+impl Call {
+    pub(super) fn new(name: &str, arguments: String) -> Self {
+        Self {
+            id: (iter::repeat_with(fastrand::alphanumeric).take(ID_LENGTH)).collect(),
+            name: name.into(),
+            arguments,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +70,7 @@ impl CallSyntax {
         let has = |text| source.contains(text);
         if !has("tools") {
             None
-        } else if has(OPEN_CALL) && has("<function=") {
+        } else if has(OPEN_CALL) && has(OPEN_FUNCTION) {
             Some(Self::Xml)
         } else if has(OPEN_CALL) {
             Some(Self::Json)
@@ -64,112 +94,102 @@ impl CallSyntax {
     pub(super) fn closer(self) -> Option<&'static str> {
         matches!(self, Self::Json | Self::Xml).then_some(CLOSE_CALL)
     }
+}
 
-    /// The calls in the text between opener and closer, or `None` if it is anything else.
-    pub(super) fn parse(self, body: &str, tools: &[Tool]) -> Option<Vec<ToolCall>> {
-        let calls = match self {
-            // A model that was taught one style sometimes slips into the other.
-            Self::Json | Self::Xml => json_calls(body).or_else(|| xml_calls(body, tools))?,
-            Self::List(_) | Self::Bare => json_calls(body)?,
+/// Reads calls in any syntax, since a model that was taught one slips into the others.
+#[derive(Clone)]
+pub(super) struct CallReader {
+    pub syntax: CallSyntax,
+    pub tools: Vec<Signature>,
+}
+
+impl CallReader {
+    /// The calls in `text`, if it holds nothing else. A closing tag follows it.
+    pub fn read_closed(&self, text: &str) -> Option<Vec<Call>> {
+        let (calls, rest) = self.read(text, true)?;
+        rest.trim().is_empty().then_some(calls)
+    }
+
+    /// The calls that `text` starts with, and the length of their text. No closing tag follows it.
+    pub fn read_unclosed(&self, text: &str) -> Option<(Vec<Call>, usize)> {
+        let (calls, rest) = self.read(text, false)?;
+        if CLOSE_CALL.starts_with(rest.trim()) {
+            return Some((calls, text.len()));
+        }
+        // Anything but a line of prose may be the rest of a call that seemed to end early.
+        let is_prose = rest.starts_with('\n')
+            && rest.trim_start().starts_with(char::is_alphabetic)
+            && !rest.contains(CLOSE_PARAMETER)
+            && !rest.contains(CLOSE_FUNCTION);
+        let is_marked = !text.trim_start().starts_with(['{', '[']);
+        (is_prose && is_marked).then_some((calls, text.len() - rest.len()))
+    }
+
+    /// At least one call, and the text after the last.
+    fn read<'a>(&self, text: &'a str, closed: bool) -> Option<(Vec<Call>, &'a str)> {
+        let (mut calls, mut rest) = (Vec::new(), text);
+        loop {
+            let next = rest.trim_start_matches(|it: char| it.is_whitespace() || it == ';');
+            let mut openers = [Some(OPEN_CALL), self.syntax.opener()]
+                .into_iter()
+                .flatten();
+            let opened = openers.find_map(|opener| next.strip_prefix(opener));
+            let next = opened.map_or(next, str::trim_start);
+            if next.starts_with(OPEN_FUNCTION) {
+                let (call, after) = xml_call::read(next, &self.tools, closed)?;
+                calls.push(call);
+                rest = after;
+            } else if next.starts_with(['{', '[']) {
+                let is_marked = opened.is_some() || closed || self.syntax == CallSyntax::Bare;
+                let (json, after) = leading_json(next)?;
+                calls.extend(self.json_calls(&json, is_marked)?);
+                rest = after;
+            } else {
+                return (!calls.is_empty()).then_some((calls, rest));
+            }
+        }
+    }
+
+    /// With no marker, only its arguments tell a call from an answer that has a name.
+    fn json_calls(&self, json: &str, is_marked: bool) -> Option<Vec<Call>> {
+        let written: Vec<JsonCall> = match json.starts_with('[') {
+            true => serde_json::from_str(json).ok()?,
+            false => vec![serde_json::from_str(json).ok()?],
         };
-        // With no marker, only the name tells a call from an answer in JSON.
-        let offered = |call: &ToolCall| tools.iter().any(|tool| tool.name == call.name);
-        let meant = self != Self::Bare || calls.iter().all(offered);
-        (meant && !calls.is_empty()).then_some(calls)
+        let checked = |call: JsonCall| {
+            let arguments = match call.arguments.map(RawValue::get) {
+                None => is_marked.then(|| "{}".into())?,
+                Some(encoded) if encoded.starts_with('"') => {
+                    compact_json(&serde_json::from_str::<String>(encoded).ok()?)?
+                }
+                Some(arguments) => arguments.into(),
+            };
+            let is_offered = self.tools.iter().any(|tool| tool.name == call.name);
+            (is_offered && arguments.starts_with('{')).then(|| Call::new(&call.name, arguments))
+        };
+        written.into_iter().map(checked).collect()
     }
 }
 
-impl ToolCall {
-    fn new(name: &str, arguments: Map<String, Value>) -> Self {
-        Self {
-            // Mistral's templates refuse any id but nine letters and digits.
-            id: iter::repeat_with(fastrand::alphanumeric).take(9).collect(),
-            name: name.into(),
-            arguments: arguments.into(),
-        }
-    }
+/// Any other key would be an argument out of place, or a misspelling that loses them all.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct JsonCall<'a> {
+    name: String,
+    #[serde(borrow, alias = "parameters")]
+    arguments: Option<&'a RawValue>,
+    #[serde(rename = "id")]
+    _id: Option<IgnoredAny>,
+    #[serde(rename = "type")]
+    _type: Option<IgnoredAny>,
 }
 
-impl Tool {
-    /// The schema of one argument, looking through a reference to the tool's definitions.
-    pub(super) fn argument(&self, name: &str) -> &Value {
-        let schema = &self.parameters["properties"][name];
-        let pointer = schema["$ref"].as_str().and_then(|to| to.strip_prefix('#'));
-        (pointer.and_then(|pointer| self.parameters.pointer(pointer))).unwrap_or(schema)
-    }
-}
-
-/// Whether `schema` names the type `wanted` as one that it takes.
-pub(super) fn takes_type(schema: &Value, wanted: &str) -> bool {
-    let list = |key| schema[key].as_array().into_iter().flatten();
-    schema["type"] == wanted
-        || list("type").any(|name| name == wanted)
-        || (list("anyOf").chain(list("oneOf"))).any(|choice| takes_type(choice, wanted))
-}
-
-fn json_calls(body: &str) -> Option<Vec<ToolCall>> {
-    let mut calls = Vec::new();
-    for value in Deserializer::from_str(body).into_iter() {
-        match value.ok()? {
-            Value::Array(list) => calls.extend(list),
-            one => calls.push(one),
-        }
-    }
-    calls.iter().map(json_call).collect()
-}
-
-fn json_call(call: &Value) -> Option<ToolCall> {
-    let arguments = match call.get("arguments").or(call.get("parameters")) {
-        None => Map::new(),
-        Some(Value::String(encoded)) => serde_json::from_str(encoded).ok()?,
-        Some(arguments) => arguments.as_object()?.clone(),
-    };
-    Some(ToolCall::new(call["name"].as_str()?, arguments))
-}
-
-fn xml_calls(body: &str, tools: &[Tool]) -> Option<Vec<ToolCall>> {
-    let mut calls = Vec::new();
-    let mut rest = body.trim_start();
-    while !rest.is_empty() {
-        let (name, inside) = rest.strip_prefix("<function=")?.split_once('>')?;
-        let tool = tools.iter().find(|tool| tool.name == name);
-        let mut arguments = Map::new();
-        rest = inside.trim_start();
-        while let Some(parameter) = rest.strip_prefix("<parameter=") {
-            let (key, inside) = parameter.split_once('>')?;
-            let (text, after) = split_at_end_of_value(inside)?;
-            let schema = tool.map_or(&Value::Null, |tool| tool.argument(key));
-            arguments.insert(key.into(), typed(text, schema));
-            rest = after;
-        }
-        rest = rest.strip_prefix("</function>")?.trim_start();
-        calls.push(ToolCall::new(name, arguments));
-    }
-    Some(calls)
-}
-
-/// Nothing in a value is escaped, so a closing tag counts only if the call goes on properly.
-fn split_at_end_of_value(text: &str) -> Option<(&str, &str)> {
-    text.match_indices("</parameter>").find_map(|(at, tag)| {
-        let after = text[at + tag.len()..].trim_start();
-        let value = text[..at].strip_prefix('\n').unwrap_or(&text[..at]);
-        (after.starts_with("<parameter=") || after.starts_with("</function>"))
-            .then(|| (value.strip_suffix('\n').unwrap_or(value), after))
-    })
-}
-
-/// Strings are written without quotes, so only the schema tells `"12"` from `12`. Templates print
-/// the other simple values as Python does, and models copy that.
-fn typed(text: &str, schema: &Value) -> Value {
-    let value = match text.trim() {
-        "True" => Some(true.into()),
-        "False" => Some(false.into()),
-        "None" => Some(Value::Null),
-        json => serde_json::from_str(json).ok(),
-    };
-    match value {
-        Some(Value::Null) if takes_type(schema, "null") => Value::Null,
-        Some(value) if !takes_type(schema, "string") => value,
-        _ => text.into(),
-    }
+/// The object or list that `text` starts with, and the text after it. Some templates show their
+/// example in doubled braces, and models copy one or both.
+fn leading_json(text: &str) -> Option<(String, &str)> {
+    let doubled = text.starts_with("{{");
+    let text = &text[usize::from(doubled)..];
+    let (json, rest) = text.split_at(container_length(text)?);
+    let rest = rest.strip_prefix('}').filter(|_| doubled).unwrap_or(rest);
+    Some((compact_json(json)?, rest))
 }

@@ -1,67 +1,85 @@
-//! A client's conversation, made into a prompt that the model's chat template accepts.
+//! A client's conversation, made into a prompt by the model's chat template.
 
-use regex::Regex;
+use std::cell::Cell;
+
 use serde_json::{Map, Value, json};
 
 use super::TextSettings;
-use super::calls::{CLOSE_CALL, CallSyntax, OPEN_CALL, Tool, ToolCall};
+use super::calls::{CLOSE_CALL, CallSyntax, OPEN_CALL, Tool};
+use super::controls::{ControlNames, Fragments};
+use super::history::{Clean, PROBE, Support, Turn, cleaned};
 use super::json::spaced;
+use super::renderers::RendererCommand;
 use super::reply::{CLOSE_THOUGHT, OPEN_THOUGHT, Thinking};
 use super::template::ChatTemplate;
-use super::tokenizer::NAME_BREAK;
 use crate::error::{Error, Result};
-
-pub enum Turn {
-    System(String),
-    User(String),
-    Assistant {
-        reasoning: String,
-        content: String,
-        calls: Vec<ToolCall>,
-    },
-    ToolResult {
-        call_id: String,
-        content: String,
-    },
-}
 
 #[derive(Default)]
 pub struct Conversation {
     pub turns: Vec<Turn>,
     pub tools: Vec<Tool>,
+    /// What the reply should draw on, each with keys such as `title` and `text`.
+    pub documents: Vec<Value>,
     /// Further variables for the template, such as `enable_thinking`.
     pub options: Map<String, Value>,
     /// How the reply begins.
     pub opening: String,
 }
 
+impl Conversation {
+    /// Makes a last message of the assistant's the opening of the reply, if there is one without calls.
+    pub fn continue_last_message(&mut self) -> bool {
+        let is_open =
+            |it: &mut Turn| matches!(it, Turn::Assistant { calls, .. } if calls.is_empty());
+        let Some(Turn::Assistant { content, .. }) = self.turns.pop_if(is_open) else {
+            return false;
+        };
+        // Otherwise the message has left no place for reasoning.
+        let reasons = content.trim_start().starts_with(OPEN_THOUGHT);
+        (self.options.entry("enable_thinking")).or_insert(reasons.into());
+        self.opening = content;
+        true
+    }
+}
+
 pub struct ChatFormat {
     template: ChatTemplate,
     /// `None` if the template teaches no syntax that kgen knows. Then kgen teaches JSON in tags.
     own_syntax: Option<CallSyntax>,
-    writes_past_calls: bool,
-    takes_late_system: bool,
+    support: Support,
+    /// A template may take other histories when it is given tools.
+    support_with_tools: Support,
     reasons: bool,
-    control_names: Option<Regex>,
+    controls: ControlNames,
 }
 
 impl ChatFormat {
-    /// Some vocabularies make control tokens of a reply's markers; `text` is told to show those.
+    /// A template that runs away ends the process. Some vocabularies make control tokens of a
+    /// reply's markers; `text` is told to show those.
     pub fn new(source: &str, text: &mut TextSettings) -> Result<Self> {
-        let template = ChatTemplate::new(source, text.special_tokens.clone())?;
-        let names: Vec<_> = text.tokenizer.control_names().map(regex::escape).collect();
-        let control_names = (!names.is_empty()).then(|| Regex::new(&names.join("|")));
-        let control_names = control_names.transpose().map_err(|error| {
-            Error::Model(format!("cannot search for the control tokens: {error}"))
-        })?;
-        let own_syntax = CallSyntax::of_template(source);
+        Self::with_renderer(source, text, None)
+    }
+
+    /// With a `renderer`, a template that runs away fails only the prompt that it was making.
+    pub fn with_renderer(
+        source: &str,
+        text: &mut TextSettings,
+        renderer: Option<RendererCommand>,
+    ) -> Result<Self> {
+        let template = ChatTemplate::new(source, text.special_tokens.clone(), renderer)?;
+        let own_syntax = CallSyntax::of_template(source)
+            .filter(|&syntax| syntax != CallSyntax::Json || !writes_other_calls(&template));
+        let support = Support::probe(own_syntax, |messages| probe(&template, messages, false));
         let format = Self {
-            takes_late_system: takes_late_system(&template),
+            support_with_tools: match own_syntax {
+                Some(_) => Support::probe(own_syntax, |it| probe(&template, it, true)),
+                None => support,
+            },
+            support,
             template,
             own_syntax,
-            writes_past_calls: own_syntax.is_some() && source.contains("tool_calls"),
             reasons: source.contains(OPEN_THOUGHT) || source.contains(CLOSE_THOUGHT),
-            control_names,
+            controls: ControlNames::new(&text.tokenizer)?,
         };
         let thought = [OPEN_THOUGHT, CLOSE_THOUGHT].map(Some);
         let call = [format.syntax().opener(), format.syntax().closer()];
@@ -79,140 +97,131 @@ impl ChatFormat {
         self.own_syntax.unwrap_or(CallSyntax::Json)
     }
 
+    /// Whether the template has any use for a variable of this name.
+    pub fn reads(&self, variable: &str) -> bool {
+        self.template.source().contains(variable)
+    }
+
     /// The prompt for the next reply. Only the template can put control tokens in it.
     pub fn render(&self, conversation: &Conversation) -> Result<(String, Thinking)> {
-        let tools = conversation.tools.iter().map(|tool| {
-            json!({"type": "function", "function": {
-                "name": tool.name, "description": tool.description, "parameters": tool.parameters,
-            }})
+        let defused = |text: &str| self.controls.defused(text);
+        let first = self.prompt(self.variables(conversation, &defused))?;
+
+        // A template that writes `<` ~ key ~ `>` makes a name of a key that holds none. A break can
+        // also mislead a template's tests, so the prompt with more breaks counts only if it undoes a name.
+        let fragments = Fragments::of(self.controls.found_in(&first));
+        let has_fragments = Cell::new(false);
+        let variables = self.variables(conversation, &|text| {
+            let text = defused(text);
+            let sealed = fragments.sealed(&text);
+            has_fragments.set(has_fragments.get() || sealed.is_some());
+            sealed.unwrap_or(text)
         });
-        let mut tools: Vec<_> = tools.map(|tool| self.defused(tool)).collect();
-        let lesson = (!tools.is_empty() && !self.knows_tools())
-            .then(|| Turn::System(lesson(&std::mem::take(&mut tools))));
+        let names = |prompt: &str| self.controls.found_in(prompt).count();
+        let second = has_fragments.get().then(|| self.prompt(variables));
+        let second = second.transpose()?.filter(|it| names(it) != names(&first));
+        Ok(self.opened(second.unwrap_or(first), &defused(&conversation.opening)))
+    }
+
+    fn prompt(&self, variables: Map<String, Value>) -> Result<String> {
+        self.template.render(variables).map_err(|error| {
+            Error::Usage(format!("the chat template refused the messages: {error}"))
+        })
+    }
+
+    /// Absent `tools` and `documents` are `None`: that is how transformers passes them, and templates
+    /// can tell it from undefined.
+    fn variables(&self, conversation: &Conversation, clean: Clean) -> Map<String, Value> {
+        let describe = |tool: &Tool| {
+            let function =
+                json!({"name": clean(&tool.name), "description": clean(&tool.description)});
+            let mut described = json!({"type": "function", "function": function});
+            described["function"]["parameters"] = cleaned(&tool.parameters, clean);
+            described
+        };
+        let mut tools: Vec<_> = conversation.tools.iter().map(describe).collect();
+        let documents = conversation.documents.iter();
+        let mut documents: Vec<_> = documents.map(|it| cleaned(it, clean)).collect();
+
+        // What the template has no place for goes in the system message.
+        let mut additions = Vec::new();
+        if !tools.is_empty() && !self.knows_tools() {
+            additions.push(Turn::System(lesson(&std::mem::take(&mut tools))));
+        }
+        if !documents.is_empty() && !self.reads("documents") {
+            let list: Vec<_> = documents.drain(..).map(|it| spaced(&it)).collect();
+            let text = format!("Draw on these documents:\n{}", list.join("\n"));
+            additions.push(Turn::System(text));
+        }
         let turns = &conversation.turns;
         let systems = turns.iter().take_while(|it| matches!(it, Turn::System(_)));
         let (systems, rest) = turns.split_at(systems.count());
-        let messages = self.messages(systems.iter().chain(&lesson).chain(rest));
-
-        let tools = Some(tools).filter(|tools| !tools.is_empty());
-        let options = (conversation.options.iter())
-            .map(|(name, value)| (name.clone(), self.defused(value.clone())))
-            .collect();
-        let rendered = (self.template).render(messages, tools.into(), options);
-        let prompt = rendered.map_err(|error| {
-            Error::Usage(format!("the chat template refused the messages: {error}"))
-        })? + &self.defused_text(&conversation.opening);
-        let end = prompt.trim_end();
-        let thinking = if self.reasons && end.ends_with(OPEN_THOUGHT) {
-            Thinking::Begun
-        } else if self.reasons && !end.ends_with(CLOSE_THOUGHT) && conversation.opening.is_empty() {
-            Thinking::Maybe
-        } else {
-            Thinking::No
+        let support = match tools.is_empty() {
+            true => &self.support,
+            false => &self.support_with_tools,
         };
-        Ok((prompt, thinking))
+        let messages = support.messages(systems.iter().chain(&additions).chain(rest), clean);
+
+        let listed = |list: Vec<Value>| Value::from(Some(list).filter(|it| !it.is_empty()));
+        let mut variables = Map::from_iter([("documents".into(), listed(documents))]);
+        for (name, value) in &conversation.options {
+            variables.insert(name.clone(), cleaned(value, clean));
+        }
+        variables.insert("messages".into(), messages);
+        variables.insert("tools".into(), listed(tools));
+        variables
     }
 
-    /// What the template has no role for is said by the user, in place: moving it to the top would
-    /// change the prompt's start, and so lose its cache.
-    fn messages<'a>(&self, turns: impl Iterator<Item = &'a Turn>) -> Value {
-        let mut messages: Vec<Value> = Vec::new();
-        let mut at_start = true;
-        for turn in turns {
-            at_start &= matches!(turn, Turn::System(_));
-            let (role, content) = match turn {
-                Turn::System(text) if at_start || self.takes_late_system => {
-                    ("system", text.clone())
-                }
-                Turn::System(text) | Turn::User(text) => ("user", text.clone()),
-                Turn::ToolResult { content, .. } if !self.knows_tools() => {
-                    let content = format!("<tool_response>\n{content}\n</tool_response>");
-                    ("user", content)
-                }
-                Turn::ToolResult { call_id, content } => {
-                    let message =
-                        json!({"role": "tool", "tool_call_id": call_id, "content": content});
-                    messages.push(self.defused(message));
-                    continue;
-                }
-                Turn::Assistant {
-                    reasoning,
-                    content,
-                    calls,
-                } => {
-                    messages.push(self.assistant(reasoning, content, calls));
-                    continue;
-                }
+    /// The prompt with the reply's `opening`, and whether reasoning follows it.
+    fn opened(&self, mut prompt: String, opening: &str) -> (String, Thinking) {
+        let end = prompt.trim_end();
+        let has_begun = self.reasons && end.ends_with(OPEN_THOUGHT);
+        if opening.is_empty() {
+            let thinking = match self.reasons && !end.ends_with(CLOSE_THOUGHT) {
+                _ if has_begun => Thinking::Begun,
+                true => Thinking::Maybe,
+                false => Thinking::No,
             };
-            let content = self.defused_text(&content);
-            // Many templates insist that roles alternate.
-            let same = messages.last_mut().filter(|last| last["role"] == role);
-            match same.map(|last| &mut last["content"]) {
-                Some(Value::String(earlier)) => earlier.extend(["\n\n", &content]),
-                _ => messages.push(json!({"role": role, "content": content})),
-            }
+            return (prompt, thinking);
         }
-        messages.into()
-    }
-
-    fn assistant(&self, reasoning: &str, content: &str, calls: &[ToolCall]) -> Value {
-        let content = self.defused_text(content);
-        let mut message = json!({"role": "assistant", "content": content});
-        if !reasoning.is_empty() {
-            message["reasoning_content"] = self.defused_text(reasoning).into();
+        let reasons = self.reasons && opening.trim_start().starts_with(OPEN_THOUGHT);
+        match (has_begun, reasons) {
+            (true, true) => prompt.truncate(end.len() - OPEN_THOUGHT.len()),
+            (true, false) => prompt += &format!("\n{CLOSE_THOUGHT}\n\n"),
+            (false, _) => {}
         }
-        if calls.is_empty() {
-            return message;
-        }
-        let function =
-            |call: &ToolCall| self.defused(json!({"name": call.name, "arguments": call.arguments}));
-        if self.writes_past_calls {
-            let entry = |call: &ToolCall| json!({"id": self.defused_text(&call.id), "type": "function", "function": function(call)});
-            message["tool_calls"] = calls.iter().map(entry).collect();
-        } else {
-            let functions = calls.iter().map(function);
-            let written = match self.syntax() {
-                CallSyntax::List(marker) => marker.to_owned() + &spaced(&functions.collect()),
-                _ => functions
-                    .map(|it| format!("\n{OPEN_CALL}\n{}\n{CLOSE_CALL}", spaced(&it)))
-                    .collect(),
-            };
-            message["content"] = (content + &written).trim_start().into();
-        }
-        message
-    }
-
-    fn defused(&self, value: Value) -> Value {
-        match value {
-            Value::String(text) => self.defused_text(&text).into(),
-            Value::Array(items) => items.into_iter().map(|item| self.defused(item)).collect(),
-            Value::Object(entries) => (entries.into_iter())
-                .map(|(key, value)| (self.defused_text(&key), self.defused(value)))
-                .collect(),
-            other => other,
-        }
-    }
-
-    /// Breaks each control token's name after its first character.
-    fn defused_text(&self, mut text: &str) -> String {
-        let mut defused = String::with_capacity(text.len());
-        while let Some(name) = self.control_names.as_ref().and_then(|it| it.find(text)) {
-            let (before, after) = text.split_at(text.ceil_char_boundary(name.start() + 1));
-            defused += before;
-            defused.push(NAME_BREAK);
-            text = after;
-        }
-        defused + text
+        let thinking = match reasons && !opening.contains(CLOSE_THOUGHT) {
+            true => Thinking::Begun,
+            false => Thinking::No,
+        };
+        (prompt + opening, thinking)
     }
 }
 
-/// Some templates throw at a system message that is not the first, and some drop it.
-fn takes_late_system(template: &ChatTemplate) -> bool {
-    const PROBE: &str = "a late instruction";
-    let turns = [("user", "a"), ("system", PROBE), ("user", "b")];
-    let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
-    let prompt = template.render(json!(messages), Value::Null, Map::new());
-    prompt.is_ok_and(|prompt| prompt.contains(PROBE))
+fn probe(template: &ChatTemplate, messages: Value, with_tools: bool) -> Option<String> {
+    let key = json!({"type": "string", "description": "text"});
+    let parameters = json!({"type": "object", "properties": {"key": key}, "required": ["key"]});
+    let function = json!({"name": "text", "description": "text", "parameters": parameters});
+    let tools = with_tools.then(|| json!([{"type": "function", "function": function}]));
+    let variables = [
+        ("documents", Value::Null),
+        ("messages", messages),
+        ("tools", tools.into()),
+    ];
+    let variables = variables.map(|(name, value)| (name.into(), value));
+    template.render(Map::from_iter(variables)).ok()
+}
+
+/// Some templates put a form of their own between the tags that usually hold JSON.
+fn writes_other_calls(template: &ChatTemplate) -> bool {
+    let function = json!({"name": PROBE, "arguments": {"key": "text"}});
+    let call = json!({"id": "123456789", "type": "function", "function": function});
+    let messages = json!([
+        {"role": "user", "content": "text"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]);
+    probe(template, messages, true)
+        .is_some_and(|prompt| prompt.contains(PROBE) && !prompt.contains(&format!("\"{PROBE}\"")))
 }
 
 fn lesson(tools: &[Value]) -> String {

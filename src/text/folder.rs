@@ -35,11 +35,15 @@ pub(super) fn load(folder: &Path, model_config: &Value) -> Result<TextSettings> 
     let eos = special_tokens.eos_token.as_deref();
     stop_tokens.extend(eos.and_then(|name| tokenizer.inner.token_to_id(name)));
 
-    let template_file = optional_text(&folder.join("chat_template.jinja"))?;
+    let template = |file: &str, name| {
+        let listed = || named_template(&config["chat_template"], name);
+        Ok::<_, Error>(optional_text(&folder.join(file))?.or_else(listed))
+    };
     Ok(TextSettings {
         tokenizer,
         stop_tokens,
-        chat_template: template_file.or_else(|| default_template(&config["chat_template"])),
+        chat_template: template("chat_template.jinja", "default")?,
+        tool_template: template("additional_chat_templates/tool_use.jinja", "tool_use")?,
         special_tokens,
         sampling: sampling(&generation),
     })
@@ -101,11 +105,11 @@ fn token_ids(ids: &Value) -> Vec<u32> {
     }
 }
 
-/// One template, or a list of named ones.
-fn default_template(templates: &Value) -> Option<String> {
+/// `templates` are a list of named ones, or just the default.
+fn named_template(templates: &Value, name: &str) -> Option<String> {
     let template = match templates {
-        Value::Array(list) => &list.iter().find(|entry| entry["name"] == "default")?["template"],
-        one => one,
+        Value::Array(list) => &list.iter().find(|entry| entry["name"] == name)?["template"],
+        one => Some(one).filter(|_| name == "default")?,
     };
     template.as_str().map(Into::into)
 }

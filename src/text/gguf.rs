@@ -60,6 +60,7 @@ pub(super) fn load(metadata: &GgufMetadata) -> Result<TextSettings> {
         tokenizer,
         stop_tokens,
         chat_template: metadata.string("tokenizer.chat_template")?.map(Into::into),
+        tool_template: (metadata.string("tokenizer.chat_template.tool_use")?).map(Into::into),
         special_tokens: SpecialTokens {
             bos_token: vocabulary.special_name("bos")?,
             eos_token: vocabulary.special_name("eos")?,

@@ -1,37 +1,82 @@
-//! Holds a reply to a JSON schema, or to calls of some tools, with llguidance.
+//! Holds a reply to a schema, a grammar, or calls of some tools, with llguidance.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::thread;
 
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{GrammarInit, GrammarWithLexer, TopLevelGrammar, ValidationResult};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
-use serde_json::{Value, json};
+use llguidance::{Matcher, ParserFactory, panic_utils};
+use serde_json::{Deserializer, Value};
 
-use super::TextSettings;
-use super::calls::{CLOSE_CALL, CallSyntax, OPEN_CALL, Tool, takes_type};
-use super::reply::{CLOSE_THOUGHT, OPEN_THOUGHT, Thinking};
+use super::calls::{CallSyntax, Tool};
+use super::lark::{CLIENT_GRAMMAR, json_rule};
+use super::reply::Thinking;
+use super::schema::{self, Size};
+use super::{TextSettings, gbnf};
 use crate::error::{Error, Result};
 
-/// Of all the schemas of one request, as rules.
-const MOST_BYTES: usize = 4 << 20;
-const MOST_REFERENCES: usize = 2000;
+/// llguidance recurses through references, properties and rules, for up to 50,000 nodes.
+const STACK_BYTES_FOR_A_VALUE: usize = 12 << 10;
+const STACK_BYTES: std::ops::RangeInclusive<usize> = 32 << 20..=512 << 20;
 
-/// llguidance recurses through references, for up to 50,000 nodes. Only what it touches is ever mapped.
-const STACK_BYTES: usize = 512 << 20;
+/// Of the parser, for one token. A grammar that goes a character at a time needs a few for each
+/// byte of the vocabulary.
+const MOST_ITEMS: usize = 10_000_000;
 
-/// After any reasoning, a reply is JSON that fits `schema`, or else calls of `tools`.
-pub struct Grammar<'a> {
+/// What a reply's content must be.
+#[derive(Clone)]
+pub enum Constraint {
+    Schema(Value),
+    Regex(String),
+    Choice(Vec<String>),
+    /// In GBNF or Lark.
+    Grammar(String),
+}
+
+/// After any reasoning, a reply is `content`, or else calls of `tools`.
+pub struct Grammar {
     pub thinking: Thinking,
-    pub schema: Option<&'a Value>,
-    pub tools: &'a [Tool],
+    pub content: Option<Constraint>,
+    pub tools: Vec<Tool>,
     pub syntax: CallSyntax,
     pub several_calls: bool,
 }
 
+impl Grammar {
+    /// A measure of the work to compile it: the values in its schemas, or their like in other
+    /// constraints. It is refused if that passes a limit.
+    pub fn size(&self) -> Result<usize> {
+        let mut size = Size::default();
+        for tool in &self.tools {
+            size.add(&tool.parameters)?;
+        }
+        match &self.content {
+            None => {}
+            Some(Constraint::Schema(schema)) => size.add(schema)?,
+            Some(Constraint::Choice(texts)) => texts.iter().try_for_each(|it| size.add_text(it))?,
+            Some(Constraint::Regex(regex)) => size.add_source(regex)?,
+            Some(Constraint::Grammar(source)) => {
+                size.add_source(source)?;
+                // Lark may hold schemas.
+                for (at, mark) in source.match_indices("%json") {
+                    let schema = Deserializer::from_str(&source[at + mark.len()..])
+                        .into_iter()
+                        .next();
+                    size.add(&schema.and_then(|it| it.ok()).unwrap_or_default())?;
+                }
+            }
+        }
+        Ok(size.total())
+    }
+}
+
 /// Compiles grammars for one vocabulary.
-pub struct Grammars(ParserFactory);
+pub struct Grammars {
+    factory: ParserFactory,
+    /// GBNF can ask for these by name.
+    named_tokens: HashMap<String, u32>,
+}
 
 impl Grammars {
     /// `vocabulary` is the number of logits, which may exceed that of the tokenizer's tokens.
@@ -52,167 +97,99 @@ impl Grammars {
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&stops)));
         let mut factory = ParserFactory::new_simple(&tokens)
             .map_err(|error| Error::Model(format!("cannot index the vocabulary: {error}")))?;
-        factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self(factory))
+        let limits = factory.quiet().limits_mut();
+        (limits.verbose_errors, limits.step_max_items) = (false, MOST_ITEMS);
+        let named = text.tokenizer.named_tokens();
+        Ok(Self {
+            factory,
+            named_tokens: named.map(|(name, token)| (name.clone(), token)).collect(),
+        })
     }
 
-    pub fn compile(&self, grammar: &Grammar) -> Result<Matcher> {
-        let has_few_references = |it: &String| it.matches("\"$ref\"").count() <= MOST_REFERENCES;
-        let lark = grammar.lark().filter(has_few_references).ok_or_else(|| {
-            Error::Usage(format!(
-                "the schemas are over the limit of 4 MiB or {MOST_REFERENCES} references"
-            ))
-        })?;
-        let compile = || Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+    /// What cannot be enforced is refused in the content, and left out of a tool's schema: clients
+    /// pass on the tools of others, and cannot change them. Finding that takes many tries, which stop
+    /// once `is_wanted` says no.
+    pub fn compile(
+        &self,
+        mut grammar: Grammar,
+        is_wanted: &(dyn Fn() -> bool + Sync),
+    ) -> Result<Matcher> {
+        let stack = grammar.size()? * STACK_BYTES_FOR_A_VALUE;
+        let stack = stack.clamp(*STACK_BYTES.start(), *STACK_BYTES.end());
+        let compile = || {
+            let mut matcher = self.matcher(&grammar)?;
+            if matcher.is_error() && !grammar.tools.is_empty() {
+                for tool in grammar.tools.iter_mut().take_while(|_| is_wanted()) {
+                    *tool = self.relaxed(tool, grammar.syntax, is_wanted);
+                }
+                matcher = self.matcher(&grammar)?;
+            }
+            Ok::<_, Error>(matcher)
+        };
         let matcher = thread::scope(|scope| {
-            let builder = thread::Builder::new().stack_size(STACK_BYTES);
+            let builder = thread::Builder::new().stack_size(stack);
             builder.spawn_scoped(scope, compile).ok()?.join().ok()
         });
-        let matcher = matcher.ok_or_else(|| Error::Server("cannot compile the schema".into()))?;
-        match matcher.get_error() {
-            None => Ok(matcher),
-            Some(error) => {
-                // Further lines quote the generated grammar, which the client never saw.
-                let cause = error.lines().next().unwrap_or_default();
-                Err(Error::Usage(format!(
-                    "the schema cannot be enforced: {cause}"
-                )))
-            }
-        }
-    }
-}
-
-/// Rules in Lark's notation.
-#[derive(Default)]
-struct Rules {
-    lines: Vec<String>,
-    /// Of the rules, and of the schemas that were read to make them. Many arguments may refer to one.
-    bytes: usize,
-}
-
-impl Rules {
-    /// Gives the new rule's name.
-    fn add(&mut self, body: String) -> String {
-        let name = format!("rule{}", self.lines.len());
-        self.bytes += body.len();
-        self.lines.push(format!("{name}: {body}"));
-        name
-    }
-
-    /// Free white space lets a weak model pad for ever, so JSON is laid out in one way. A lenient
-    /// rule skips the keywords that cannot be enforced, where a strict one is refused.
-    fn json(&mut self, schema: &Value, lenient: bool) -> String {
-        let mut schema = schema.as_object().cloned().unwrap_or_default();
-        let options = json!({
-            "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ",
-            "coerce_one_of": lenient, "lenient": lenient,
-        });
-        schema.insert("x-guidance".into(), options);
-        self.add(format!("%json {}", Value::from(schema)))
-    }
-
-    fn json_call(&mut self, tool: &Tool, key: &str) -> String {
-        let mut schema = tool.parameters.clone();
-        if let Some(schema) = schema.as_object_mut() {
-            // A function takes no arguments but those that it names.
-            schema.insert("type".into(), "object".into());
-            (schema.entry("additionalProperties")).or_insert(false.into());
-        }
-        let head = format!("{{\"name\": {}, \"{key}\": ", literal(&tool.name));
-        format!("{} {} \"}}\"", literal(&head), self.json(&schema, true))
-    }
-
-    fn xml_call(&mut self, tool: &Tool) -> String {
-        let mut call = literal(&format!("<function={}>\n", tool.name));
-        let required = tool.parameters["required"].as_array().into_iter().flatten();
-        let required: HashSet<_> = required.filter_map(Value::as_str).collect();
-        for (key, _) in tool.parameters["properties"]
-            .as_object()
-            .into_iter()
-            .flatten()
-        {
-            if self.bytes > MOST_BYTES {
-                break;
-            }
-            let head = literal(&format!("<parameter={key}>\n"));
-            let value = self.xml_value(tool, tool.argument(key));
-            let needed = required.contains(key.as_str());
-            call += &format!(" ({head} {value}){}", if needed { "" } else { "?" });
-        }
-        call + " \"</function>\""
-    }
-
-    fn xml_value(&mut self, tool: &Tool, schema: &Value) -> String {
-        const END: &str = "\n</parameter>\n";
-        let constant = schema.get("const").map(std::slice::from_ref);
-        if let Some(choices) = constant.or(schema["enum"].as_array().map(Vec::as_slice)) {
-            let spelt =
-                |it: &Value| literal(&(it.as_str().map_or(it.to_string(), Into::into) + END));
-            return self.add(choices.iter().map(spelt).collect::<Vec<_>>().join(" | "));
-        }
-        let text = schema.to_string();
-        if takes_type(schema, "string") {
-            self.bytes += text.len();
-            return "text_value".into();
-        }
-        let refers = text.contains("\"$ref\"");
-        let mut schema = schema.as_object().cloned().unwrap_or_default();
-        for key in ["$defs", "definitions"].into_iter().filter(|_| refers) {
-            schema.extend(tool.parameters.get(key).map(|it| (key.into(), it.clone())));
-        }
-        format!("{} {}", self.json(&schema.into(), true), literal(END))
-    }
-}
-
-impl Grammar<'_> {
-    /// `None` if it would be over [`MOST_BYTES`].
-    fn lark(&self) -> Option<String> {
-        let mut rules = Rules::default();
-        let mut bodies = Vec::from_iter(self.schema.map(|schema| rules.json(schema, false)));
-        if !self.tools.is_empty() {
-            bodies.push(self.calls(&mut rules));
-        }
-        let reasoning = match self.thinking {
-            Thinking::No => String::new(),
-            Thinking::Maybe => format!("({} thought)?", literal(OPEN_THOUGHT)),
-            Thinking::Begun => "thought".into(),
+        let matcher =
+            matcher.ok_or_else(|| Error::Server("cannot compile the schema".into()))??;
+        let Some(error) = matcher.get_error() else {
+            return Ok(matcher);
         };
-        let until = |end: &str| format!("/(?s:.*){}/", end.replace('/', r"\/"));
-        let fixed = [
-            format!("start: {reasoning} GAP? ({})", bodies.join(" | ")),
-            r"GAP: /[ \n]{1,2}/".into(),
-            format!("thought[lazy]: {}", until(CLOSE_THOUGHT)),
-            format!("text_value[lazy]: {}", until(r"\n</parameter>\n")),
-        ];
-        (rules.bytes <= MOST_BYTES).then(|| [&fixed[..], &rules.lines].concat().join("\n"))
+        // Further lines quote the generated grammar, which the client never saw.
+        let cause = error.lines().next().unwrap_or_default();
+        Err(Error::Usage(format!(
+            "the schema or grammar cannot be enforced: {cause}"
+        )))
     }
 
-    fn calls(&self, rules: &mut Rules) -> String {
-        let each = self.tools.iter().map(|tool| match self.syntax {
-            CallSyntax::Xml => rules.xml_call(tool),
-            CallSyntax::Bare => rules.json_call(tool, "parameters"),
-            CallSyntax::Json | CallSyntax::List(_) => rules.json_call(tool, "arguments"),
-        });
-        let any = each.collect::<Vec<_>>().join(" | ");
-        let call = rules.add(any);
-        let repeated = |item: &str, separator| match self.several_calls {
-            true => format!("{item} ({} {item})*", literal(separator)),
-            false => item.into(),
+    fn matcher(&self, grammar: &Grammar) -> Result<Matcher> {
+        let too_large = || Error::Usage("the schemas are over the limit of 4 MiB".into());
+        let mut all = TopLevelGrammar::from_lark(grammar.lark().ok_or_else(too_large)?);
+        let own = match &grammar.content {
+            Some(Constraint::Regex(regex)) => Some(GrammarWithLexer::from_regex(regex)),
+            Some(Constraint::Grammar(source)) => {
+                Some(GrammarWithLexer::from_lark(match gbnf::is_gbnf(source) {
+                    true => gbnf::to_lark(source, &self.named_tokens)?,
+                    false => source.clone(),
+                }))
+            }
+            _ => None,
         };
-        match self.syntax {
-            CallSyntax::Json | CallSyntax::Xml => {
-                let (open, close) = (literal(OPEN_CALL), literal(&format!("\n{CLOSE_CALL}")));
-                repeated(&format!("{open} \"\\n\" {call} {close}"), "\n")
-            }
-            CallSyntax::List(marker) => {
-                format!("{} \"[\" {} \"]\"", literal(marker), repeated(&call, ", "))
-            }
-            CallSyntax::Bare => call,
-        }
+        all.grammars.extend(own.map(|own| GrammarWithLexer {
+            name: Some(CLIENT_GRAMMAR.into()),
+            ..own
+        }));
+        Ok(Matcher::new(self.factory.create_parser(all)))
     }
-}
 
-/// Lark's strings are JSON's.
-fn literal(text: &str) -> String {
-    Value::from(text).to_string()
+    /// `tool` with as much of its schema as can be enforced.
+    fn relaxed(&self, tool: &Tool, syntax: CallSyntax, is_wanted: &dyn Fn() -> bool) -> Tool {
+        let mut alone = Grammar {
+            thinking: Thinking::No,
+            content: None,
+            tools: vec![tool.clone()],
+            syntax,
+            several_calls: false,
+        };
+        let compiles = |grammar: &Grammar| self.matcher(grammar).is_ok_and(|it| !it.is_error());
+        if !compiles(&alone) {
+            schema::drop_bounds(&mut alone.tools[0].parameters, &|it| {
+                is_wanted() && self.is_valid(it)
+            });
+            if !compiles(&alone) {
+                alone.tools[0].parameters = schema::outline(tool.object());
+            }
+        }
+        alone.tools.remove(0)
+    }
+
+    /// Far quicker than making a matcher.
+    fn is_valid(&self, schema: &Value) -> bool {
+        let lark = format!("start: {}", json_rule(schema, true));
+        let grammar = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark));
+        let limits = self.factory.limits().clone();
+        let validate = std::panic::AssertUnwindSafe(|| Ok(grammar.validate(None, limits)));
+        panic_utils::catch_unwind(validate)
+            .is_ok_and(|it| !matches!(it, ValidationResult::Error(_)))
+    }
 }

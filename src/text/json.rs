@@ -65,6 +65,9 @@ impl Layout<'_> {
                 let entries = entries.iter().map(|(key, it)| (Some(key), it));
                 ('{', entries.collect(), '}')
             }
+            Value::Number(number) if number.is_f64() => {
+                return *text += &float_text(number.as_f64().unwrap_or_default());
+            }
             leaf => return *text += &leaf.to_string(),
         };
         text.push(open);
@@ -88,6 +91,18 @@ impl Layout<'_> {
             text.push('\n');
             *text += &" ".repeat(usize::from(width) * depth);
         }
+    }
+}
+
+/// Python and Rust change to an exponent at the same sizes, but Python gives it a sign and two digits.
+pub(super) fn float_text(float: f64) -> String {
+    let text = format!("{float:?}");
+    match text
+        .split_once('e')
+        .map(|(digits, it)| (digits, it.parse::<i32>()))
+    {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text,
     }
 }
 

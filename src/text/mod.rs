@@ -1,15 +1,24 @@
 //! Text in and out of a model: its tokenizer, chat template, stop tokens and sampling defaults.
 
 mod calls;
+mod controls;
 mod conversation;
 mod folder;
+mod gbnf;
 mod gguf;
 mod grammar;
+mod history;
+mod infill;
 mod json;
+mod json_text;
+mod lark;
 mod picker;
 mod pieces;
+mod renderers;
 mod reply;
 mod sampling;
+mod schema;
+mod signature;
 mod split;
 mod stops;
 mod stream;
@@ -17,15 +26,21 @@ mod template;
 mod tokenizer;
 mod watchdog;
 mod words;
+mod xml_call;
 
 use crate::checkpoint::Metadata;
 use crate::error::Result;
 
-pub use calls::{CallSyntax, Tool, ToolCall};
-pub use conversation::{ChatFormat, Conversation, Turn};
-pub use grammar::{Grammar, Grammars};
+pub use calls::{Call, CallSyntax, Tool, ToolCall};
+pub use controls::ControlNames;
+pub use conversation::{ChatFormat, Conversation};
+pub use grammar::{Constraint, Grammar, Grammars};
+pub use history::Turn;
+pub use infill::{Gap, InfillFormat};
+pub use json_text::{compact_json, count_values};
 pub use picker::{Adjustments, Odds, Picker};
-pub use reply::{Piece, ReplyParser, Thinking};
+pub use renderers::render_for_parent;
+pub use reply::{CLOSE_THOUGHT, Piece, ReplyParser, Thinking};
 pub use sampling::{REPETITION_PENALTIES, SamplingChoices, SamplingSettings};
 pub use stops::StopStrings;
 pub use stream::TextStream;
@@ -39,6 +54,8 @@ pub struct TextSettings {
     pub stop_tokens: Vec<u32>,
     /// Jinja source. It is compiled on use, so that a damaged one does not block raw prompts.
     pub chat_template: Option<String>,
+    /// The one for conversations with tools, if the model has a second.
+    pub tool_template: Option<String>,
     pub special_tokens: SpecialTokens,
     pub sampling: SamplingChoices,
 }
@@ -50,6 +67,8 @@ impl TextSettings {
             Metadata::Folder { path, config } => folder::load(path, config)?,
         };
         (settings.chat_template).take_if(|source| source.trim().is_empty());
+        (settings.tool_template).take_if(|source| source.trim().is_empty());
+        (settings.stop_tokens).extend(infill::end_tokens(&settings.tokenizer));
         Ok(settings)
     }
 }

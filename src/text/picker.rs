@@ -1,6 +1,7 @@
 //! Chooses tokens on the host, for requests that need more than a back end's sampler does.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
 
 use llguidance::Matcher;
 
@@ -23,6 +24,8 @@ pub struct Adjustments {
 /// Natural logarithms of the model's own probabilities, before any adjustment or filter.
 pub struct Odds {
     pub chosen: (u32, f32),
+    /// Of the chosen token; the likeliest has 1.
+    pub rank: usize,
     pub likeliest: Vec<(u32, f32)>,
 }
 
@@ -60,10 +63,9 @@ impl Picker {
     }
 
     pub fn pick(&mut self, logits: &[f32]) -> Result<(u32, Option<Odds>)> {
-        let failed = |error| Error::Usage(format!("the schema cannot be followed: {error}"));
         let mut adjusted = self.adjusted(logits);
         if let Some(matcher) = &mut self.matcher {
-            let allowed = matcher.compute_mask_or_eos().map_err(failed)?;
+            let allowed = matcher.compute_mask_or_eos().map_err(stuck)?;
             for (token, logit) in (0..).zip(&mut adjusted) {
                 if !allowed.is_allowed(token) {
                     *logit = f32::NEG_INFINITY;
@@ -71,16 +73,20 @@ impl Picker {
             }
         }
         let token = sample(&adjusted, &self.sampling, self.position);
+        self.accept(token)?;
+        let odds = |count| Odds::of(logits, token, count);
+        Ok((token, self.alternatives.map(odds)))
+    }
+
+    /// Takes `token` as the reply's next.
+    pub fn accept(&mut self, token: u32) -> Result<()> {
         if let Some(matcher) = self.matcher.as_mut().filter(|it| !it.is_stopped()) {
-            matcher.consume_token(token).map_err(failed)?;
+            matcher.consume_token(token).map_err(stuck)?;
         }
         self.seen.insert(token);
         *self.uses.entry(token).or_default() += 1;
         self.position += 1;
-        Ok((
-            token,
-            self.alternatives.map(|count| odds(logits, token, count)),
-        ))
+        Ok(())
     }
 
     fn adjusted(&self, logits: &[f32]) -> Vec<f32> {
@@ -98,23 +104,34 @@ impl Picker {
     }
 }
 
-fn odds(logits: &[f32], chosen: u32, count: usize) -> Odds {
-    let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let sum: f64 = logits
-        .iter()
-        .map(|it| f64::from((it - largest).exp()))
-        .sum();
-    let entry = |token: u32| (token, logits[token as usize] - largest - sum.ln() as f32);
-    let by_logit =
-        |a: &u32, b: &u32| (logits[*b as usize].total_cmp(&logits[*a as usize])).then(a.cmp(b));
-    let mut tokens: Vec<u32> = (0..logits.len() as u32).collect();
-    if count < tokens.len() {
-        tokens.select_nth_unstable_by(count, by_logit);
-        tokens.truncate(count);
-    }
-    tokens.sort_unstable_by(by_logit);
-    Odds {
-        chosen: entry(chosen),
-        likeliest: tokens.into_iter().map(entry).collect(),
+fn stuck(cause: impl Display) -> Error {
+    Error::Usage(format!("the schema or grammar cannot be followed: {cause}"))
+}
+
+impl Odds {
+    /// With the `count` likeliest tokens.
+    pub fn of(logits: &[f32], chosen: u32, count: usize) -> Self {
+        let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let sum: f64 = logits
+            .iter()
+            .map(|it| f64::from((it - largest).exp()))
+            .sum();
+        let entry = |token: u32| (token, logits[token as usize] - largest - sum.ln() as f32);
+        let by_logit =
+            |a: &u32, b: &u32| (logits[*b as usize].total_cmp(&logits[*a as usize])).then(a.cmp(b));
+        let mut tokens: Vec<u32> = (0..logits.len() as u32).collect();
+        if count < tokens.len() {
+            tokens.select_nth_unstable_by(count, by_logit);
+            tokens.truncate(count);
+        }
+        tokens.sort_unstable_by(by_logit);
+        Self {
+            chosen: entry(chosen),
+            rank: 1 + logits
+                .iter()
+                .filter(|&&it| it > logits[chosen as usize])
+                .count(),
+            likeliest: tokens.into_iter().map(entry).collect(),
+        }
     }
 }

@@ -49,12 +49,24 @@ impl SamplingChoices {
         top_k.try_into().unwrap_or(0)
     }
 
+    /// These choices, and `other`'s where they leave one open.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            temperature: self.temperature.or(other.temperature),
+            top_k: self.top_k.or(other.top_k),
+            top_p: self.top_p.or(other.top_p),
+            min_p: self.min_p.or(other.min_p),
+            repetition_penalty: self.repetition_penalty.or(other.repetition_penalty),
+        }
+    }
+
     /// Fills in what the user, `self`, left open. The user's values are in range already.
     pub fn resolve(self, model: Self, seed: u64) -> Result<SamplingSettings> {
         let silent = model == Self::default();
         let fallback = if silent { CAUTIOUS } else { TRANSFORMERS };
-        let draw = self.over(model.over(Sampling { seed, ..fallback }));
-        let penalty = (self.repetition_penalty.or(model.repetition_penalty)).unwrap_or(1.0);
+        let stated = self.or(model);
+        let draw = stated.over(Sampling { seed, ..fallback });
+        let penalty = stated.repetition_penalty.unwrap_or(1.0);
         for (flag, value, range) in [
             ("--temp", draw.temperature, 0.0..=f32::MAX),
             ("--top-p", draw.top_p, 0.0..=1.0),

@@ -2,6 +2,7 @@
 
 use std::mem;
 
+#[derive(Clone)]
 pub struct StopStrings {
     strings: Vec<String>,
     /// What could still turn out to be the start of one.
@@ -38,7 +39,7 @@ impl StopStrings {
 }
 
 /// Where the longest end of `text` begins that more text could make into `marker`.
-pub(super) fn start_of_doubt(text: &str, marker: &str) -> usize {
+fn start_of_doubt(text: &str, marker: &str) -> usize {
     let first = text.len().saturating_sub(marker.len());
     let could_grow = |&at: &usize| text.get(at..).is_some_and(|end| marker.starts_with(end));
     (first..text.len()).find(could_grow).unwrap_or(text.len())

@@ -40,8 +40,12 @@ impl<'a> TextStream<'a> {
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
+    pub fn is_inside_character(&self) -> bool {
+        !self.held.is_empty()
+    }
+
     /// U+FFFD if the tokens ended inside a character, and otherwise nothing.
-    pub fn finish(self) -> String {
+    pub fn finish(&self) -> String {
         String::from_utf8_lossy(&self.held).into_owned()
     }
 }

@@ -5,11 +5,12 @@ use std::io;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, ErrorKind, State, Value, escape_formatter, filters};
 use serde::Serialize;
 use serde_json::{Map, Value as Json, json};
 
 use super::json;
+use super::renderers::{RendererCommand, Renderers};
 use super::watchdog::watched;
 use crate::error::{Error, Result};
 
@@ -34,47 +35,66 @@ pub struct SpecialTokens {
 }
 
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    source: String,
+    compiled: Compiled,
+    /// With these, `compiled` has only shown that the source is valid.
+    renderers: Option<Renderers>,
     special_tokens: SpecialTokens,
 }
 
 impl ChatTemplate {
-    pub fn new(source: &str, special_tokens: SpecialTokens) -> Result<Self> {
-        if source.trim().is_empty() {
-            return Err(failed(refusal("it is empty")));
-        }
-        if source.len() > MOST_SOURCE_BYTES {
-            return Err(failed(refusal("it is over the limit of 1 MiB")));
-        }
-        let environment = bounded(|| compile(source)).map_err(failed)?;
+    pub fn new(
+        source: &str,
+        special_tokens: SpecialTokens,
+        renderer: Option<RendererCommand>,
+    ) -> Result<Self> {
         Ok(Self {
-            environment,
+            source: source.into(),
+            compiled: Compiled::new(source).map_err(failed)?,
+            renderers: renderer.map(Renderers::new),
             special_tokens,
         })
     }
 
-    /// `options` are further variables. Absent `tools` are `None`, as are `documents`: that is how
-    /// transformers passes them, and templates can tell it from undefined.
-    pub fn render(
-        &self,
-        messages: Json,
-        tools: Json,
-        options: Map<String, Json>,
-    ) -> Result<String, minijinja::Error> {
-        let mut variables = json!(self.special_tokens);
-        variables["documents"] = Json::Null;
-        for (name, value) in options {
-            variables[name] = value;
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// The prompt, or what is wrong. `variables` may override the special tokens and `add_generation_prompt`.
+    pub fn render(&self, variables: Map<String, Json>) -> Result<String, String> {
+        let mut all = json!(self.special_tokens);
+        all["add_generation_prompt"] = true.into();
+        for (name, value) in variables {
+            all[name] = value;
         }
-        variables["messages"] = messages;
-        variables["tools"] = tools;
-        variables["add_generation_prompt"] = true.into();
-        let template = self.environment.get_template(NAME)?;
-        bounded(|| {
+        match &self.renderers {
+            Some(renderers) => renderers.render(&self.source, all),
+            None => self.compiled.render(&all),
+        }
+    }
+}
+
+/// A template that renders in this process, and ends it if it runs away.
+pub(super) struct Compiled(Environment<'static>);
+
+impl Compiled {
+    pub fn new(source: &str) -> Result<Self, minijinja::Error> {
+        if source.trim().is_empty() {
+            return Err(refusal("it is empty"));
+        }
+        if source.len() > MOST_SOURCE_BYTES {
+            return Err(refusal("it is over the limit of 1 MiB"));
+        }
+        bounded(|| compile(source)).map(Self)
+    }
+
+    pub fn render(&self, variables: &Json) -> Result<String, String> {
+        let rendered = bounded(|| {
             let mut prompt = Prompt::default();
-            template.render_captured_to(Serde(&variables), &mut prompt)?;
+            (self.0.get_template(NAME)?).render_captured_to(Serde(variables), &mut prompt)?;
             Ok(String::from_utf8_lossy(&prompt.0).into_owned())
-        })
+        });
+        rendered.map_err(|error| error.to_string())
     }
 }
 
@@ -90,6 +110,12 @@ fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
     environment.set_syntax(syntax?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_formatter(|output, state, value| {
+        escape_formatter(output, state, python_float(value).as_ref().unwrap_or(value))
+    });
+    environment.add_filter("string", |state: &State, value: &Value| {
+        python_float(value).map_or_else(|| filters::string(state, value), Ok)
+    });
     environment.add_filter("tojson", json::to_json);
     environment.add_test("iterable", is_iterable);
     environment.add_function("raise_exception", raise_exception);
@@ -144,6 +170,13 @@ fn plain_jinja(source: &str) -> String {
         }
     }
     source
+}
+
+/// A float as the text that Python would print.
+fn python_float(value: &Value) -> Option<Value> {
+    let is_float = value.is_number() && !value.is_integer();
+    let float = is_float.then(|| f64::try_from(value.clone()).ok())??;
+    Some(json::float_text(float).into())
 }
 
 /// minijinja iterates over `None` and Python does not; templates ask before they count `tools`.

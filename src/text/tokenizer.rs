@@ -111,12 +111,6 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    /// No token stands for more bytes of text than this.
-    pub fn longest_name(&self) -> usize {
-        let names = self.inner.get_vocab(true);
-        names.keys().map(String::len).max().unwrap_or(0)
-    }
-
     pub(super) fn control_names(&self) -> impl Iterator<Item = &str> {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
         let control = added.values().filter(|token| token.special);

@@ -10,6 +10,7 @@ use crate::host::resident_bytes;
 
 const MOST_TIME: Duration = Duration::from_secs(10);
 const MOST_BYTES: usize = 1 << 30;
+pub(super) const LIMITS: &str = "more than 10 s or 1 GiB";
 const TICK: Duration = Duration::from_millis(20);
 
 /// Only reserved. With the first, endless recursion meets the limit on memory before it overflows.
@@ -34,9 +35,12 @@ pub fn watched<T: Send>(work: impl Fn() -> T + Sync) -> io::Result<T> {
             let now = resident_bytes().unwrap_or(0);
             waited += TICK;
             if waited > MOST_TIME || now > *before.get_or_insert(now) + MOST_BYTES {
-                let message = "error: the chat template needs more than 10 s or 1 GiB; \
-                               pass another with --chat-template FILE";
-                writeln!(io::stderr(), "{message}").ok();
+                let remedy = "pass another with --chat-template FILE";
+                writeln!(
+                    io::stderr(),
+                    "error: the chat template needs {LIMITS}; {remedy}"
+                )
+                .ok();
                 process::exit(1);
             }
         }

@@ -1,11 +1,16 @@
 //! Tests that reach into the crate. They compile as part of it, so nothing is public for their sake.
 
+mod agents;
 mod architectures;
 mod cache;
 mod changed_files;
 mod checkpoint;
+mod completions;
+mod constraints;
+mod conversations;
 mod cpu;
 mod cpu_speed;
+mod damaged_calls;
 mod device;
 mod drafts;
 mod emulator;

@@ -8,7 +8,7 @@ use crate::StateDigest;
 use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::sampling::Sampling;
+use crate::sampling::{NO_TOKEN, Sampling};
 use crate::text::{ChatFormat, TextSettings};
 
 pub const CHUNK: usize = 16 * PAGE;
@@ -42,6 +42,8 @@ pub struct Script {
     /// Each run's phase and number of rows.
     pub runs: Vec<(Phase, usize)>,
     pub broken: bool,
+    /// The logits of a run that has this token are not finite.
+    pub poison: Option<u32>,
 }
 
 /// Like a recurrent model it keeps everything by slot: the tokens seen, and how many were decoded.
@@ -107,6 +109,9 @@ impl Backend for Parrot {
             self.said.truncate(1);
             script.heard = self.slots[rows[0].slot as usize].0.clone();
         }
+        if rows.iter().any(|row| Some(row.token) == script.poison) {
+            self.said.fill(NO_TOKEN);
+        }
         Ok(match output {
             Output::Tokens(_) => self.said.clone(),
             _ => Vec::new(),
@@ -115,12 +120,24 @@ impl Backend for Parrot {
 
     /// 20 for the token that is due, and 0 for the others.
     fn logits(&mut self) -> Result<Vec<f32>> {
-        let row = |&due| (0..VOCABULARY as u32).map(move |it| if it == due { 20.0 } else { 0.0 });
+        let row = |&due| {
+            (0..VOCABULARY as u32).map(move |it| match due {
+                NO_TOKEN => f32::NAN,
+                _ if it == due => 20.0,
+                _ => 0.0,
+            })
+        };
         Ok(self.said.iter().flat_map(row).collect())
     }
 
     fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>> {
         Ok(self.logits()?[row * vocabulary..][..vocabulary].to_vec())
+    }
+
+    /// Each row foresees the reply's start.
+    fn prompt_logits(&mut self, rows: &[Row]) -> Result<Vec<f32>> {
+        self.run(Phase::Prefill, rows, Output::Logits)?;
+        Ok(self.logits()?.repeat(rows.len()))
     }
 
     fn take_back(&mut self, _: u32, _: usize) -> Result<()> {

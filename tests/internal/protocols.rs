@@ -14,19 +14,19 @@ const HEARD: &str = "{\"type\": \"function\", \"function\": {\"name\": \"f\", \"
     tool\nDone\nassistant\n";
 
 /// The whole response, and then the events of the same request streamed.
-fn both(served: &Served, path: &str, mut body: Value) -> (Value, Vec<Value>) {
+pub fn both(served: &Served, path: &str, mut body: Value) -> (Value, Vec<Value>) {
     let whole = served.post(path, &body);
     assert_eq!(whole.status, 200, "{}", whole.body);
     body["stream"] = true.into();
     (whole.json(), served.post(path, body).events())
 }
 
-fn gathered<'a>(values: &'a [Value], pointer: &str) -> Vec<&'a Value> {
+pub fn gathered<'a>(values: &'a [Value], pointer: &str) -> Vec<&'a Value> {
     let found = values.iter().filter_map(|value| value.pointer(pointer));
     found.filter(|value| !value.is_null()).collect()
 }
 
-fn joined(values: &[Value], pointer: &str) -> String {
+pub fn joined(values: &[Value], pointer: &str) -> String {
     gathered(values, pointer)
         .into_iter()
         .filter_map(Value::as_str)
@@ -114,6 +114,9 @@ fn an_answer_ends_at_a_stop_string_a_limit_or_the_context() {
         (json!({}), "a🦀 stop here", "stop"),
         (json!({"stop": ["🦀 stay", "top h"]}), "a🦀 s", "stop"),
         (json!({"stop_sequences": ["top"]}), "a🦀 s", "stop"),
+        (json!({"max_tokens": -1}), "a🦀 stop here", "stop"),
+        (json!({"stop_token_ids": [32]}), "a🦀", "stop"),
+        (json!({"n_predict": 1}), "a", "length"),
         (json!({"max_output_tokens": 1}), "a", "length"),
         (json!({"stop": "here!"}), "a🦀 stop here", "stop"),
         (

@@ -271,7 +271,7 @@ fn models_agree_with_the_cpu(rig: &Rig, count: usize) {
 }
 
 on_both! {
-    fused_and_unfused: models_agree_with_the_cpu(2, 24);
+    fused_and_unfused: models_agree_with_the_cpu(8, 24);
 }
 
 fn family_agrees_on_an_adapter(name: &str) {

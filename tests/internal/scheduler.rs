@@ -37,6 +37,8 @@ fn submit(scheduler: &mut Scheduler, prompt: &[u32], limit: usize, on_host: bool
         prompt: prompt.to_vec(),
         sampling: (!on_host).then_some(SAMPLING),
         limit: Some(limit),
+        scores_prompt: false,
+        ignores_stop_tokens: false,
         tell: Box::new(move |event| drop(sender.send(event))),
     });
     Client {
@@ -60,6 +62,8 @@ impl Client {
                     self.logits.extend(logits.iter().map(|it| it.to_bits()));
                     scheduler.resume(self.id, sample(&logits, &SAMPLING, position));
                 }
+                Event::PromptLogits(_) => unreachable!("it asked for none"),
+                Event::Failed(cause) => panic!("{cause}"),
                 Event::Token(token) => self.tokens.push(token),
                 Event::Finished(finish) => self.finish = Some(finish),
             }
@@ -285,4 +289,59 @@ fn the_next_request_starts_within_one_chunk_of_a_dropped_one() {
     run(&mut scheduler, &mut [next]);
     let runs = &script.lock().unwrap().runs;
     assert_eq!(*runs, [(Phase::Prefill, CHUNK), (Phase::Prefill, 3)]);
+}
+
+#[test]
+fn a_scored_prompt_gives_the_logits_of_each_of_its_starts_whatever_is_cached() {
+    for (gguf, draft) in [
+        (support::llama(), Draft::None),
+        (support::qwen35(), Draft::Ngram),
+    ] {
+        let capacity = Capacity {
+            context: Some(3 * PAGE),
+            captures: 2,
+            draft,
+            ..Capacity::default()
+        };
+        let mut scheduler =
+            Scheduler::new(on_the_cpu(plan_of(&gguf).unwrap(), capacity), Vec::new());
+        let prompt = tokens(2 * PAGE + 1, 0);
+        let lengths = [1, PAGE, PAGE + 1, 2 * PAGE, prompt.len()];
+        let expected = lengths.map(|length| ask(&mut scheduler, &prompt[..length], 2, true));
+
+        let ((sender, events), id) = (channel(), JobId::unique());
+        scheduler.submit(Job {
+            id,
+            prompt,
+            sampling: None,
+            limit: Some(2),
+            scores_prompt: true,
+            ignores_stop_tokens: false,
+            tell: Box::new(move |event| drop(sender.send(event))),
+        });
+        let mut bits = Vec::new();
+        while scheduler.step().unwrap() {
+            assert!(!scheduler.step().unwrap(), "it must wait for its owner");
+            for event in events.try_iter() {
+                match &event {
+                    Event::PromptLogits(_) => scheduler.proceed(id),
+                    Event::Logits(_) => scheduler.resume(id, expected[4].tokens[0]),
+                    _ => {}
+                }
+                if let Event::PromptLogits(logits) | Event::Logits(logits) = event {
+                    bits.extend(logits.iter().map(|it| it.to_bits()));
+                }
+            }
+        }
+        let rows: Vec<_> = bits.chunks(support::VOCABULARY).collect();
+        for (length, client) in lengths.into_iter().zip(&expected) {
+            assert_eq!(
+                rows[length - 1],
+                &client.logits[..support::VOCABULARY],
+                "{length}"
+            );
+        }
+        assert_eq!(rows[2 * PAGE..].concat(), expected[4].logits);
+        assert_eq!(scheduler.statistics().active_pages, 0);
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::sync::mpsc::{Receiver, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -10,17 +11,20 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::parrot::{self, Script, TEMPLATE, chat_model};
+use super::support::{self, Gguf};
+use super::text::load;
 use crate::engine::Scheduler;
 use crate::error::Result;
-use crate::server::{Access, Model, QUEUE, Server};
-use crate::text::TextStream;
+use crate::server::{Access, Defaults, Model, QUEUE, Server};
+use crate::text::{ChatFormat, TextStream};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const CONTEXT: usize = 1024;
 
 pub struct Served {
     address: SocketAddr,
-    script: Arc<Mutex<Script>>,
+    log: Receiver<String>,
+    pub script: Arc<Mutex<Script>>,
     stop: UnboundedSender<()>,
     thread: JoinHandle<Result<()>>,
 }
@@ -40,7 +44,7 @@ fn send(address: SocketAddr, line: &str, headers: &str, body: &str) -> TcpStream
     stream
 }
 
-fn receive(mut stream: TcpStream) -> Reply {
+pub fn receive(mut stream: TcpStream) -> Reply {
     let mut text = String::new();
     stream.read_to_string(&mut text).unwrap();
     let (head, body) = text.split_once("\r\n\r\n").unwrap();
@@ -73,16 +77,38 @@ impl Reply {
     }
 }
 
+fn listen(access: Access) -> (Server, Receiver<String>) {
+    let (sender, log) = sync_channel(1000);
+    (Server::listen("127.0.0.1", 0, access, sender).unwrap(), log)
+}
+
+/// With the vocabulary of `gguf`.
+pub fn model(gguf: &Gguf, template: &str) -> Model {
+    let mut text = load(gguf).unwrap();
+    Model {
+        name: "owner/polly".into(),
+        format: Some(ChatFormat::new(template, &mut text).unwrap()),
+        tool_format: None,
+        text,
+        defaults: Defaults::default(),
+    }
+}
+
+pub fn polly() -> Model {
+    model(&support::llama(), TEMPLATE)
+}
+
 impl Served {
     pub fn new(reply: &str) -> Self {
-        Self::on(
-            Server::listen("127.0.0.1", 0, Access::default()).unwrap(),
-            reply,
-        )
+        Self::with(polly(), reply)
+    }
+
+    pub fn with(model: Model, reply: &str) -> Self {
+        Self::on(listen(Access::default()), model, reply)
     }
 
     /// The reply comes a byte at a time.
-    fn on(server: Server, reply: &str) -> Self {
+    fn on((server, log): (Server, Receiver<String>), model: Model, reply: &str) -> Self {
         let script = Arc::new(Mutex::new(Script {
             reply: reply.bytes().map(u32::from).collect(),
             ..Script::default()
@@ -90,16 +116,13 @@ impl Served {
         let (address, shared, (stop, stops)) =
             (server.address(), script.clone(), unbounded_channel());
         let thread = thread::spawn(move || {
-            let ((text, format), name) = (chat_model(TEMPLATE), "polly".into());
             let engine = parrot::engine(&shared, CONTEXT, 2);
-            let (scheduler, format) = (
-                Scheduler::new(engine, text.stop_tokens.clone()),
-                Some(format),
-            );
-            server.run(Model { name, text, format }, scheduler, stops)
+            let scheduler = Scheduler::new(engine, model.text.stop_tokens.clone());
+            server.run(model, scheduler, stops)
         });
         let served = Self {
             address,
+            log,
             script,
             stop,
             thread,
@@ -108,7 +131,28 @@ impl Served {
         served
     }
 
-    fn get(&self, path: &str, headers: &str) -> Reply {
+    /// The response to a request that must succeed.
+    #[track_caller]
+    pub fn answer(&self, path: &str, body: Value) -> Value {
+        let reply = self.post(path, body);
+        assert_eq!(reply.status, 200, "{}", reply.body);
+        reply.json()
+    }
+
+    /// The log's new lines, up to that of a request.
+    pub fn logged(&self) -> Vec<String> {
+        let mut lines = Vec::<String>::new();
+        while lines.last().is_none_or(|it| it.starts_with("ignoring")) {
+            lines.push(self.log.recv_timeout(Duration::from_secs(60)).unwrap());
+        }
+        lines
+    }
+
+    pub fn send(&self, path: &str, body: Value) -> TcpStream {
+        send(self.address, &format!("POST {path}"), "", &body.to_string())
+    }
+
+    pub fn get(&self, path: &str, headers: &str) -> Reply {
         receive(send(self.address, &format!("GET {path}"), headers, ""))
     }
 
@@ -123,8 +167,7 @@ impl Served {
 
     /// A stream that the server has taken: its head has come, and is still unread.
     fn begin(&self) -> TcpStream {
-        let body = hello(json!({"stream": true})).to_string();
-        let stream = send(self.address, &format!("POST {CHAT}"), "", &body);
+        let stream = self.send(CHAT, hello(json!({"stream": true})));
         stream.peek(&mut [0]).unwrap();
         stream
     }
@@ -158,15 +201,19 @@ pub fn hello(mut fields: Value) -> Value {
 
 #[test]
 fn health_waits_for_the_model() {
-    let server = Server::listen("127.0.0.1", 0, Access::default()).unwrap();
+    let server = listen(Access::default());
     for line in ["GET /health", "POST /v1/messages"] {
-        receive(send(server.address(), line, "", "")).assert_refused(503, "loading");
+        receive(send(server.0.address(), line, "", "")).assert_refused(503, "loading");
     }
-    let served = Served::on(server, "");
-    assert_eq!(
-        served.get("/v1/models", "").json()["data"][0]["id"],
-        "polly"
-    );
+    let served = Served::on(server, polly(), "");
+    let listed = served.get("/v1/models", "").json()["data"][0].take();
+    assert_eq!(listed["id"], "owner/polly");
+    for id in ["owner/polly", "owner%2Fpolly"] {
+        assert_eq!(served.get(&format!("/v1/models/{id}"), "").json(), listed);
+    }
+    served
+        .get("/v1/models/other", "")
+        .assert_refused(404, "--alias");
 }
 
 #[test]
@@ -187,8 +234,13 @@ fn bad_requests_are_refused_while_another_runs() {
         (said("x".repeat(1 << 20).into()), "more than 1024 tokens"),
         (json!({"temperature": -1}), "`temperature` must be a number"),
         (json!({"max_tokens": 0}), "`max_tokens` must be"),
-        (json!({"n": 2}), "not supported"),
-        (json!({"top_logprobs": 2}), "needs `\"logprobs\": true`"),
+        (
+            json!({"n": 129}),
+            "`n` must be a whole number from 1 to 128",
+        ),
+        (json!({"guided_json": "[]"}), "must be a JSON schema"),
+        (json!({"grammar": "root ::= ("}), "not valid GBNF"),
+        (json!({"top_logprobs": 2}), "needs `logprobs`"),
         (
             json!({"logit_bias": {"999": 1}}),
             "outside the model's vocabulary",
@@ -210,8 +262,24 @@ fn bad_requests_are_refused_while_another_runs() {
     for (path, fields, cause) in [
         (
             "/v1/completions",
-            json!({"prompt": "a", "response_format": any_json}),
+            json!({"prompt": "a", "best_of": 2}),
             "not supported",
+        ),
+        (
+            "/v1/completions",
+            json!({"prompt": "a", "suffix": "b"}),
+            "no tokens for filling",
+        ),
+        (
+            "/v1/completions",
+            json!({"prompt": vec!["a"; 9], "n": 128}),
+            "1024 choices",
+        ),
+        ("/detokenize", json!({"tokens": [267]}), "token 267"),
+        (
+            "/tokenize",
+            json!({"content": "1,".repeat(1 << 20)}),
+            "1048576 tokens",
         ),
         (
             "/v1/messages",
@@ -252,9 +320,9 @@ fn bad_requests_are_refused_while_another_runs() {
         ),
         (
             "/v1/completions",
-            r#"{"prompt": ["a", "b"]}"#.into(),
+            r#"{"prompt": ["a", 1]}"#.into(),
             400,
-            "several",
+            "`prompt[1]` must be a string",
         ),
         (
             "/v1/responses",
@@ -313,7 +381,11 @@ fn a_failed_device_is_told_to_clients_and_ends_the_server() {
     stall.broken = true;
     drop(stall);
     let events = receive(stream).events();
-    assert_eq!(events.last().unwrap()["error"]["type"], "api_error");
+    let error = &events.last().unwrap()["error"];
+    assert_eq!(
+        [&error["type"], &error["message"]],
+        ["api_error", "the parrot is dead"]
+    );
     assert!(served.thread.join().unwrap().is_err());
 }
 
@@ -350,7 +422,7 @@ fn a_key_guards_all_but_health_and_an_allowed_page_gets_in() {
         api_key: Some("sesame".into()),
         origins: vec!["app://editor".into()],
     };
-    let served = Served::on(Server::listen("127.0.0.1", 0, access).unwrap(), "");
+    let served = Served::on(listen(access), polly(), "");
     for path in ["/v1/models", "/metrics"] {
         served.get(path, "").assert_refused(401, "API key");
         let status = |header| served.get(path, &format!("{header}\r\n")).status;
@@ -372,4 +444,163 @@ fn a_key_guards_all_but_health_and_an_allowed_page_gets_in() {
     }
     let foreign = "Origin: app://other\r\nX-Api-Key: sesame\r\n";
     assert_eq!(served.get("/v1/models", foreign).status, 403);
+}
+
+#[test]
+fn json_inside_strings_counts_towards_the_limit_on_values() {
+    let arguments = format!(r#"{{"a": [0{}]}}"#, ",0".repeat(200_000));
+    let call = json!({"function": {"name": "f", "arguments": arguments}});
+    let messages = json!([{"role": "assistant", "tool_calls": [call, call, call]}]);
+    (Served::new("").post(CHAT, json!({"messages": messages})))
+        .assert_refused(413, "keys and values");
+}
+
+#[test]
+fn unfinished_bodies_hold_up_no_smaller_request() {
+    let served = Served::new("");
+    let unfinished = |_| {
+        let mut stream = TcpStream::connect(served.address).unwrap();
+        write!(
+            stream,
+            "POST {CHAT} HTTP/1.0\r\nContent-Length: 8000000\r\n\r\n{{"
+        )
+        .unwrap();
+        stream
+    };
+    let _held: Vec<_> = (0..40).map(unfinished).collect();
+    served.answer(CHAT, hello(json!({"padding": " ".repeat(400_000)})));
+}
+
+#[test]
+fn a_body_of_unknown_length_may_outgrow_its_lane() {
+    let served = Served::new("");
+    let body = hello(json!({"padding": " ".repeat(1 << 20)})).to_string();
+    let mut stream = TcpStream::connect(served.address).unwrap();
+    let head = "HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nTransfer-Encoding: chunked";
+    write!(
+        stream,
+        "POST {CHAT} {head}\r\n\r\n{:x}\r\n{body}\r\n0\r\n\r\n",
+        body.len()
+    )
+    .unwrap();
+    assert_eq!(receive(stream).status, 200);
+}
+
+#[test]
+fn logprobs_are_kept_only_up_to_a_limit_and_a_stream_keeps_none() {
+    let served = Served::new("");
+    let mut body =
+        json!({"prompt": vec![vec![97; 1000]; 25], "echo": true, "logprobs": 20, "max_tokens": 0});
+    served
+        .post("/v1/completions", &body)
+        .assert_refused(400, "use `stream`");
+    body["stream"] = true.into();
+    assert!(
+        served
+            .post("/v1/completions", &body)
+            .body
+            .ends_with("data: [DONE]\n\n")
+    );
+}
+
+#[test]
+fn each_request_gets_a_line_without_its_text() {
+    let served = Served::with(
+        model(
+            &support::llama(),
+            "{{ raise_exception(messages[0].content) if messages[1] else messages[0].content }}",
+        ),
+        "secret",
+    );
+    let secret = json!({"role": "user", "content": "secret.".repeat(12)});
+    for cached in [0, 64] {
+        served.answer(CHAT, json!({"messages": [secret]}));
+        let line = served.logged().concat();
+        let head = format!(
+            "POST {CHAT} 200: prompt 84 tokens ({cached} cached), generated 7, first token "
+        );
+        assert!(
+            line.starts_with(&head) && line.ends_with(" tok/s"),
+            "{line}"
+        );
+    }
+    for (body, cause) in [
+        (
+            json!({"messages": [secret, {"role": "assistant"}]}),
+            "the chat template refused the messages",
+        ),
+        (
+            hello(json!({"grammar": "root ::= secret"})),
+            "the grammar is not valid GBNF",
+        ),
+        (
+            hello(json!({"top_p": "secret"})),
+            "`top_p` must be a number from 0 to 1",
+        ),
+    ] {
+        served.post(CHAT, body);
+        assert_eq!(served.logged(), [format!("POST {CHAT} 400: {cause}")]);
+    }
+    served.get("/nothing?secret", "");
+    assert_eq!(
+        served.logged(),
+        ["GET /nothing 404: there is no GET /nothing"]
+    );
+
+    let _stall = served.script.lock().unwrap();
+    drop(served.begin());
+    assert!(served.logged()[0].ends_with("the client left"));
+}
+
+#[test]
+fn what_is_ignored_is_logged_once_by_name() {
+    let served = Served::new("");
+    let function = json!({"name": "f", "strict": true, "parameters": {"title": "a"}});
+    let body = json!({
+        "model": "any", "mirostat": 2, "absent": null, "reasoning_effort": "low",
+        "messages": [{"role": "user", "content": "a", "name": "b"}, {"role": "user", "content": "a", "name": "c"}],
+        "tools": [{"type": "web_search", "size": 1}, {"type": "function", "function": function}],
+    });
+    served.answer(CHAT, body.clone());
+    let lines = served.logged();
+    let names = [
+        "`reasoning_effort`",
+        "`messages[].name`",
+        "`mirostat`",
+        "`tools[].function.strict`",
+        "tools of type `web_search`",
+    ];
+    assert_eq!(lines.len(), names.len() + 1, "{lines:?}");
+    assert!(
+        lines
+            .iter()
+            .zip(names)
+            .all(|(line, name)| line.contains(name)),
+        "{lines:?}"
+    );
+    served.answer(CHAT, body);
+    assert_eq!(served.logged().len(), 1);
+}
+
+#[test]
+fn logits_that_are_not_finite_fail_one_request_and_leave_nothing_cached() {
+    let served = Served::new("Fine.");
+    for mut body in [
+        json!({}),
+        json!({"logprobs": 0}),
+        json!({"prompt_logprobs": 0}),
+    ] {
+        body["prompt"] = format!("{}!", "a".repeat(200)).into();
+        served.script.lock().unwrap().poison = Some(b'!'.into());
+        (served.post("/v1/completions", &body)).assert_refused(500, "not finite");
+        eventually(|| served.has_metric("kgen_requests{state=\"running\"} 0"));
+        assert!(served.has_metric("kgen_kv_pages{state=\"cached\"} 0"));
+    }
+    served.script.lock().unwrap().poison = Some(b'n'.into());
+    let events = served
+        .post("/v1/completions", json!({"prompt": "a", "stream": true}))
+        .events();
+    assert_eq!(super::protocols::joined(&events, "/choices/0/text"), "Fin");
+    assert_eq!(events.last().unwrap()["error"]["type"], "api_error");
+    served.answer("/v1/completions", json!({"prompt": "a", "max_tokens": 2}));
 }

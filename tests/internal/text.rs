@@ -155,6 +155,7 @@ fn a_folder_gives_its_stop_tokens_and_template() {
     let settings = folder(&files).unwrap();
     assert_eq!(settings.stop_tokens, [3, 4, 259]);
     assert_eq!(settings.chat_template.unwrap(), "b");
+    assert_eq!(settings.tool_template.unwrap(), "a");
     files.push(("chat_template.jinja", json!("c")));
     assert_eq!(folder(&files).unwrap().chat_template.unwrap(), "c");
 }
@@ -371,6 +372,26 @@ fn tojson_matches_python() {
         let value = r#"{"z": "<é&'\n", "a": [1.0, none, {}]}"#;
         let source = format!("{{{{ {value} | tojson({options}) }}}}");
         assert_eq!(render(&source, None).unwrap(), expected);
+    }
+}
+
+#[test]
+fn floats_are_spelt_as_in_python() {
+    for float in [
+        "1e-05",
+        "0.0001",
+        "-1.5e-300",
+        "1e+16",
+        "1000000000000000.0",
+        "2.5",
+    ] {
+        let source = format!(
+            "{{% set it = {float} %}}{{{{ it }}}} {{{{ it | string }}}} {{{{ [it] | tojson }}}}"
+        );
+        assert_eq!(
+            render(&source, None).unwrap(),
+            format!("{float} {float} [{float}]")
+        );
     }
 }
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Check a running `kgen serve` with the official clients.
+"""Check a running `kgen serve` with the official clients, which validate each response and event strictly.
 
     pip install openai anthropic
     kgen serve hf:HuggingFaceTB/SmolLM2-135M-Instruct --parallel 8 --api-key secret &
@@ -50,6 +50,10 @@ def chat(client: openai.OpenAI) -> None:
     loose = client.chat.completions.create(messages=QUESTION, response_format={"type": "json_object"}, **common)
     assert loose.choices[0].finish_reason == "length" or isinstance(json.loads(loose.choices[0].message.content), dict)
 
+    assert client.models.retrieve(common["model"]).id == common["model"]
+    several = client.chat.completions.create(messages=QUESTION, n=2, **common)
+    assert [choice.message.content for choice in several.choices] == [text, text]
+
     common["tools"] = [{"type": "function", "function": FUNCTION}]
     forced: Any = {"messages": WEATHER, "tool_choice": "required", "parallel_tool_calls": False, **common}
     message = client.chat.completions.create(**forced).choices[0].message
@@ -68,7 +72,13 @@ def completions(client: openai.OpenAI) -> None:
     common: Any = {"model": "any", "prompt": "1, 2, 3,", "temperature": 0, "max_tokens": 20, "stop": "7"}
     text = client.completions.create(**common).choices[0].text
     assert text == " 4, 5, 6, "
-    assert "".join(chunk.choices[0].text for chunk in client.completions.create(stream=True, **common)) == text
+    # The client's types lack two nulls that the API has: a chunk's finish reason, and an echo's first logprob.
+    lax = openai.OpenAI(base_url=client.base_url, api_key=client.api_key, max_retries=0)
+    assert "".join(chunk.choices[0].text for chunk in lax.completions.create(stream=True, **common)) == text
+    assert lax.completions.create(echo=True, logprobs=1, **common).choices[0].logprobs.token_logprobs[0] is None
+    both = client.completions.create(**common | {"prompt": ["1, 2, 3,", "2, 3, 4,"], "logprobs": 2})
+    assert [choice.text for choice in both.choices] == [text, " 5, 6, "]
+    assert client.completions.create(echo=True, **common).choices[0].text == common["prompt"] + text
     context: Any = client.models.list().data[0].to_dict()["max_model_len"]
     try:
         client.completions.create(model="any", prompt=[1] * (context + 1))
@@ -96,13 +106,26 @@ def responses(client: openai.OpenAI) -> None:
     assert streamed.type == "function_call" and streamed.arguments == call.arguments
     history = [*WEATHER, call, {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}]
     assert client.responses.create(input=history, **common).output
+
+    group = {"type": "namespace", "name": "sky", "description": "The sky", "tools": common["tools"]}
+    custom = {"type": "custom", "name": "note", "description": "Notes one word"}
+    for tool, kind in ((group, "function_call"), (custom, "custom_tool_call")):
+        forced = common | {"input": WEATHER, "tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
+        *_, last = client.responses.create(stream=True, **forced)
+        (item,) = last.response.output
+        assert item.type == kind and item.namespace == ("sky" if tool is group else None)
     print("responses:", text, call.arguments)
 
 
 def messages(client: anthropic.Anthropic) -> None:
     common: Any = {"model": "any", "extra_body": {"temperature": 0}, "max_tokens": 60}
-    text = client.messages.create(messages=QUESTION, **common).content[0].text
+    whole = client.messages.create(messages=QUESTION, **common)
+    text = whole.content[0].text
     assert "Paris" in text
+    count = client.messages.count_tokens(model="any", messages=QUESTION).input_tokens
+    assert count == whole.usage.input_tokens + whole.usage.cache_read_input_tokens
+    (model,) = client.models.list()
+    assert client.models.retrieve(model.id) == model
     with client.messages.stream(messages=QUESTION, **common) as stream:
         assert "".join(stream.text_stream) == text
         assert stream.get_final_message().stop_reason == "end_turn"
@@ -143,10 +166,11 @@ def company(client: openai.OpenAI) -> None:
 
 def main() -> None:
     url, key = sys.argv[1:]
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+    options: Any = {"api_key": key, "max_retries": 0, "_strict_response_validation": True}
+    client = openai.OpenAI(base_url=f"{url}/v1", **options)
     for check in (chat, completions, responses, company):
         check(client)
-    messages(anthropic.Anthropic(base_url=url, api_key=key, max_retries=0))
+    messages(anthropic.Anthropic(base_url=url, **options))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 
     load.py rate URL   tokens a second that clients receive while all of them decode
     load.py soak URL   mixed requests, bad bodies and disconnects; fails if anything leaks
+    load.py worst URL  the costliest requests that the limits allow; fails if a plain one has to wait
 """
 
 import argparse
@@ -20,6 +21,8 @@ CHAT = "/v1/chat/completions"
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 # Allocators keep a little of what was freed.
 MOST_GROWTH = 48 << 20
+# In seconds, for four tokens of a tiny model.
+MOST_WAIT = 2
 
 
 async def post(url: str, path: str, body: bytes, leave_after: int | None = None) -> list[tuple[float, bytes]]:
@@ -133,9 +136,66 @@ async def soak(url: str, clients: int, requests: int) -> None:
         sys.exit("memory grew over the second half")
 
 
+def costly_bodies(context: int) -> dict[str, tuple[str, dict[str, object]]]:
+    """Each is just within one of the limits on a request."""
+    user = {"role": "user", "content": "Hi"}
+    nested = [[[[[0]]]]] * 99_000
+    call = {"id": "c", "function": {"name": "f", "arguments": json.dumps({"a": nested})}}
+
+    def wide(count: int, schema: object) -> dict[str, object]:
+        return {"type": "object", "properties": {f"key_{index}": schema for index in range(count)}}
+
+    def chat(**fields: object) -> tuple[str, dict[str, object]]:
+        return CHAT, {"messages": [user], "max_tokens": 1} | fields
+
+    def said(text: str) -> tuple[str, dict[str, object]]:
+        return chat(messages=[{"role": "user", "content": text}])
+
+    scored = {"prompt": [[5] * 23] * 1000, "echo": True, "logprobs": 20, "max_tokens": 0}
+    return {
+        "many words": said("1,2,3,4," * 1_040_000),
+        "one word": said("=" * min(8_300_000, 128 * (context - 64))),
+        "many messages": chat(messages=[user, {"role": "assistant", "content": "a"}] * 49_000),
+        "nested arguments": chat(messages=[user, {"role": "assistant", "tool_calls": [call]}]),
+        "nested tools": ("/v1/responses", {"input": "Hi", "max_tokens": 1, "tools": [{"name": "f", "x": nested}]}),
+        "wide schema": chat(json_schema=wide(9, wide(1000, {"type": "string"}))),
+        "long enum": chat(json_schema={"enum": [f"word {index}" for index in range(99_000)]}),
+        "long grammar": chat(grammar="root ::= " + '"a"? ' * 3990),
+        "long regex": chat(guided_regex=r"\w." * 87_000),
+        "kept logprobs": ("/v1/completions", scored),
+        "token pieces": ("/tokenize", {"content": "1," * 500_000, "with_pieces": True}),
+    }
+
+
+def context_of(url: str) -> int:
+    with urllib.request.urlopen(f"{url}/v1/models") as response:
+        return int(json.load(response)["data"][0]["max_model_len"])
+
+
+async def worst(url: str, clients: int) -> None:
+    plain = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}).encode()
+
+    async def status(path: str, body: bytes) -> int:
+        return int((await post(url, path, body))[0][1][9:12])
+
+    for name, (path, fields) in costly_bodies(context_of(url)).items():
+        body = json.dumps(fields, separators=(",", ":")).encode()
+        crowd, waits = asyncio.gather(*(status(path, body) for _ in range(clients))), []
+        while not crowd.done():
+            start = time.perf_counter()
+            if await status(CHAT, plain) != 200:
+                sys.exit(f"{name}: a plain request was refused")
+            waits.append(time.perf_counter() - start)
+            await asyncio.sleep(0.1)
+        statuses = Counter(crowd.result())
+        print(f"{name}: statuses {dict(statuses)}; a plain request took at most {max(waits):.2f} s", flush=True)
+        if max(waits) > MOST_WAIT or max(statuses) > 400:
+            sys.exit(1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("test", choices=["rate", "soak"])
+    parser.add_argument("test", choices=["rate", "soak", "worst"])
     parser.add_argument("url", help="such as http://127.0.0.1:8080")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--depth", type=int, default=512, help="rate: tokens of each prompt")
@@ -145,6 +205,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.test == "soak":
         asyncio.run(soak(args.url, args.clients, args.requests))
+        return
+    if args.test == "worst":
+        asyncio.run(worst(args.url, args.clients))
         return
     # The first run of a batch size records its graph. The second finds the prompts cached.
     for name in ("cold", "warm"):

@@ -1,53 +1,62 @@
 //! OpenAI's `/v1/chat/completions`.
 
+use std::mem;
+
 use serde_json::{Value, json};
 
-use super::completions::{Envelope, finish_reason};
-use super::{
-    Events, MOST_ALTERNATIVES, Protocol, append, content, controls, format_schema, is_function,
-    past_call, refuse_unless, require_some, template_options, tool, tool_choice, wants_thought,
-};
-use crate::server::field::Field;
+use super::content::{Unreadable, content, conversation, effort, messages, require_some, system};
+use super::controls::{alternatives, completion_format, controls, prompt_alternatives, samples};
+use super::envelope::{Envelope, MOST_UNSENT_BYTES, finish_reason, ranked};
+use super::tools::{Nesting, Toolbox, past_call, past_custom_call};
+use super::{Events, JsonList, Protocol, append, extended, refuse_unless};
+use crate::server::parameter::Parameter;
 use crate::server::refusal::Result;
-use crate::server::request::{self, Input, Request, TokenOdds, Update};
-use crate::text::{Conversation, Piece, Turn};
+use crate::server::request::{self, Candidate, Input, Request, Update};
+use crate::text::{Call, Piece, ToolCall, Turn};
 
 pub struct Chat {
     envelope: Envelope,
+    toolbox: Toolbox,
+    choices: Vec<Choice>,
+    wants_odds: bool,
+    /// The value of `prompt_logprobs`, and the answer to it.
+    prompt_odds: Option<(usize, JsonList)>,
+}
+
+struct Choice {
     message: Value,
     calls: Vec<Value>,
-    /// `None` unless they were asked for.
-    odds: Option<Vec<Value>>,
-    streamed_odds: usize,
+    /// Those that no chunk has carried.
+    odds: JsonList,
     finish_reason: Option<&'static str>,
 }
 
-fn turn(message: Field) -> Result<Turn> {
-    let text = || content(&message.at("content"));
-    let required_text = || content(&message.at("content").required()?);
-    let call = |call: Field| {
-        let function = call.at("function");
-        past_call(
-            &call.at("id"),
-            &function.at("name"),
-            &function.at("arguments"),
-        )
-    };
+fn call(entry: Parameter) -> Result<ToolCall> {
+    match entry.at("type").value == "custom" {
+        true => past_custom_call(&entry.at("id"), &entry.at("custom")),
+        false => {
+            let function = entry.at("function");
+            past_call(&entry.at("id"), &function, &function.at("arguments"))
+        }
+    }
+}
+
+fn turn((message, unreadable): (Parameter, Unreadable)) -> Result<Turn> {
+    let text = message.at("content");
     Ok(match message.at("role").required_text()? {
-        "system" | "developer" => Turn::System(required_text()?),
-        "user" => Turn::User(required_text()?),
+        "system" | "developer" => system(&text.required()?)?,
+        "user" => Turn::User(content(&text.required()?, unreadable)?),
         "assistant" => Turn::Assistant {
-            reasoning: content(&message.first_of(&["reasoning_content", "reasoning"]))?,
-            content: text()?,
+            reasoning: content(
+                &message.first_of(&["reasoning_content", "reasoning"]),
+                unreadable,
+            )?,
+            content: content(&text, unreadable)?,
             calls: (message.at("tool_calls").items()?.map(call)).collect::<Result<_>>()?,
         },
         "tool" => Turn::ToolResult {
-            call_id: message
-                .at("tool_call_id")
-                .text()?
-                .unwrap_or_default()
-                .into(),
-            content: text()?,
+            call_id: (message.at("tool_call_id").text()?.unwrap_or_default()).into(),
+            content: content(&text, unreadable)?,
         },
         _ => {
             let fault = "must be `system`, `developer`, `user`, `assistant` or `tool`";
@@ -56,111 +65,176 @@ fn turn(message: Field) -> Result<Turn> {
     })
 }
 
-fn read_chat(body: &Field) -> Result<request::Chat> {
-    let messages = body.at("messages");
-    let turns: Vec<_> = messages.items()?.map(turn).collect::<Result<_>>()?;
-    require_some(&turns, &messages)?;
-    let tools = body.at("tools").items()?.filter(is_function);
-    let tools = tools.map(|entry| tool(&entry.at("function"), "parameters"));
-    let (choice, format) = (body.at("tool_choice"), body.at("response_format"));
-    Ok(request::Chat {
-        conversation: Conversation {
-            turns,
-            tools: tools.collect::<Result<_>>()?,
-            options: template_options(body, wants_thought(&body.at("reasoning_effort"))?)?,
-            opening: String::new(),
-        },
-        tool_choice: tool_choice(&choice, &choice.at("function").at("name"))?,
+fn read_chat(body: &Parameter) -> Result<(request::Chat, Toolbox)> {
+    let list = body.at("messages");
+    let turns: Vec<_> = messages(&list)?.map(turn).collect::<Result<_>>()?;
+    require_some(&turns, &list)?;
+    let mut conversation = conversation(body, turns)?;
+    let toolbox;
+    (toolbox, conversation.tools) = Toolbox::read(body.at("tools").items()?, Nesting::UnderType)?;
+
+    let (continues, opens) = (
+        body.at("continue_final_message"),
+        body.at("add_generation_prompt").flag()?,
+    );
+    if continues.flag()? == Some(true) {
+        if conversation.turns.len() == 1 || !conversation.continue_last_message() {
+            continues.ignore();
+        }
+    } else if let Some(opens) = opens {
+        (conversation.options).insert("add_generation_prompt".into(), opens.into());
+    }
+    let chat = request::Chat {
+        effort: effort(&mut conversation, &body.at("reasoning_effort"))?,
+        conversation,
+        tool_choice: toolbox.choice(&body.at("tool_choice"), Nesting::UnderType)?,
         several_calls: body.at("parallel_tool_calls").flag()? != Some(false),
-        schema: format_schema(&format, &format.at("json_schema").at("schema"))?,
-    })
+        may_reason_unasked: true,
+    };
+    Ok((chat, toolbox))
 }
 
-fn token_odds(TokenOdds { bytes, logprob }: &TokenOdds) -> Value {
+fn candidate(Candidate { bytes, logprob, .. }: &Candidate) -> Value {
     json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
 }
 
 impl Chat {
-    fn logprobs(&self, from: usize) -> Value {
-        (self.odds.as_ref()).map_or(Value::Null, |odds| json!({"content": odds[from..]}))
+    /// A choice with `message` under `key`. It takes the odds that the choice holds.
+    fn written(&mut self, index: usize, key: &str, message: Value) -> String {
+        let choice = &mut self.choices[index];
+        let head = json!({"index": index, key: message, "finish_reason": choice.finish_reason});
+        let odds = mem::take(&mut choice.odds);
+        match self.wants_odds {
+            true => extended(head, "logprobs", format_args!(r#"{{"content":{odds}}}"#)),
+            false => extended(head, "logprobs", Value::Null),
+        }
     }
 
-    fn chunk(&mut self, delta: Value, events: &mut Events) {
-        let choice = json!({
-            "index": 0, "delta": delta, "logprobs": self.logprobs(self.streamed_odds),
-            "finish_reason": self.finish_reason,
-        });
-        self.streamed_odds = self.odds.as_ref().map_or(0, Vec::len);
-        self.envelope.chunk(choice, events);
+    fn chunk(&mut self, index: usize, delta: Value, events: &mut Events) {
+        if events.are_wanted() {
+            let choice = self.written(index, "delta", delta);
+            self.envelope.chunk(choice, events);
+        }
     }
 
-    fn text(&mut self, key: &str, text: &str, events: &mut Events) {
-        append(&mut self.message[key], text);
-        self.chunk(json!({key: text}), events);
+    fn text(&mut self, index: usize, key: &str, text: &str, events: &mut Events) {
+        match events.are_wanted() {
+            true => self.chunk(index, json!({key: text}), events),
+            false => append(&mut self.choices[index].message[key], text),
+        }
+    }
+
+    fn call(&mut self, index: usize, call: Call, events: &mut Events) {
+        // This API has no place for a namespace.
+        let name = call.name.clone();
+        let call = self.toolbox.for_client(call);
+        let (kind, key) = match call.is_custom {
+            true => ("custom", "input"),
+            false => ("function", "arguments"),
+        };
+        let mut entry = json!({"id": call.id, "type": kind, kind: {"name": name, key: call.text}});
+        let calls = &mut self.choices[index].calls;
+        calls.push(entry.clone());
+        entry["index"] = (calls.len() - 1).into();
+        self.chunk(index, json!({"tool_calls": [entry]}), events);
     }
 }
 
 impl Protocol for Chat {
-    fn read(body: &Field, model: &str) -> Result<(Request, Self)> {
-        refuse_unless(body.at("n"), json!(1), "send a request for each choice")?;
+    fn read(body: &Parameter, model: &str) -> Result<(Request, Self)> {
         refuse_unless(body.at("functions"), json!([]), "use `tools`")?;
-        let mut controls = controls(body)?;
-        let alternatives = body.at("top_logprobs").whole(0..=MOST_ALTERNATIVES)?;
+        let mut controls = controls(body, 1, completion_format(body)?)?;
+        let count = alternatives(&body.at("top_logprobs"))?;
         let wants_odds = body.at("logprobs").flag()? == Some(true);
-        if alternatives > Some(0) && !wants_odds {
-            return Err(body
-                .at("top_logprobs")
-                .refusal("needs `\"logprobs\": true`"));
+        if count > Some(0) && !wants_odds {
+            return Err((body.at("top_logprobs")).refusal("needs `logprobs` to be true"));
         }
-        controls.alternatives = wants_odds.then_some(alternatives.unwrap_or(0) as usize);
-        let chat = Self {
-            envelope: Envelope::new(body, model, "chatcmpl-", "chat.completion.chunk")?,
+        controls.samples = samples(body)?;
+        controls.alternatives = wants_odds.then_some(count.unwrap_or(0));
+        controls.prompt_alternatives = prompt_alternatives(body)?;
+        let (chat, toolbox) = read_chat(body)?;
+        let choice = |_| Choice {
             message: json!({"role": "assistant", "content": ""}),
             calls: Vec::new(),
-            odds: wants_odds.then(Vec::new),
-            streamed_odds: 0,
+            odds: JsonList::default(),
             finish_reason: None,
         };
-        let input = Input::Chat(Box::new(read_chat(body)?));
-        Ok((Request { input, controls }, chat))
+        let protocol = Self {
+            envelope: Envelope::new(
+                body,
+                model,
+                "chatcmpl-",
+                "chat.completion.chunk",
+                controls.samples,
+            )?,
+            toolbox,
+            choices: (0..controls.samples).map(choice).collect(),
+            wants_odds,
+            prompt_odds: (controls.prompt_alternatives).map(|count| (count, JsonList::default())),
+        };
+        let input = Input::Chat(Box::new(chat));
+        Ok((Request { input, controls }, protocol))
     }
 
-    fn write(&mut self, update: Update, events: &mut Events) {
-        match update {
-            Update::Start(_) => self.chunk(self.message.clone(), events),
-            Update::Odds { chosen, likeliest } => {
-                let mut entry = token_odds(&chosen);
-                entry["top_logprobs"] = likeliest.iter().map(token_odds).collect();
-                self.odds.get_or_insert_default().push(entry);
+    fn write(&mut self, index: usize, update: Update, events: &mut Events) {
+        let (choice, prompt_odds) = (
+            &mut self.choices[index],
+            self.prompt_odds.as_mut().filter(|_| index == 0),
+        );
+        match (update, prompt_odds) {
+            (Update::Start(_), _) => {
+                let opening = choice.message.clone();
+                self.envelope.start(index);
+                self.chunk(index, opening, events);
             }
-            Update::Piece(Piece::Reasoning(text)) => self.text("reasoning_content", &text, events),
-            Update::Piece(Piece::Content(text)) => self.text("content", &text, events),
-            Update::Piece(Piece::Call(call)) => {
-                let function = json!({"name": call.name, "arguments": call.arguments.to_string()});
-                let mut call = json!({"id": call.id, "type": "function", "function": function});
-                self.calls.push(call.clone());
-                call["index"] = (self.calls.len() - 1).into();
-                self.chunk(json!({"tool_calls": [call]}), events);
+            (Update::PromptStart(_), Some((_, list))) => list.push(Value::Null),
+            (Update::PromptOdds(odds), Some((count, list))) => list.push(ranked(&odds, *count)),
+            (Update::PromptStart(_) | Update::PromptOdds(_), None) => {}
+            (Update::Odds(odds), _) => {
+                let mut entry = candidate(&odds.chosen);
+                entry["top_logprobs"] = odds.likeliest.iter().map(candidate).collect();
+                choice.odds.push(entry);
+                if choice.odds.bytes() > MOST_UNSENT_BYTES {
+                    self.chunk(index, json!({}), events);
+                }
             }
-            Update::End(ending, usage) => {
-                self.finish_reason = Some(finish_reason(&ending));
-                self.chunk(json!({}), events);
-                self.envelope.end(usage, events);
+            (Update::Piece(Piece::Reasoning(text)), _) => {
+                self.text(index, "reasoning_content", &text, events)
+            }
+            (Update::Piece(Piece::Content(text)), _) => self.text(index, "content", &text, events),
+            (Update::Piece(Piece::Call(call)), _) => self.call(index, call, events),
+            (Update::End(ending, usage), _) => {
+                choice.finish_reason = Some(finish_reason(&ending));
+                self.chunk(index, json!({}), events);
+                self.envelope.end(index, usage, events);
             }
         }
     }
 
-    fn body(mut self) -> Value {
-        if !self.calls.is_empty() {
-            self.message["tool_calls"] = json!(self.calls);
-            if self.message["content"] == "" {
-                self.message["content"] = Value::Null;
+    fn body(mut self) -> String {
+        let mut choices = Vec::new();
+        for index in 0..self.choices.len() {
+            let Choice { message, calls, .. } = &mut self.choices[index];
+            let mut message = message.take();
+            if !calls.is_empty() {
+                message["tool_calls"] = mem::take(calls).into();
+                if message["content"] == "" {
+                    message["content"] = Value::Null;
+                }
             }
+            choices.push(self.written(index, "message", message));
         }
-        let choice = json!({
-            "index": 0, "message": self.message, "logprobs": self.logprobs(0),
-            "finish_reason": self.finish_reason,
-        });
-        self.envelope.whole("chat.completion", choice)
+        let body = self.envelope.whole("chat.completion", choices.into_iter());
+        match self.prompt_odds {
+            Some((_, list)) => extended(body, "prompt_logprobs", list),
+            None => body,
+        }
+    }
+
+    fn keep_alive(&mut self, events: &mut Events) {
+        match self.envelope.any_running() {
+            Some(index) => self.chunk(index, json!({}), events),
+            None => events.comment(),
+        }
     }
 }

@@ -1,186 +1,224 @@
-//! OpenAI's `/v1/completions`, and the envelope that chat completions share with it.
+//! OpenAI's `/v1/completions`.
+
+use std::mem;
 
 use serde_json::{Map, Value, json};
 
-use super::{Events, MOST_ALTERNATIVES, Protocol, controls, new_id, now, refuse_unless};
-use crate::server::field::Field;
+use super::controls::{
+    alternatives, completion_format, controls, prompt_alternatives, samples, token_ids,
+};
+use super::envelope::{Envelope, MOST_UNSENT_BYTES, finish_reason, ranked};
+use super::{Events, JsonList, Protocol, extended};
+use crate::server::parameter::Parameter;
 use crate::server::refusal::Result;
-use crate::server::request::{Ending, Input, Request, TokenOdds, Update, Usage};
-use crate::text::Piece;
+use crate::server::request::{Input, Prompt, Request, TokenOdds, Update};
+use crate::text::{Gap, Piece};
 
 const OBJECT: &str = "text_completion";
-
-/// What surrounds the one choice.
-pub struct Envelope {
-    head: Value,
-    streams_usage: bool,
-    usage: Value,
-}
-
-impl Envelope {
-    /// `object` is what a chunk calls itself.
-    pub fn new(body: &Field, model: &str, prefix: &str, object: &str) -> Result<Self> {
-        Ok(Self {
-            head: json!({"id": new_id(prefix), "object": object, "created": now(), "model": model}),
-            streams_usage: body.at("stream_options").at("include_usage").flag()? == Some(true),
-            usage: Value::Null,
-        })
-    }
-
-    pub fn chunk(&mut self, choice: Value, events: &mut Events) {
-        self.head["choices"] = vec![choice].into();
-        events.data(&self.head);
-    }
-
-    pub fn end(&mut self, usage: Usage, events: &mut Events) {
-        self.usage = json!({
-            "prompt_tokens": usage.prompt,
-            "completion_tokens": usage.generated,
-            "total_tokens": usage.prompt + usage.generated,
-            "prompt_tokens_details": {"cached_tokens": usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
-        });
-        if self.streams_usage {
-            self.head["choices"] = json!([]);
-            self.head["usage"] = self.usage.clone();
-            events.data(&self.head);
-        }
-        events.data("[DONE]");
-    }
-
-    pub fn whole(mut self, object: &str, choice: Value) -> Value {
-        self.head["object"] = object.into();
-        self.head["choices"] = vec![choice].into();
-        self.head["usage"] = self.usage;
-        self.head
-    }
-}
-
-pub fn finish_reason(ending: &Ending) -> &'static str {
-    match ending {
-        Ending::Finished | Ending::StopString(_) => "stop",
-        Ending::Called => "tool_calls",
-        Ending::Cut | Ending::ContextFull => "length",
-    }
-}
+const MOST_CHOICES: usize = 1024;
 
 pub struct Completions {
     envelope: Envelope,
+    choices: Vec<Choice>,
+    echo: bool,
+    /// The values of `logprobs` and of `prompt_logprobs`.
+    alternatives: Option<usize>,
+    prompt_alternatives: Option<usize>,
+}
+
+/// The text and the odds are those that no chunk has carried.
+#[derive(Default)]
+struct Choice {
     text: String,
-    /// `None` unless they were asked for.
-    odds: Option<Vec<Step>>,
-    streamed_odds: usize,
+    odds: Columns,
+    prompt_odds: JsonList,
     /// The characters of the tokens so far.
     offset: usize,
     finish_reason: Option<&'static str>,
 }
 
-struct Step {
-    token: String,
-    logprob: f32,
-    likeliest: Map<String, Value>,
-    offset: usize,
+#[derive(Default)]
+struct Columns {
+    tokens: JsonList,
+    logprobs: JsonList,
+    likeliest: JsonList,
+    offsets: JsonList,
 }
 
-/// Text or token ids, alone or as the only member of a list.
-fn input(prompt: &Field) -> Result<Input> {
-    let token = |token: Field| {
-        let id = token.whole(0..=u32::MAX.into())?;
-        Ok(id.ok_or_else(|| token.refusal("must be a token id"))? as u32)
-    };
-    if !prompt.value.is_array() {
-        return Ok(Input::Text(prompt.required_text()?.into()));
+impl Choice {
+    fn add_token(&mut self, bytes: &[u8], logprob: Value, likeliest: Value) {
+        self.odds
+            .tokens
+            .push(Value::from(String::from_utf8_lossy(bytes)));
+        self.odds.logprobs.push(logprob);
+        self.odds.likeliest.push(likeliest);
+        self.odds.offsets.push(self.offset);
+        // A token may hold part of a character, which counts where it starts.
+        self.offset += bytes.iter().filter(|&byte| byte & 0xC0 != 0x80).count();
     }
-    let mut items = prompt.items()?;
-    match (items.next(), items.next()) {
-        (Some(only), None) if !only.value.is_number() => input(&only),
-        (Some(first), _) if !first.value.is_number() => {
-            Err(prompt.refusal("holds several prompts; send a request for each"))
+
+    fn add_odds(&mut self, odds: &TokenOdds, count: usize) {
+        // Tokens that are parts of characters look alike; the likeliest keeps the name.
+        let mut likeliest = Map::new();
+        for candidate in odds.likeliest.iter().take(count) {
+            let name = String::from_utf8_lossy(&candidate.bytes);
+            likeliest.entry(name).or_insert(candidate.logprob.into());
         }
-        _ => Ok(Input::Tokens(
-            prompt.items()?.map(token).collect::<Result<_>>()?,
-        )),
+        self.add_token(
+            &odds.chosen.bytes,
+            odds.chosen.logprob.into(),
+            likeliest.into(),
+        );
+    }
+}
+
+/// Text or token ids, or a list of those.
+fn prompts(prompt: &Parameter) -> Result<Vec<Prompt>> {
+    let one = |prompt: Parameter| match prompt.value.is_array() {
+        true => token_ids(&prompt).map(Prompt::Tokens),
+        false => Ok(Prompt::Text(prompt.required_text()?.into())),
+    };
+    match prompt.value.get(0) {
+        Some(first) if !first.is_number() => prompt.items()?.map(one).collect(),
+        _ => Ok(vec![one(prompt.clone())?]),
+    }
+}
+
+/// Makes each prompt the text before a gap, if the request has a suffix.
+fn with_suffix(prompts: Vec<Prompt>, suffix: &Parameter, echo: bool) -> Result<Vec<Prompt>> {
+    let Some(text) = suffix.text()?.filter(|it| !it.is_empty()) else {
+        return Ok(prompts);
+    };
+    match (<[Prompt; 1]>::try_from(prompts), echo) {
+        (Ok([Prompt::Text(prefix)]), false) => Ok(vec![Prompt::Gap(Gap {
+            prefix,
+            suffix: text.into(),
+            files: Vec::new(),
+        })]),
+        _ => Err(suffix.refusal("needs one `prompt` that is text, and no `echo`")),
     }
 }
 
 impl Completions {
-    fn choice(&self, text: &str, first_odds: usize) -> Value {
-        let logprobs = self.odds.as_ref().map(|steps| {
-            let column =
-                |cell: fn(&Step) -> Value| Value::from_iter(steps[first_odds..].iter().map(cell));
-            json!({
-                "tokens": column(|step| json!(step.token)),
-                "token_logprobs": column(|step| json!(step.logprob)),
-                "top_logprobs": column(|step| json!(step.likeliest)),
-                "text_offset": column(|step| json!(step.offset)),
-            })
+    /// Takes what the choice holds.
+    fn take(&mut self, index: usize) -> String {
+        let choice = &mut self.choices[index];
+        let head = json!({
+            "index": index, "text": mem::take(&mut choice.text), "finish_reason": choice.finish_reason,
         });
-        json!({"index": 0, "text": text, "logprobs": logprobs, "finish_reason": self.finish_reason})
+        let Columns {
+            tokens,
+            logprobs,
+            likeliest,
+            offsets,
+        } = mem::take(&mut choice.odds);
+        let head = match self.alternatives {
+            Some(_) => extended(
+                head,
+                "logprobs",
+                format_args!(
+                    r#"{{"tokens":{tokens},"token_logprobs":{logprobs},"top_logprobs":{likeliest},"text_offset":{offsets}}}"#
+                ),
+            ),
+            None => extended(head, "logprobs", Value::Null),
+        };
+        match self.prompt_alternatives {
+            Some(_) => extended(head, "prompt_logprobs", mem::take(&mut choice.prompt_odds)),
+            None => head,
+        }
     }
 
-    fn chunk(&mut self, text: &str, events: &mut Events) {
-        self.text += text;
-        (self.envelope).chunk(self.choice(text, self.streamed_odds), events);
-        self.streamed_odds = self.odds.as_ref().map_or(0, Vec::len);
+    fn chunk(&mut self, index: usize, events: &mut Events) {
+        if events.are_wanted() {
+            let choice = self.take(index);
+            self.envelope.chunk(choice, events);
+        }
     }
 }
 
 impl Protocol for Completions {
-    fn read(body: &Field, model: &str) -> Result<(Request, Self)> {
-        for name in ["n", "best_of"] {
-            refuse_unless(body.at(name), json!(1), "send a request for each choice")?;
+    fn read(body: &Parameter, model: &str) -> Result<(Request, Self)> {
+        let mut controls = controls(body, 0, completion_format(body)?)?;
+        controls.samples = samples(body)?;
+        controls.echo = body.at("echo").flag()? == Some(true);
+        controls.alternatives = alternatives(&body.at("logprobs"))?;
+        let prompt_alternatives = prompt_alternatives(body)?;
+        controls.prompt_alternatives =
+            prompt_alternatives.max(controls.alternatives.filter(|_| controls.echo));
+        let best_of = body.at("best_of");
+        if best_of.whole(1..=i64::MAX)? > Some(controls.samples as i64) {
+            return Err(
+                best_of.refusal("is not supported above `n`; ask for `n` choices and compare them")
+            );
         }
-        refuse_unless(body.at("echo"), json!(false), "leave it out")?;
-        let remedy = "write the model's fill-in-the-middle tokens into `prompt`";
-        refuse_unless(body.at("suffix"), json!(""), remedy)?;
-        let format = body.at("response_format");
-        refuse_unless(format, json!({"type": "text"}), "use /v1/chat/completions")?;
-        let mut controls = controls(body)?;
-        let alternatives = body.at("logprobs").whole(0..=MOST_ALTERNATIVES)?;
-        controls.alternatives = alternatives.map(|count| count as usize);
+        let prompts = with_suffix(
+            prompts(&body.at("prompt"))?,
+            &body.at("suffix"),
+            controls.echo,
+        )?;
+        let count = prompts.len() * controls.samples;
+        if count > MOST_CHOICES {
+            let fault = format!("times `n` is over the limit of {MOST_CHOICES} choices");
+            return Err(body.at("prompt").refusal(&fault));
+        }
         let completions = Self {
-            envelope: Envelope::new(body, model, "cmpl-", OBJECT)?,
-            text: String::new(),
-            odds: alternatives.map(|_| Vec::new()),
-            streamed_odds: 0,
-            offset: 0,
-            finish_reason: None,
+            envelope: Envelope::new(body, model, "cmpl-", OBJECT, count)?,
+            choices: (0..count).map(|_| Choice::default()).collect(),
+            echo: controls.echo,
+            alternatives: controls.alternatives,
+            prompt_alternatives,
         };
-        let input = input(&body.at("prompt"))?;
+        let input = Input::Prompts(prompts);
         Ok((Request { input, controls }, completions))
     }
 
-    fn write(&mut self, update: Update, events: &mut Events) {
-        let name = |odds: &TokenOdds| String::from_utf8_lossy(&odds.bytes).into_owned();
+    fn write(&mut self, index: usize, update: Update, events: &mut Events) {
+        let (choice, echoed) = (
+            &mut self.choices[index],
+            self.alternatives.filter(|_| self.echo),
+        );
         match update {
-            Update::Odds { chosen, likeliest } => {
-                let mut step = Step {
-                    token: name(&chosen),
-                    logprob: chosen.logprob,
-                    likeliest: Map::new(),
-                    offset: self.offset,
-                };
-                // Tokens that are parts of characters look alike; the likeliest keeps the name.
-                for odds in likeliest {
-                    (step.likeliest.entry(name(&odds))).or_insert(odds.logprob.into());
+            Update::Start(_) => self.envelope.start(index),
+            Update::PromptStart(bytes) => {
+                choice.prompt_odds.push(Value::Null);
+                if echoed.is_some() {
+                    choice.add_token(&bytes, Value::Null, Value::Null);
                 }
-                // A token may hold part of a character, which counts where it starts.
-                let starts = chosen.bytes.iter().filter(|&byte| byte & 0xC0 != 0x80);
-                self.offset += starts.count();
-                self.odds.get_or_insert_default().push(step);
             }
-            Update::Piece(Piece::Content(text)) => self.chunk(&text, events),
-            Update::Start(_) | Update::Piece(_) => {}
+            Update::PromptOdds(odds) => {
+                if let Some(count) = self.prompt_alternatives {
+                    choice.prompt_odds.push(ranked(&odds, count));
+                }
+                if let Some(count) = echoed {
+                    choice.add_odds(&odds, count);
+                }
+            }
+            Update::Odds(odds) => choice.add_odds(&odds, usize::MAX),
+            Update::Piece(Piece::Content(text)) => {
+                choice.text += &text;
+                self.chunk(index, events);
+            }
+            Update::Piece(_) => {}
             Update::End(ending, usage) => {
-                self.finish_reason = Some(finish_reason(&ending));
-                self.chunk("", events);
-                self.envelope.end(usage, events);
+                choice.finish_reason = Some(finish_reason(&ending));
+                self.chunk(index, events);
+                self.envelope.end(index, usage, events);
             }
+        }
+        if self.choices[index].odds.likeliest.bytes() > MOST_UNSENT_BYTES {
+            self.chunk(index, events);
         }
     }
 
-    fn body(self) -> Value {
-        let choice = self.choice(&self.text, 0);
-        self.envelope.whole(OBJECT, choice)
+    fn body(mut self) -> String {
+        let choices: Vec<_> = (0..self.choices.len()).map(|it| self.take(it)).collect();
+        self.envelope.whole(OBJECT, choices.into_iter())
+    }
+
+    fn keep_alive(&mut self, events: &mut Events) {
+        match self.envelope.any_running() {
+            Some(index) => self.chunk(index, events),
+            None => events.comment(),
+        }
     }
 }

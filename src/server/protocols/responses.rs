@@ -1,18 +1,20 @@
-//! OpenAI's `/v1/responses`, without stored state: each request brings its whole conversation.
+//! Answers a request to OpenAI's `/v1/responses`, item by item.
 
 use serde_json::{Value, json};
 
-use super::{
-    Events, Protocol, content, controls, format_schema, is_function, new_id, now, past_call,
-    refuse_unless, require_some, template_options, tool, tool_choice, wants_thought,
-};
-use crate::server::field::Field;
+use super::tools::Toolbox;
+use super::{Events, Protocol, extended, new_id, now, responses_input};
+use crate::server::parameter::Parameter;
 use crate::server::refusal::{Refusal, Result};
-use crate::server::request::{Chat, Ending, Input, Request, Update, Usage};
-use crate::text::{Conversation, Piece, ToolCall, Turn};
+use crate::server::request::{Ending, Request, Update, Usage};
+use crate::text::{Call, Piece};
 
 pub struct Responses {
+    /// Without the members of `echoed`.
     response: Value,
+    /// The request's parameters that a response repeats, as JSON text.
+    echoed: [(&'static str, String); 3],
+    toolbox: Toolbox,
     /// The finished items.
     output: Vec<Value>,
     open: Option<Draft>,
@@ -60,80 +62,10 @@ impl Kind {
     }
 }
 
-/// A reply's reasoning, text and calls arrive as items in a row, and make one turn.
-fn add_to_reply(turns: &mut Vec<Turn>, thought: String, text: String, call: Option<ToolCall>) {
-    match turns.last_mut() {
-        Some(Turn::Assistant { content, calls, .. }) if thought.is_empty() => {
-            if !content.is_empty() && !text.is_empty() {
-                content.push('\n');
-            }
-            *content += &text;
-            calls.extend(call);
-        }
-        _ => turns.push(Turn::Assistant {
-            reasoning: thought,
-            content: text,
-            calls: Vec::from_iter(call),
-        }),
-    }
-}
-
-fn read_item(item: &Field, turns: &mut Vec<Turn>) -> Result<()> {
-    let (text, none) = (|| content(&item.at("content")), String::new);
-    let required_text = || content(&item.at("content").required()?);
-    match item.at("type").text()?.unwrap_or("message") {
-        "message" => match item.at("role").required_text()? {
-            "system" | "developer" => turns.push(Turn::System(required_text()?)),
-            "user" => turns.push(Turn::User(required_text()?)),
-            "assistant" => add_to_reply(turns, none(), text()?, None),
-            _ => {
-                let fault = "must be `system`, `developer`, `user` or `assistant`";
-                return Err(item.at("role").refusal(fault));
-            }
-        },
-        "reasoning" => add_to_reply(turns, text()?, none(), None),
-        "function_call" => {
-            let call = past_call(&item.at("call_id"), &item.at("name"), &item.at("arguments"))?;
-            add_to_reply(turns, none(), none(), Some(call));
-        }
-        "function_call_output" => turns.push(Turn::ToolResult {
-            call_id: item.at("call_id").required_text()?.into(),
-            content: content(&item.at("output"))?,
-        }),
-        other => return Err(item.refusal(&format!("has the type `{other}`, which kgen lacks"))),
-    }
-    Ok(())
-}
-
-fn read_chat(body: &Field) -> Result<Chat> {
-    let (input, mut turns) = (body.at("input"), Vec::new());
-    match input.value.as_str() {
-        Some(text) => turns.push(Turn::User(text.into())),
-        None => (input.items()?).try_for_each(|item| read_item(&item, &mut turns))?,
-    }
-    require_some(&turns, &input)?;
-    if let Some(instructions) = body.at("instructions").text()? {
-        turns.insert(0, Turn::System(instructions.into()));
-    }
-    let tools = body.at("tools").items()?.filter(is_function);
-    let (choice, format) = (body.at("tool_choice"), body.at("text").at("format"));
-    Ok(Chat {
-        conversation: Conversation {
-            turns,
-            tools: (tools.map(|it| tool(&it, "parameters"))).collect::<Result<_>>()?,
-            options: template_options(body, wants_thought(&body.at("reasoning").at("effort"))?)?,
-            opening: String::new(),
-        },
-        tool_choice: tool_choice(&choice, &choice.at("name"))?,
-        several_calls: body.at("parallel_tool_calls").flag()? != Some(false),
-        schema: format_schema(&format, &format.at("schema"))?,
-    })
-}
-
 fn usage_json(usage: Usage) -> Value {
     json!({
         "input_tokens": usage.prompt,
-        "input_tokens_details": {"cached_tokens": usage.cached},
+        "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
         "output_tokens": usage.generated,
         "output_tokens_details": {"reasoning_tokens": usage.reasoning},
         "total_tokens": usage.prompt + usage.generated,
@@ -141,15 +73,37 @@ fn usage_json(usage: Usage) -> Value {
 }
 
 impl Responses {
-    fn event(&mut self, name: &str, mut data: Value, events: &mut Events) {
+    /// `data` with the type and the number of the next event.
+    fn stamped(&mut self, name: &str, mut data: Value) -> Value {
         data["type"] = format!("response.{name}").into();
         data["sequence_number"] = self.sequence.into();
         self.sequence += 1;
-        events.typed(data);
+        data
+    }
+
+    fn event(&mut self, name: &str, data: Value, events: &mut Events) {
+        events.typed(self.stamped(name, data));
+    }
+
+    /// The response so far.
+    fn snapshot(&mut self) -> String {
+        let open = self.open.as_ref().map(|Draft { kind, item, text }| {
+            let mut item = item.clone();
+            item["content"] = json!([kind.part(text)]);
+            item
+        });
+        self.response["output"] = self.output.iter().cloned().chain(open).collect();
+        let echoed = self.echoed.iter();
+        echoed.fold(self.response.to_string(), |text, (key, value)| {
+            extended(text, key, value)
+        })
     }
 
     fn announce(&mut self, name: &str, events: &mut Events) {
-        self.event(name, json!({"response": self.response}), events);
+        if events.are_wanted() {
+            let data = extended(self.stamped(name, json!({})), "response", self.snapshot());
+            events.named(&format!("response.{name}"), data);
+        }
     }
 
     /// An event within `item`, which is the one after those finished.
@@ -212,54 +166,58 @@ impl Responses {
         self.open = Some(draft);
     }
 
-    fn call(&mut self, call: ToolCall, events: &mut Events) {
+    fn call(&mut self, call: Call, events: &mut Events) {
         self.close("completed", events);
-        let mut item = json!({
-            "id": new_id("fc_"), "type": "function_call", "call_id": call.id, "name": call.name,
-            "arguments": "",
-        });
+        let call = self.toolbox.for_client(call);
+        let (prefix, kind, key) = match call.is_custom {
+            true => ("ctc_", "custom_tool_call", "input"),
+            false => ("fc_", "function_call", "arguments"),
+        };
+        let mut item = json!({"id": new_id(prefix), "type": kind, "call_id": call.id, "name": call.name, key: ""});
+        if let Some(namespace) = call.namespace {
+            item["namespace"] = namespace.into();
+        }
         self.add(&mut item, events);
-        let arguments = call.arguments.to_string();
-        let delta = json!({"delta": arguments});
-        self.within(&item, "function_call_arguments.delta", delta, events);
-        let whole = json!({"name": call.name, "arguments": arguments});
-        self.within(&item, "function_call_arguments.done", whole, events);
-        item["arguments"] = arguments.into();
+        self.within(
+            &item,
+            &format!("{kind}_{key}.delta"),
+            json!({"delta": call.text}),
+            events,
+        );
+        let whole = json!({"name": call.name, key: call.text});
+        self.within(&item, &format!("{kind}_{key}.done"), whole, events);
+        item[key] = call.text.into();
         self.finish(item, "completed", events);
     }
 
     fn end(&mut self, status: &str, events: &mut Events) {
         self.response["status"] = status.into();
-        self.response["output"] = json!(self.output);
         self.announce(status, events);
     }
 }
 
 impl Protocol for Responses {
-    fn read(body: &Field, model: &str) -> Result<(Request, Self)> {
-        let remedy = "nothing is stored, so send the whole conversation as `input`";
-        for name in ["previous_response_id", "conversation"] {
-            refuse_unless(body.at(name), Value::Null, remedy)?;
-        }
-        refuse_unless(body.at("background"), json!(false), "use `stream`")?;
-        let request = Request {
-            input: Input::Chat(Box::new(read_chat(body)?)),
-            controls: controls(body)?,
-        };
-        let echo = |name, default| {
-            body.at(name)
-                .present()
-                .map_or(default, |it| it.value.clone())
+    fn read(body: &Parameter, model: &str) -> Result<(Request, Self)> {
+        let (request, toolbox) = responses_input::read(body)?;
+        let echo = |name, default: &str| {
+            let given = body.at(name).present();
+            (
+                name,
+                given.map_or(default.into(), |it| it.value.to_string()),
+            )
         };
         let responses = Self {
             response: json!({
                 "id": new_id("resp_"), "object": "response", "created_at": now(), "model": model,
                 "status": "in_progress", "error": null, "incomplete_details": null, "output": [],
                 "usage": null, "store": false,
-                "tools": echo("tools", json!([])),
-                "tool_choice": echo("tool_choice", json!("auto")),
-                "parallel_tool_calls": echo("parallel_tool_calls", json!(true)),
             }),
+            echoed: [
+                echo("tools", "[]"),
+                echo("tool_choice", "\"auto\""),
+                echo("parallel_tool_calls", "true"),
+            ],
+            toolbox,
             output: Vec::new(),
             open: None,
             sequence: 0,
@@ -267,13 +225,13 @@ impl Protocol for Responses {
         Ok((request, responses))
     }
 
-    fn write(&mut self, update: Update, events: &mut Events) {
+    fn write(&mut self, _: usize, update: Update, events: &mut Events) {
         match update {
             Update::Start(_) => {
                 self.announce("created", events);
                 self.announce("in_progress", events);
             }
-            Update::Odds { .. } => {}
+            Update::PromptStart(_) | Update::PromptOdds(_) | Update::Odds(_) => {}
             Update::Piece(Piece::Reasoning(text)) => self.text(Kind::Reasoning, &text, events),
             Update::Piece(Piece::Content(text)) => self.text(Kind::Message, &text, events),
             Update::Piece(Piece::Call(call)) => self.call(call, events),
@@ -290,8 +248,15 @@ impl Protocol for Responses {
         }
     }
 
-    fn body(self) -> Value {
-        self.response
+    fn body(mut self) -> String {
+        self.snapshot()
+    }
+
+    fn keep_alive(&mut self, events: &mut Events) {
+        match self.sequence > 0 && self.response["status"] == "in_progress" {
+            true => self.announce("in_progress", events),
+            false => events.comment(),
+        }
     }
 
     fn fail(&mut self, refusal: &Refusal, events: &mut Events) {

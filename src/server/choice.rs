@@ -1,0 +1,334 @@
+//! Follows one choice of an answer: picks its tokens if the host must, and turns them into updates.
+
+use llguidance::Matcher;
+use tokio::sync::MutexGuard;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tokio::task::spawn_blocking;
+
+use super::answer::Answer;
+use super::refusal::{Refusal, Result};
+use super::request::{Candidate, Controls, Ending, TokenOdds, Update, Usage};
+use super::service::{Service, Tokenized};
+use super::worker::Command;
+use crate::engine::{Event, Finish, Job, JobId};
+use crate::sampling::Sampling;
+use crate::text::{Odds, Picker, Piece, ReplyParser, StopStrings, TextStream};
+
+/// A job in the engine. Dropping it cancels the job.
+struct Submitted<'a> {
+    service: &'a Service,
+    id: JobId,
+    events: UnboundedReceiver<Event>,
+}
+
+impl Submitted<'_> {
+    fn command(&self, command: Command) {
+        self.service.commands.send(command).ok();
+    }
+}
+
+impl Drop for Submitted<'_> {
+    fn drop(&mut self) {
+        self.command(Command::Cancel(self.id));
+    }
+}
+
+pub struct Choice<'a> {
+    answer: &'a Answer,
+    controls: &'a Controls,
+    index: usize,
+    prompt: &'a Tokenized,
+    sampling: Sampling,
+    picker: Option<Picker>,
+    stream: TextStream<'a>,
+    parser: ReplyParser,
+    stops: StopStrings,
+    /// The reply so far, without a stop token.
+    tokens: Vec<u32>,
+    /// The tokens of the prompt whose odds have been sent.
+    scored: usize,
+    has_called: bool,
+    usage: Usage,
+}
+
+impl<'a> Choice<'a> {
+    pub fn new(answer: &'a Answer, index: usize) -> Self {
+        let (request, tokenizer) = (&answer.request, &answer.service.model.text.tokenizer);
+        let controls = &request.controls;
+        let prompt = &request.prompts[index / controls.samples];
+        let mut sampling = request.sampling.draw;
+        sampling.seed = sampling
+            .seed
+            .wrapping_add((index % controls.samples) as u64);
+        Self {
+            answer,
+            controls,
+            index,
+            prompt,
+            sampling,
+            picker: Picker::if_needed(
+                &prompt.tokens,
+                sampling,
+                controls.adjustments.clone(),
+                // The engine draws nothing for a job whose prompt it scores.
+                (controls.alternatives).or(controls.prompt_alternatives.map(|_| 0)),
+                request.matcher.as_ref().map(Matcher::deep_clone),
+            ),
+            stream: match request.reply.is_message {
+                true => TextStream::message(tokenizer),
+                false => TextStream::continuation(tokenizer),
+            },
+            parser: request.reply.parser.clone(),
+            stops: StopStrings::new(controls.stops.clone()),
+            tokens: Vec::new(),
+            scored: 0,
+            has_called: false,
+            usage: Usage::default(),
+        }
+    }
+
+    /// Holds `turn` until the prompt has been read.
+    pub async fn follow(mut self, turn: MutexGuard<'_, ()>) -> Result<()> {
+        let (mut job, mut turn, mut odds) = (self.submit(), Some(turn), None);
+        let ending = loop {
+            let stopped = || Refusal::internal("the engine has stopped; the server's log says why");
+            let event = job.events.recv().await.ok_or_else(stopped)?;
+            if !matches!(event, Event::Started { .. } | Event::PromptLogits(_)) {
+                drop(turn.take());
+            }
+            match event {
+                Event::Started { cached } if turn.is_some() => self.start(cached)?,
+                Event::Started { .. } => {}
+                Event::Failed(cause) => return Err(Refusal::internal(cause)),
+                Event::PromptLogits(logits) => {
+                    self.score(logits).await?;
+                    job.command(Command::Proceed(job.id));
+                }
+                _ if self.controls.limit == Some(0) => break Ending::Cut,
+                Event::Logits(logits) => {
+                    let token;
+                    (token, odds) = self.pick(logits).await?;
+                    job.command(Command::Resume(job.id, token));
+                }
+                Event::Token(token) => {
+                    if let Some(ending) = self.take(token, odds.take())? {
+                        break ending;
+                    }
+                    // The engine has gone on meanwhile, so a new job takes over from here.
+                    if self.must_end_reasoning() {
+                        drop(job);
+                        self.end_reasoning()?;
+                        job = self.submit();
+                    }
+                }
+                Event::Finished(Finish::StopToken) => break self.stop(odds, Ending::Finished)?,
+                Event::Finished(Finish::Limit) => break self.finish(Ending::Cut)?,
+                Event::Finished(Finish::ContextFull) => break self.finish(Ending::ContextFull)?,
+            }
+        };
+        self.send(Update::End(ending, self.usage))
+    }
+
+    fn submit(&self) -> Submitted<'a> {
+        let ((sender, events), id) = (mpsc::unbounded_channel(), JobId::unique());
+        let service = &*self.answer.service;
+        let submitted = Submitted {
+            service,
+            id,
+            events,
+        };
+        submitted.command(Command::Submit(Job {
+            id,
+            prompt: [&self.prompt.tokens[..], &self.tokens].concat(),
+            sampling: self.picker.is_none().then_some(self.sampling),
+            limit: (self.controls.limit).map(|limit| (limit - self.tokens.len()).max(1)),
+            scores_prompt: self.controls.prompt_alternatives.is_some() && self.tokens.is_empty(),
+            ignores_stop_tokens: self.controls.ignore_eos,
+            tell: Box::new(move |event| drop(sender.send(event))),
+        }));
+        submitted
+    }
+
+    fn send(&self, update: Update) -> Result<()> {
+        self.answer.send(self.index, update)
+    }
+
+    fn start(&mut self, cached: usize) -> Result<()> {
+        if self.index.is_multiple_of(self.controls.samples) {
+            (self.usage.prompt, self.usage.cached) = (self.prompt.tokens.len(), cached);
+        }
+        self.answer.entry.start(self.usage);
+        self.send(Update::Start(self.usage))?;
+        self.send_content(self.prompt.echo.clone().unwrap_or_default())?;
+        if self.controls.prompt_alternatives.is_some() {
+            let tokenizer = &self.answer.service.model.text.tokenizer;
+            let first = self.prompt.tokens[0];
+            // A BOS token that the text did not name is no part of it.
+            let mut shown = tokenizer.spelling_of(first);
+            if !(self.prompt.echo.iter()).all(|text| text.as_bytes().starts_with(&shown)) {
+                shown = tokenizer.bytes(first);
+            }
+            self.scored = 1;
+            self.send(Update::PromptStart(shown))?;
+        }
+        Ok(())
+    }
+
+    /// A sort over the vocabulary takes milliseconds, which the other answers must not wait.
+    async fn score(&mut self, logits: Vec<f32>) -> Result<()> {
+        let vocabulary = self.answer.service.vocabulary;
+        let tokens = self.prompt.tokens[self.scored..][..logits.len() / vocabulary].to_vec();
+        self.scored += tokens.len();
+        let count = self.controls.prompt_alternatives.unwrap_or(0);
+        let task = spawn_blocking(move || {
+            let rows = logits.chunks(vocabulary).zip(tokens);
+            Vec::from_iter(rows.map(|(row, token)| Odds::of(row, token, count)))
+        });
+        let all = task.await.map_err(Refusal::internal)?;
+        (all.into_iter()).try_for_each(|odds| self.send(Update::PromptOdds(self.spelt(odds))))
+    }
+
+    /// So does a mask.
+    async fn pick(&mut self, logits: Vec<f32>) -> Result<(u32, Option<Odds>)> {
+        let mut picker = (self.picker.take()).expect("only a job with a picker gets logits");
+        let task = spawn_blocking(move || (picker.pick(&logits), picker));
+        let (picked, picker) = task.await.map_err(Refusal::internal)?;
+        self.picker = Some(picker);
+        Ok(picked?)
+    }
+
+    fn spelt(&self, odds: Odds) -> TokenOdds {
+        let tokenizer = &self.answer.service.model.text.tokenizer;
+        let candidate = |(token, logprob)| Candidate {
+            token,
+            bytes: tokenizer.spelling_of(token),
+            logprob,
+        };
+        TokenOdds {
+            chosen: candidate(odds.chosen),
+            rank: odds.rank,
+            likeliest: odds.likeliest.into_iter().map(candidate).collect(),
+        }
+    }
+
+    fn count_token(&mut self) {
+        self.usage.generated += 1;
+        self.answer.entry.count_token();
+    }
+
+    /// Gives the ending, if `token` ends the choice.
+    fn take(&mut self, token: u32, odds: Option<Odds>) -> Result<Option<Ending>> {
+        let mut stop_tokens = self.answer.request.stop_tokens.iter();
+        if let Some((_, named_by)) = stop_tokens.find(|it| it.0 == token) {
+            let ending = named_by
+                .clone()
+                .map_or(Ending::Finished, Ending::StopString);
+            return self.stop(odds, ending).map(Some);
+        }
+        self.send_odds(odds)?;
+        self.append(token)
+    }
+
+    fn send_odds(&self, odds: Option<Odds>) -> Result<()> {
+        match odds.filter(|_| self.controls.alternatives.is_some()) {
+            Some(odds) => self.send(Update::Odds(self.spelt(odds))),
+            None => Ok(()),
+        }
+    }
+
+    fn append(&mut self, token: u32) -> Result<Option<Ending>> {
+        self.count_token();
+        self.tokens.push(token);
+        let pieces = self.parser.push(&self.stream.push(token));
+        self.pass(pieces)
+    }
+
+    /// Only if there is room for the end of the reasoning and a token after it.
+    fn must_end_reasoning(&self) -> bool {
+        let (service, length) = (&self.answer.service, self.tokens.len());
+        let closed = length + service.end_of_reasoning.len();
+        (self.controls.reasoning_budget).is_some_and(|budget| length >= budget)
+            && self.parser.is_reasoning()
+            && !self.stream.is_inside_character()
+            && self.controls.limit.is_none_or(|limit| closed < limit)
+            && self.prompt.tokens.len() + closed < service.context
+    }
+
+    fn end_reasoning(&mut self) -> Result<()> {
+        for &token in &self.answer.service.end_of_reasoning {
+            if let Some(picker) = &mut self.picker {
+                picker.accept(token)?;
+            }
+            self.append(token)?;
+        }
+        Ok(())
+    }
+
+    /// Ends at a stop token. Those who score a text drop the odds of the one token that they asked for
+    /// after it, so an echo has those of a stop token too.
+    fn stop(&mut self, odds: Option<Odds>, ending: Ending) -> Result<Ending> {
+        self.count_token();
+        self.send_odds(odds.filter(|_| self.controls.echo))?;
+        self.finish(ending)
+    }
+
+    fn finish(&mut self, ending: Ending) -> Result<Ending> {
+        let (rest, is_cut) = (
+            self.stream.finish(),
+            matches!(ending, Ending::Cut | Ending::ContextFull),
+        );
+        let pieces = match is_cut {
+            true => self.parser.cut(&rest),
+            false => self.parser.finish(&rest),
+        };
+        if let Some(earlier) = self.pass(pieces)? {
+            return Ok(earlier);
+        }
+        self.flush()?;
+        Ok(if self.has_called && !is_cut {
+            Ending::Called
+        } else {
+            ending
+        })
+    }
+
+    /// Gives the ending, if one of the pieces ends the choice.
+    fn pass(&mut self, pieces: Vec<Piece>) -> Result<Option<Ending>> {
+        for piece in pieces {
+            match piece {
+                Piece::Reasoning(_) => {
+                    self.usage.reasoning = self.usage.generated;
+                    self.send(Update::Piece(piece))?;
+                }
+                Piece::Content(text) => {
+                    let (text, stop) = self.stops.push(&text);
+                    self.send_content(text)?;
+                    if let Some(stop) = stop {
+                        return Ok(Some(Ending::StopString(stop)));
+                    }
+                }
+                Piece::Call(_) => {
+                    self.flush()?;
+                    self.send(Update::Piece(piece))?;
+                    self.has_called = true;
+                    if !self.answer.request.reply.several_calls {
+                        return Ok(Some(Ending::Called));
+                    }
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let held = self.stops.flush();
+        self.send_content(held)
+    }
+
+    fn send_content(&self, text: String) -> Result<()> {
+        match text.is_empty() {
+            true => Ok(()),
+            false => self.send(Update::Piece(Piece::Content(text))),
+        }
+    }
+}
