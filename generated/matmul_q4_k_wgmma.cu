@@ -36,8 +36,15 @@ DEVICE u32 arrive(u32* counter) {
 
 DEVICE void add_atomically(u64* to, u64 amount) { atomicAdd(to, amount); }
 
-// Counts this thread in, in shared memory. Returns how many came earlier.
-DEVICE u32 count_in(u32* counter) { return atomicAdd(counter, 1); }
+// Counts this thread in, with no order among other accesses. Returns the count before.
+DEVICE u32 count_in(u32* counter, u32 amount = 1) { return atomicAdd(counter, amount); }
+
+// Of two sizes. Unlike fmaxf, it keeps a NaN. Without the instruction, which came with the warp's
+// reductions, sizes order as their bits do.
+DEVICE float max_keeping_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 
 // Exchanges within a warp. All 32 lanes must take part.
 
@@ -285,6 +292,10 @@ constexpr int K = 4096, STEPS = 32;
 constexpr int COLUMNS = 64;  // of a block
 constexpr int SLOTS = 1;
 
+// The steps of a row take turns: the image has them in that order, and a block takes a run of turns.
+DEVICE u32 turn_of(u32 step) { return step; }
+DEVICE u32 step_at(u32 turn) { return turn; }
+
 // One step of eight columns in f16, as shared memory will hold it. Word t of chunk c has values
 // 32t + 2c and 32t + 2c + 1, to match the weights of lane t. The swizzle is the one that wgmma knows,
 // and it spreads a chunk's columns over all banks.
@@ -305,7 +316,7 @@ struct alignas(16) Job { u32 octet, columns, expert; };
 
 struct Scratch {
   u32 octets;
-  Octet* image;  // [step][octet]
+  Octet* image;  // [turn][octet]
   Column* columns;
 
   DEVICE Scratch(u8* next, u32 tokens) : octets((tokens * SLOTS + 7) / 8) {
@@ -352,7 +363,7 @@ struct Shared { float tops[WARPS], squares[WARPS]; };
 
 KERNEL(THREADS, 1) arrange(
     i64 tokens, u8* staged, const float* x) {
-  Shared& shared = shared_memory<Shared>();
+  [[maybe_unused]] Shared& shared = shared_memory<Shared>();
   Scratch scratch(staged, tokens);
   u32 thread = thread_index(), row = block_index();
   auto each_quad = [&](auto body) {
@@ -392,14 +403,14 @@ KERNEL(THREADS, 1) arrange(
 #pragma unroll
   for (int h = 0; h < HELD; ++h) {
     u32 piece = h * THREADS + thread, u = piece % 8;
-    if (piece >= PIECES) break;
     const float4* v = values[h];
+    if (piece >= PIECES) continue;
     auto low = [&](int t) { return to_f16x2(v[t].x * inverse, v[t].y * inverse); };
     auto high = [&](int t) { return to_f16x2(v[t].z * inverse, v[t].w * inverse); };
     uint4 chunks[2] = { {low(0), low(1), low(2), low(3)}, {high(0), high(1), high(2), high(3)} };
 #pragma unroll
     for (int i = 0; i < COPIES; ++i) {
-      Octet& octet = scratch.image[u64(piece / 8) * scratch.octets + places[i] / 8];
+      Octet& octet = scratch.image[u64(turn_of(piece / 8)) * scratch.octets + places[i] / 8];
       u32 column = places[i] % 8;
       octet.chunk(column, 2 * u) = chunks[0], octet.chunk(column, 2 * u + 1) = chunks[1];
     }
@@ -515,6 +526,9 @@ struct Format_Q4_K : Layout<18, 4, 8> {
   static DEVICE uint2 halves(const Group& g, int j, const u32* grids) {
     // A byte under 0x64 is the f16 1024 + byte. Below 1024, f16 counts in halves.
     constexpr u32 ZERO = (0x6400 - BIAS * (BIAS > 0 ? 2 : 1)) * 0x00010001u;
+    // High nibbles stay where they are: under 0x54, f16 counts in sixteenths from 64.
+    constexpr u32 HIGH_ZERO = (0x5400 - 16 * BIAS) * 0x00010001u;
+    if (u32 high = g.w[j / 2] & 0xF0F0F0F0; j % 2) return {sub_f16x2(prmt(high, 0x54, 0x4140), HIGH_ZERO), sub_f16x2(prmt(high, 0x54, 0x4342), HIGH_ZERO)};
     u32 four = bytes(g, j, grids);
     return {sub_f16x2(prmt(four, 0x64, 0x4140), ZERO), sub_f16x2(prmt(four, 0x64, 0x4342), ZERO)};
   }
@@ -550,6 +564,10 @@ constexpr int K = 4096, STEPS = 32;
 constexpr int COLUMNS = 64;  // of a block
 constexpr int SLOTS = 1;
 
+// The steps of a row take turns: the image has them in that order, and a block takes a run of turns.
+DEVICE u32 turn_of(u32 step) { return step; }
+DEVICE u32 step_at(u32 turn) { return turn; }
+
 // One step of eight columns in f16, as shared memory will hold it. Word t of chunk c has values
 // 32t + 2c and 32t + 2c + 1, to match the weights of lane t. The swizzle is the one that wgmma knows,
 // and it spreads a chunk's columns over all banks.
@@ -570,7 +588,7 @@ struct alignas(16) Job { u32 octet, columns, expert; };
 
 struct Scratch {
   u32 octets;
-  Octet* image;  // [step][octet]
+  Octet* image;  // [turn][octet]
   Column* columns;
 
   DEVICE Scratch(u8* next, u32 tokens) : octets((tokens * SLOTS + 7) / 8) {
@@ -632,7 +650,7 @@ using Sums = float[TILES][COLUMNS / 8][4];
 // The block's share of the image.
 struct Feed {
   const Octet* first;
-  u32 stride, steps, octets;
+  u32 stride, steps, octets, columns;
 
   DEVICE const Octet* step(u32 index) const { return first + u64(index) * stride; }
 };
@@ -661,7 +679,7 @@ template <class First, class Second> struct Weights {
       using F = decltype(format);
 #pragma unroll
       for (int i = 0; !AHEAD && i < F::PAIR_WORDS; ++i) pair[i] = 0;
-      if (tiles[tile] && step < steps) F::template load_pair<true>(pair, tiles[tile], STEPS, first_step + step, u32(thread_index()) % 32);
+      if (tiles[tile] && step < steps) F::template load_pair<true>(pair, tiles[tile], STEPS, step_at(first_step + step), u32(thread_index()) % 32);
     });
   }
 
@@ -797,11 +815,12 @@ KERNEL(THREADS, 1) matmul_q4_k(
   float* out = out0;
 
   const u8* matrices[FACTORS];
-  float scales[FACTORS];
+  [[maybe_unused]] float scales[FACTORS];
   matrices[0] = weights0, scales[0] = as_float(scale0);
 
-  u32 first_step = slice * STEPS / SLICES;
-  Feed feed = {scratch.image + u64(first_step) * scratch.octets + job.octet, scratch.octets, (slice + 1) * STEPS / SLICES - first_step, (job.columns + 7) / 8};
+  auto start_of = [](u32 slice) { return slice * STEPS / SLICES; };
+  u32 first_step = start_of(slice);
+  Feed feed = {scratch.image + u64(first_step) * scratch.octets + job.octet, scratch.octets, start_of(slice + 1) - first_step, (job.columns + 7) / 8, job.columns};
   auto first_row = [&](int tile) { return first + 16 * (tile / FACTORS * WARPS + warp); };
   Core core(shared.core, feed);
   Sums sums = {};

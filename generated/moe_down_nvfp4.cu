@@ -36,8 +36,14 @@ DEVICE u32 arrive(u32* counter) {
 
 DEVICE void add_atomically(u64* to, u64 amount) { atomicAdd(to, amount); }
 
-// Counts this thread in, in shared memory. Returns how many came earlier.
-DEVICE u32 count_in(u32* counter) { return atomicAdd(counter, 1); }
+// Counts this thread in, with no order among other accesses. Returns the count before.
+DEVICE u32 count_in(u32* counter, u32 amount = 1) { return atomicAdd(counter, amount); }
+
+// Of two sizes. Unlike fmaxf, it keeps a NaN. Without the instruction, which came with the warp's
+// reductions, sizes order as their bits do.
+DEVICE float max_keeping_nan(float a, float b) {
+  return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
+}
 
 // Exchanges within a warp. All 32 lanes must take part.
 
@@ -363,14 +369,14 @@ struct Quarter {
 
   DEVICE void fetch(const float* x, int columns) { read(values, x + (column() * INPUTS + input()) * K, column() < columns); }
 
-  // Sizes order as their bits do, with NaN on top, so a NaN reaches the scale and so every sum.
+  // A NaN reaches the scale and so every sum.
   template <int LANES> static DEVICE float largest(const float (&v)[8]) {
-    u32 top = as_bits(1e-30f);
+    float top = 1e-30f;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) top = max(top, as_bits(v[i]) & 0x7FFFFFFF);
+    for (int i = 0; i < 8; ++i) top = max_keeping_nan(top, fabsf(v[i]));
 #pragma unroll
-    for (int mask = 1; mask < LANES; mask *= 2) top = max(top, shuffle_xor(top, mask));
-    return as_float(top);
+    for (int mask = 1; mask < LANES; mask *= 2) top = max_keeping_nan(top, shuffle_xor(top, mask));
+    return top;
   }
 
   DEVICE void store(Staged& staged) const {

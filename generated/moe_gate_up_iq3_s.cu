@@ -36,8 +36,15 @@ DEVICE u32 arrive(u32* counter) {
 
 DEVICE void add_atomically(u64* to, u64 amount) { atomicAdd(to, amount); }
 
-// Counts this thread in, in shared memory. Returns how many came earlier.
-DEVICE u32 count_in(u32* counter) { return atomicAdd(counter, 1); }
+// Counts this thread in, with no order among other accesses. Returns the count before.
+DEVICE u32 count_in(u32* counter, u32 amount = 1) { return atomicAdd(counter, amount); }
+
+// Of two sizes. Unlike fmaxf, it keeps a NaN. Without the instruction, which came with the warp's
+// reductions, sizes order as their bits do.
+DEVICE float max_keeping_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 
 // Exchanges within a warp. All 32 lanes must take part.
 
@@ -408,13 +415,35 @@ constexpr int K = 2048, STEPS = 16, GROUPS = 4 * STEPS;
 constexpr int COLUMNS = 1;  // tokens that share one pass over the weights
 constexpr int INPUTS = 1;   // rows of input for each token
 
-// 48 bytes, so that neighbouring lanes read different banks.
+// 32 activations in int8. It has 48 bytes, so that neighbouring lanes read different banks.
 struct Int8Group {
   uint4 codes[2];
   float scale;
   int sums[2];  // of each 16 codes
   int unused;
 };
+
+// The codes of four values, times `inverse`. Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
+DEVICE u32 to_int8x4(float a, float b, float c, float d, float inverse) {
+  auto code = [&](float value) { return as_bits(fmaf(value, inverse, 12582912.0f)); };
+  return prmt(prmt(code(a), code(b), 0x40), prmt(code(c), code(d), 0x40), 0x5410);
+}
+
+// `sum` plus one group of quantized weights times `a`.
+template <class F, class Group> DEVICE float dot(const Group& g, const Int8Group& a, const u32* grids, float sum) {
+  const u32 codes[8] = {a.codes[0].x, a.codes[0].y, a.codes[0].z, a.codes[0].w,
+                        a.codes[1].x, a.codes[1].y, a.codes[1].z, a.codes[1].w};
+  float total = 0;
+#pragma unroll
+  for (int first = 0; first < 32; first += F::SPAN) {
+    int code_sum = F::SPAN == 32 ? a.sums[0] + a.sums[1] : F::SPAN == 16 ? a.sums[first / 16] : 0;
+#pragma unroll
+    for (int j = first / 4; F::SPAN < 16 && j < (first + F::SPAN) / 4; ++j) code_sum = dp4a(0x01010101, codes[j], code_sum);
+    total = fmaf(F::scale(g, first), float(F::product(g, first, codes, code_sum, grids)), total);
+    if constexpr (F::OFFSET) total = fmaf(F::offset(g, first), float(code_sum), total);
+  }
+  return fmaf(a.scale, total, sum);
+}
 
 struct alignas(16) Staged {
   Int8Group int8[INPUTS][COLUMNS][GROUPS];
@@ -448,14 +477,14 @@ struct Quarter {
 
   DEVICE void fetch(const float* x, int columns) { read(values, x + (column() * INPUTS + input()) * K, column() < columns); }
 
-  // Sizes order as their bits do, with NaN on top, so a NaN reaches the scale and so every sum.
+  // A NaN reaches the scale and so every sum.
   template <int LANES> static DEVICE float largest(const float (&v)[8]) {
-    u32 top = as_bits(1e-30f);
+    float top = 1e-30f;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) top = max(top, as_bits(v[i]) & 0x7FFFFFFF);
+    for (int i = 0; i < 8; ++i) top = max_keeping_nan(top, fabsf(v[i]));
 #pragma unroll
-    for (int mask = 1; mask < LANES; mask *= 2) top = max(top, shuffle_xor(top, mask));
-    return as_float(top);
+    for (int mask = 1; mask < LANES; mask *= 2) top = max_keeping_nan(top, shuffle_xor(top, mask));
+    return top;
   }
 
   DEVICE void store(Staged& staged) const {
@@ -466,11 +495,7 @@ struct Quarter {
     float top = largest<4>(v), inverse = fast_divide(127, top);
     u32 codes[2];
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
-      auto code = [&](int i) { return as_bits(fmaf(v[4 * h + i], inverse, 12582912.0f)); };
-      codes[h] = prmt(prmt(code(0), code(1), 0x40), prmt(code(2), code(3), 0x40), 0x5410);
-    }
+    for (int h = 0; h < 2; ++h) codes[h] = to_int8x4(v[4 * h], v[4 * h + 1], v[4 * h + 2], v[4 * h + 3], inverse);
     int sums = dp4a(0x01010101, codes[1], 0) * 65536 + dp4a(0x01010101, codes[0], 0);
     sums += shuffle_xor(sums, 1);
     sums += shuffle_xor(sums, 2);
@@ -493,18 +518,7 @@ struct Operands {
 template <class F> DEVICE float dot(const Group& g, const Operands& x, int input, int column, int group, float sum) {
   if constexpr (!F::FLOAT) {
     const Int8Group a = x.staged.int8[input][column][group];
-    const u32 codes[8] = {a.codes[0].x, a.codes[0].y, a.codes[0].z, a.codes[0].w,
-                          a.codes[1].x, a.codes[1].y, a.codes[1].z, a.codes[1].w};
-    float total = 0;
-#pragma unroll
-    for (int first = 0; first < 32; first += F::SPAN) {
-      int code_sum = F::SPAN == 32 ? a.sums[0] + a.sums[1] : F::SPAN == 16 ? a.sums[first / 16] : 0;
-#pragma unroll
-      for (int j = first / 4; F::SPAN < 16 && j < (first + F::SPAN) / 4; ++j) code_sum = dp4a(0x01010101, codes[j], code_sum);
-      total = fmaf(F::scale(g, first), float(F::product(g, first, codes, code_sum, x.grids)), total);
-      if constexpr (F::OFFSET) total = fmaf(F::offset(g, first), float(code_sum), total);
-    }
-    sum = fmaf(a.scale, total, sum);
+    sum = dot<F>(g, a, x.grids, sum);
   }
   return sum;
 }

@@ -106,6 +106,7 @@ fn every_architecture_compiles_each_kind_of_core() {
             ("dp4a", "1,64,512"),
             ("mma", "8,64,512"),
             ("gemm", "32,64,512"),
+            ("mma_wide", "32,64,512"),
         ] {
             let flags =
                 format!("--format Q6_K --shape {shape} --variant matmul={variant} --tune off");

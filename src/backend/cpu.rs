@@ -3,7 +3,10 @@
 
 use std::collections::HashMap;
 
-use super::{Backend, Capacity, Output, PAGE, Phase, Row, check_rows, serving_block};
+use super::{
+    Backend, Capacity, Output, PAGE, Phase, Row, SEQUENCES_SHARE, Sharing, check_rows, output_rows,
+    serving_block,
+};
 pub use crate::cpu::{Activations, Options};
 use crate::cpu::{Cores, Multiplier, Repacked};
 use crate::error::{Error, Result};
@@ -11,7 +14,7 @@ use crate::host::free_host_bytes;
 use crate::ir::{Room, Value};
 use crate::ops::{Batch, Graph, Kept, Node, Store};
 use crate::report::Report;
-use crate::sampling::{Sampling, sample_finite};
+use crate::sampling::{Draw, Odds, OddsQuery};
 use crate::state_digest::{StateDigest, StatePart};
 
 /// Enough rows that reading the weights is a small part of a batch's cost.
@@ -22,7 +25,7 @@ pub struct CpuBackend {
     cores: Cores,
     weights: Repacked,
     activations: Activations,
-    context: usize,
+    room: Room,
     capacity: Capacity,
     /// For each value, how many of the graph's inputs and results it is.
     reads: Vec<usize>,
@@ -45,7 +48,7 @@ struct Pass<'a> {
     values: HashMap<Value, Vec<f32>>,
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
     fn run<'n>(&mut self, nodes: impl IntoIterator<Item = &'n Node>) {
         for node in nodes {
             self.compute(node);
@@ -80,12 +83,16 @@ impl Pass<'_> {
             .extend(node.outputs.iter().copied().zip(outputs));
     }
 
-    fn keep_last_row(&mut self) {
-        let dropped = self.rows.len() - 1;
+    /// Goes on with the rows that have these indices, which are `kept`.
+    fn keep(&mut self, indices: &[usize], kept: &'a [Row<'a>]) {
         for value in self.values.values_mut() {
-            value.drain(..value.len() / self.rows.len() * dropped);
+            let width = value.len() / self.rows.len();
+            let rows = indices
+                .iter()
+                .flat_map(|row| &value[row * width..][..width]);
+            *value = rows.copied().collect();
         }
-        self.rows = &self.rows[dropped..];
+        self.rows = kept;
     }
 }
 
@@ -125,21 +132,21 @@ impl CpuBackend {
         let (threads, set) = (cores.pool.threads(), cores.simd.name());
         let plural = if threads == 1 { "" } else { "s" };
         report.note(&format!("running {set} on {threads} thread{plural}"));
-        let context = (capacity.context).unwrap_or_else(|| default_context(&graph, capacity));
-        let kept = kept_bytes(&graph, capacity, context) as f64 / 1e6;
+        let (capacity, room) = fit(&graph, capacity)?;
+        let kept = kept_bytes(&graph, &room) as f64 / 1e6;
         report.note(&format!(
             "memory plan: the weights, and up to {kept:.1} MB of keys, values and state"
         ));
         Ok(Self {
             reads: graph.reads(),
             stores: (graph.states.iter())
-                .map(|it| Store::new(it, room(capacity, context)))
+                .map(|it| Store::new(it, room))
                 .collect(),
             graph,
             cores,
             weights,
             activations: options.activations,
-            context,
+            room,
             capacity,
             hidden: Vec::new(),
             logits: Vec::new(),
@@ -154,7 +161,7 @@ impl CpuBackend {
             } else {
                 0
             },
-            context: self.context,
+            context: self.room.context,
             cpu: Multiplier {
                 cores: &self.cores,
                 weights: &self.weights,
@@ -167,15 +174,15 @@ impl CpuBackend {
         (&self.graph, pass)
     }
 
-    fn forward(&mut self, phase: Phase, rows: &[Row], wants_logits: bool) -> Vec<f32> {
+    /// The logits of the rows with the indices `outputs`.
+    fn forward(&mut self, phase: Phase, rows: &[Row], outputs: &[usize]) -> Vec<f32> {
+        let kept = Vec::from_iter(outputs.iter().map(|&index| rows[index]));
         let (graph, mut pass) = self.pass(phase, rows);
         pass.run(graph.every_row());
-        if !wants_logits {
+        if outputs.is_empty() {
             return Vec::new();
         }
-        if phase == Phase::Prefill {
-            pass.keep_last_row();
-        }
+        pass.keep(outputs, &kept);
         pass.run(&graph.head);
         let [hidden, logits] = [graph.hidden, graph.logits].map(|it| pass.values.remove(&it));
         self.hidden = hidden.unwrap_or_default();
@@ -201,14 +208,11 @@ impl CpuBackend {
         pass.values.remove(&blocks[0].logits).unwrap_or_default()
     }
 
-    /// A token for each row of logits, which are those of the last of `rows`.
-    fn draw(&self, rows: &[Row], samplings: &[Sampling]) -> Vec<u32> {
+    /// A token for each row of logits, which are those at `positions`.
+    fn draw(&self, positions: &[usize], draws: &[Draw]) -> Vec<u32> {
         let logits = self.logits.chunks(self.graph.vocabulary());
-        let output_rows = &rows[rows.len() - logits.len()..];
-        let draws = logits.zip(samplings).zip(output_rows);
-        (self.cores.pool).map(draws, |((logits, sampling), row)| {
-            sample_finite(logits, sampling, row.position)
-        })
+        let draws = logits.zip(draws).zip(positions);
+        (self.cores.pool).map(draws, |((logits, draw), &at)| draw.token(logits, at))
     }
 
     /// All the memory that holds state or outputs.
@@ -226,26 +230,40 @@ impl Backend for CpuBackend {
         "CPU"
     }
 
-    fn context(&self) -> usize {
-        self.context
+    fn vocabulary(&self) -> usize {
+        self.graph.vocabulary()
+    }
+
+    fn room(&self) -> Room {
+        self.room
+    }
+
+    fn sharing(&self) -> Sharing {
+        Sharing::ON_THE_CPU
     }
 
     fn needs_slots(&self) -> bool {
         self.graph.needs_slots()
     }
 
-    fn max_rows(&self, _: Phase) -> usize {
-        batch_rows(self.capacity)
+    fn max_rows(&self, phase: Phase) -> usize {
+        match phase {
+            Phase::Prefill => BATCH_ROWS,
+            Phase::Decode => self.room.ring_rows,
+        }
     }
 
     fn run(&mut self, phase: Phase, rows: &[Row], output: Output) -> Result<Vec<u32>> {
         self.logits.clear();
-        let (most, vocabulary) = (self.max_rows(phase), self.graph.vocabulary());
-        check_rows(rows, most, vocabulary, self.context, self.capacity)?;
-        let wants_logits = !matches!(output, Output::Nothing);
-        self.logits = self.forward(phase, rows, wants_logits);
+        check_rows(rows, self.max_rows(phase), self.vocabulary(), &self.room)?;
+        let outputs = match (phase, output) {
+            (Phase::Prefill, _) | (_, Output::Nothing) => output_rows(rows, output)?,
+            (Phase::Decode, _) => Vec::from_iter(0..rows.len()),
+        };
+        self.logits = self.forward(phase, rows, &outputs);
+        let positions = Vec::from_iter(outputs.iter().map(|&index| rows[index].position));
         Ok(match output {
-            Output::Tokens(samplings) => self.draw(rows, samplings),
+            Output::Tokens(draws) => self.draw(&positions, draws),
             Output::Nothing | Output::Logits => Vec::new(),
         })
     }
@@ -254,8 +272,21 @@ impl Backend for CpuBackend {
         Ok(self.logits.clone())
     }
 
-    fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>> {
-        Ok(self.logits[row * vocabulary..][..vocabulary].to_vec())
+    fn logits_of(&mut self, row: usize) -> Result<Vec<f32>> {
+        Ok(self.logits[row * self.vocabulary()..][..self.vocabulary()].to_vec())
+    }
+
+    fn draw_from(&mut self, logits: &[f32], position: usize, draw: Draw) -> Result<u32> {
+        self.logits = logits.to_vec();
+        Ok(draw.token(logits, position))
+    }
+
+    fn odds(&mut self, queries: &[OddsQuery]) -> Result<Vec<Odds>> {
+        let (logits, vocabulary) = (&self.logits, self.vocabulary());
+        Ok((self.cores.pool).map(queries.iter(), |query| {
+            let row = &logits[query.row * vocabulary..][..vocabulary];
+            Odds::of(row, query.chosen, query.alternatives)
+        }))
     }
 
     fn copy_slot(&mut self, from: u32, to: u32) -> Result<()> {
@@ -265,6 +296,24 @@ impl Backend for CpuBackend {
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
         (self.stores.iter_mut()).for_each(|it| it.copy_page(from, to));
+        Ok(())
+    }
+
+    fn page_bytes(&self) -> usize {
+        self.graph.page_bytes(&self.room)
+    }
+
+    fn save_page(&mut self, page: u32) -> Result<Vec<u8>> {
+        let parts = self.stores.iter_mut().flat_map(|it| it.page(page));
+        Ok(Vec::from_iter(parts.map(|it| &it[..])).concat())
+    }
+
+    fn load_page(&mut self, page: u32, mut saved: &[u8]) -> Result<()> {
+        for part in self.stores.iter_mut().flat_map(|it| it.page(page)) {
+            let own;
+            (own, saved) = saved.split_at(part.len());
+            part.copy_from_slice(own);
+        }
         Ok(())
     }
 
@@ -283,13 +332,12 @@ impl Backend for CpuBackend {
         self.graph.drafter.blocks.len()
     }
 
-    fn draft(&mut self, step: usize, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
-        let (most, vocabulary) = (self.capacity.sequences, self.graph.vocabulary());
-        check_rows(rows, most, vocabulary, self.context, self.capacity)?;
+    fn draft(&mut self, step: usize, rows: &[Row], draws: &[Draw]) -> Result<Vec<u32>> {
+        check_rows(rows, self.room.sequences, self.vocabulary(), &self.room)?;
         let block = serving_block(step, self.draft_blocks())?;
         self.hidden.clear();
         self.logits = self.forward_draft(block, rows);
-        Ok(self.draw(rows, samplings))
+        Ok(self.draw(&Vec::from_iter(rows.iter().map(|it| it.position)), draws))
     }
 
     fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()> {
@@ -307,25 +355,32 @@ impl Backend for CpuBackend {
     }
 }
 
-fn batch_rows(capacity: Capacity) -> usize {
-    BATCH_ROWS.max(capacity.width())
-}
-
-fn room(capacity: Capacity, context: usize) -> Room {
-    capacity.room(context, batch_rows(capacity))
-}
-
-/// Full KV caches and states, for all sequences and captures.
-fn kept_bytes(graph: &Graph, capacity: Capacity, context: usize) -> usize {
-    let sizes = graph
-        .states
-        .iter()
-        .map(|it| it.cpu_bytes(&room(capacity, context)));
+fn kept_bytes(graph: &Graph, room: &Room) -> usize {
+    let sizes = graph.states.iter().map(|it| it.cpu_bytes(room));
     sizes.fold(0, usize::saturating_add)
 }
 
-/// What is kept may take half of the free memory. The weights need the rest.
-fn default_context(graph: &Graph, capacity: Capacity) -> usize {
-    let room = free_host_bytes().map_or(usize::MAX, |free| free / 2);
-    graph.longest_context(|context| context <= PAGE || kept_bytes(graph, capacity, context) <= room)
+/// What is kept may take half of the free memory, as it is written. The weights need the rest.
+fn fit(graph: &Graph, capacity: Capacity) -> Result<(Capacity, Room)> {
+    let allowed = free_host_bytes().map_or(usize::MAX, |free| free / 2);
+    let room = |it: Capacity, context| it.room(context, BATCH_ROWS.max(it.width()));
+    let longest = capacity.context.unwrap_or(graph.context);
+    let capacity = capacity.narrowed(|it| {
+        let slots = Room {
+            pages: 0,
+            ..room(it, longest)
+        };
+        let logits = 4 * it.width() * graph.vocabulary();
+        Ok(kept_bytes(graph, &slots).saturating_add(logits) <= allowed / SEQUENCES_SHARE)
+    })?;
+    let fits = |context| context <= PAGE || kept_bytes(graph, &room(capacity, context)) <= allowed;
+    let least = room(
+        capacity,
+        (capacity.context).unwrap_or_else(|| graph.longest_context(fits)),
+    );
+    let spare = allowed.saturating_sub(kept_bytes(graph, &least));
+    Ok((
+        capacity,
+        capacity.grown(least, spare, graph.page_bytes(&least)),
+    ))
 }

@@ -4,21 +4,42 @@ pub mod cpu;
 pub mod gpu;
 
 use crate::error::{Error, Result};
-use crate::ir::Room;
 pub use crate::ir::{KvType, MOST_DRAFTS, PAGE, Phase, Row};
-use crate::sampling::Sampling;
+use crate::ir::{Room, segments};
+use crate::sampling::{Draw, Odds, OddsQuery};
 use crate::state_digest::StateDigest;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub enum Output<'a> {
     /// Only the KV cache changes.
     Nothing,
     /// Logits, for [`Backend::logits`].
     Logits,
     /// Logits, and a token drawn for each row that has an output: [`NO_TOKEN`](crate::sampling::NO_TOKEN)
-    /// if its logits are not finite.
-    Tokens(&'a [Sampling]),
+    /// if its logits are not finite. Adjusters and masks change the draw, and not the logits that are kept.
+    Tokens(&'a [Draw<'a>]),
 }
+
+impl<'a> Output<'a> {
+    fn draws(self) -> &'a [Draw<'a>] {
+        match self {
+            Self::Nothing | Self::Logits => &[],
+            Self::Tokens(draws) => draws,
+        }
+    }
+
+    /// How many of a chunk's segments have an output. They are its last.
+    pub fn of_a_chunk(self) -> usize {
+        match self {
+            Self::Nothing => 0,
+            Self::Logits => 1,
+            Self::Tokens(draws) => draws.len(),
+        }
+    }
+}
+
+/// The most sequences of an engine, and the most rows of a step with drafts.
+pub const MOST_SEQUENCES: usize = 256;
 
 /// Where the tokens come from that a decode step verifies beside its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -31,6 +52,16 @@ pub enum Draft {
     Mtp,
 }
 
+impl Draft {
+    /// The most draft rows of one sequence in a step.
+    pub fn most(self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Ngram | Self::Mtp => MOST_DRAFTS,
+        }
+    }
+}
+
 /// How much a back end must hold.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -41,6 +72,11 @@ pub struct Capacity {
     /// Copies of sequences that are held beside them. Each has a slot and a page.
     pub captures: usize,
     pub draft: Draft,
+    /// With `None`, each sequence has room for a whole context. Otherwise they share as many pages
+    /// as memory holds, up to this many, and `sequences` too is lowered to fit.
+    pub pool: Option<usize>,
+    /// Sums are in an order that suits steps of many rows too, at some cost to a step of one.
+    pub serves_many: bool,
 }
 
 impl Default for Capacity {
@@ -51,44 +87,113 @@ impl Default for Capacity {
             kv: KvType::default(),
             captures: 0,
             draft: Draft::None,
+            pool: None,
+            serves_many: false,
         }
     }
 }
 
 impl Capacity {
+    /// A pool for at most `parallel` requests. With a `context` too, it holds at most their product.
+    pub fn of_a_server(parallel: Option<usize>, context: Option<usize>, needs_slots: bool) -> Self {
+        // Captures also take the slots of absent requests, and by default there are many.
+        let captures = FEWEST_CAPTURES.max(2 * parallel.unwrap_or(0));
+        let pages = parallel.zip(context).map(|(n, it)| n * it.div_ceil(PAGE));
+        Self {
+            context,
+            sequences: parallel.unwrap_or(MOST_SEQUENCES),
+            captures: captures * usize::from(needs_slots),
+            pool: Some(pages.unwrap_or(usize::MAX)),
+            serves_many: parallel != Some(1),
+            ..Self::default()
+        }
+    }
+
     pub fn slots(self) -> usize {
         self.sequences + self.captures
     }
 
-    /// The pages of the KV cache, once the context is known.
-    pub fn pages(self, context: usize) -> usize {
-        (self.sequences.saturating_mul(context.div_ceil(PAGE))).saturating_add(self.captures)
-    }
-
-    /// The state that it takes, where a ring gets up to `ring_rows` at once.
-    fn room(self, context: usize, ring_rows: usize) -> Room {
+    /// The least state that it takes for sequences of `context` positions, where a ring gets up to
+    /// `ring_rows` at once.
+    pub fn room(self, context: usize, ring_rows: usize) -> Room {
+        let contexts = if self.pool.is_some() {
+            1
+        } else {
+            self.sequences
+        };
+        let partial = if self.pool.is_some() {
+            0
+        } else {
+            self.captures
+        };
         Room {
             kv: self.kv,
             context,
-            pages: self.pages(context),
+            sequences: self.sequences,
+            pages: (contexts.saturating_mul(context.div_ceil(PAGE))).saturating_add(partial),
             slots: self.slots(),
-            stashes: self.sequences * usize::from(self.drafts() > 0),
+            stashes: self.slots() * usize::from(self.drafts() > 0),
             ring_rows,
         }
     }
 
-    /// The most draft rows of one sequence in a step.
-    pub fn drafts(self) -> usize {
-        match self.draft {
-            Draft::None => 0,
-            _ => MOST_DRAFTS,
+    /// `room` with the pages that a pool can add in `spare_bytes`.
+    fn grown(self, room: Room, spare_bytes: usize, page_bytes: usize) -> Room {
+        let useful = MOST_SEQUENCES.saturating_mul(room.context.div_ceil(PAGE));
+        let fitting = spare_bytes.checked_div(page_bytes).unwrap_or(usize::MAX);
+        let pages = (room.pages.saturating_add(fitting)).min(self.pool.unwrap_or(0).min(useful));
+        Room {
+            pages: pages.max(room.pages),
+            ..room
         }
     }
 
-    /// The rows of a decode step in which every sequence has a whole draft.
-    pub fn width(self) -> usize {
-        self.sequences * (1 + self.drafts())
+    /// With a pool, halves the sequences until `fits`, or one is left.
+    fn narrowed(mut self, mut fits: impl FnMut(Self) -> Result<bool>) -> Result<Self> {
+        while self.pool.is_some() && self.sequences > 1 && !fits(self)? {
+            self.sequences = self.sequences.next_power_of_two() / 2;
+            self.captures = self.captures.min(FEWEST_CAPTURES.max(2 * self.sequences));
+        }
+        Ok(self)
     }
+
+    pub fn drafts(self) -> usize {
+        self.draft.most()
+    }
+
+    /// The most rows of a decode step.
+    pub fn width(self) -> usize {
+        let with_drafts = self.sequences * (1 + self.drafts());
+        with_drafts.min(MOST_SEQUENCES).max(self.sequences)
+    }
+}
+
+/// A chat wants two captures to go on or be edited, and one server sees a few chats.
+const FEWEST_CAPTURES: usize = 8;
+
+/// Of the memory that is left beside the weights, a pool's slots and wide steps take at most one part in so many.
+const SEQUENCES_SHARE: usize = 3;
+
+/// How prompts and answers share a back end's time.
+#[derive(Clone, Copy)]
+pub struct Sharing {
+    /// The fewest rows that are worth a chunk. At least a page.
+    pub least_rows: usize,
+    /// After a chunk, answers have this multiple of its time to themselves, and at least one step.
+    pub answer_time: f64,
+}
+
+impl Sharing {
+    /// A chunk takes little longer than a step, until it has hundreds of rows.
+    pub const ON_A_GPU: Self = Self {
+        least_rows: 4 * PAGE,
+        answer_time: 0.0,
+    };
+    /// Even a page takes as long as many steps.
+    pub const ON_THE_CPU: Self = Self {
+        least_rows: PAGE,
+        answer_time: 0.5,
+    };
 }
 
 /// What decode steps read of a model whose experts are partly in host memory. An expert counts once
@@ -105,8 +210,14 @@ pub trait Backend {
     /// The card's name, or `CPU`.
     fn device_name(&self) -> &str;
 
-    /// Positions of one sequence. The KV cache has [`Capacity::pages`] for it.
-    fn context(&self) -> usize;
+    fn vocabulary(&self) -> usize;
+
+    /// What it holds, once that has been fitted to the memory.
+    fn room(&self) -> Room;
+
+    fn sharing(&self) -> Sharing {
+        Sharing::ON_A_GPU
+    }
 
     /// Whether anything is kept by [`Row::slot`]. That cannot be shared, only copied.
     fn needs_slots(&self) -> bool;
@@ -117,18 +228,35 @@ pub trait Backend {
     /// Runs the rows and waits for them. Gives the drawn tokens, if any were asked for.
     fn run(&mut self, phase: Phase, rows: &[Row], output: Output) -> Result<Vec<u32>>;
 
+    fn pipeline(&mut self) -> Option<&mut dyn Pipeline> {
+        None
+    }
+
     /// The logits of the last `run`, one output row after another.
     fn logits(&mut self) -> Result<Vec<f32>>;
 
-    /// One output row of [`Self::logits`], which has `vocabulary` of them.
-    fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>>;
+    /// One output row of [`Self::logits`].
+    fn logits_of(&mut self, row: usize) -> Result<Vec<f32>>;
+
+    /// Draws as a `run` would whose one output row was at `position`, and had these logits. They
+    /// take the place of the last run's.
+    fn draw_from(&mut self, logits: &[f32], position: usize, draw: Draw) -> Result<u32>;
+
+    /// For output rows of [`Self::logits`].
+    fn odds(&mut self, queries: &[OddsQuery]) -> Result<Vec<Odds>> {
+        let odds = |query: &OddsQuery| {
+            let logits = self.logits_of(query.row)?;
+            Ok(Odds::of(&logits, query.chosen, query.alternatives))
+        };
+        queries.iter().map(odds).collect()
+    }
 
     /// Since the last call. `None` unless some experts are in host memory.
     fn take_expert_reads(&mut self) -> Option<ExpertReads> {
         None
     }
 
-    /// Runs a prefill, and gives the logits after each of its rows. This default is for a back end
+    /// Runs a prefill of one segment, and gives the logits after each of its rows. This default is for a back end
     /// whose phases round alike.
     fn prompt_logits(&mut self, rows: &[Row]) -> Result<Vec<f32>> {
         let mut logits = Vec::new();
@@ -139,15 +267,23 @@ pub trait Backend {
         Ok(logits)
     }
 
-    /// Copies all that is kept by slot. The slots differ, and are below [`Capacity::slots`].
+    /// Copies all that is kept by slot. The slots differ, and are below [`Room::slots`].
     fn copy_slot(&mut self, from: u32, to: u32) -> Result<()>;
 
-    /// Copies a page in every layer without a window. They differ, and are below [`Capacity::pages`].
+    /// Copies a page in every layer without a window. They differ, and are below [`Room::pages`].
     fn copy_page(&mut self, from: u32, to: u32) -> Result<()>;
+
+    /// What a page holds in all those layers.
+    fn page_bytes(&self) -> usize;
+
+    fn save_page(&mut self, page: u32) -> Result<Vec<u8>>;
+
+    /// Fills a page with what [`Self::save_page`] gave for any.
+    fn load_page(&mut self, page: u32, saved: &[u8]) -> Result<()>;
 
     /// Undoes the last `count` rows of a slot's last decode step in its recurrent state, without
     /// reading weights. They must be drafts: not the sequence's first row in that step, and at
-    /// most [`Capacity::drafts`]. Keys and values need no undoing: they are written over.
+    /// most [`Draft::most`]. Keys and values need no undoing: they are written over.
     fn take_back(&mut self, slot: u32, count: usize) -> Result<()>;
 
     /// The graph's blocks that draft tokens. Every `run` keeps their KV caches up to date.
@@ -156,11 +292,21 @@ pub trait Backend {
     /// Draws the token after each row, as a draft block predicts it; [`Self::logits`] then gives
     /// the block's. A sequence has one row: in step 0 the token that it will decode next, and in
     /// each further step the one just drawn. Nothing that a `run` reads changes.
-    fn draft(&mut self, step: usize, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>>;
+    fn draft(&mut self, step: usize, rows: &[Row], draws: &[Draw]) -> Result<Vec<u32>>;
 
     /// Adds all that is stored for the sequence that ends with `last`: the logits and the hidden
     /// row of its `output` row in the last `run`, then each layer's live KV or state.
     fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()>;
+}
+
+/// Decode steps of one row a sequence, each of which can be queued while the one before still runs.
+pub trait Pipeline {
+    /// Queues a step. What its draws change of the logits is read only by [`Self::end`].
+    fn begin(&mut self, rows: &[Row], draws: &[Draw]) -> Result<()>;
+
+    /// Gives the tokens of the step that is queued. Before it waits for them it queues `next`: the
+    /// same sequences, with those tokens in place of the rows' own.
+    fn end(&mut self, draws: &[Draw], next: Option<&[Row]>) -> Result<Vec<u32>>;
 }
 
 /// A single draft block serves every step. Of several, each serves one.
@@ -174,46 +320,46 @@ fn serving_block(step: usize, blocks: usize) -> Result<usize> {
     }
 }
 
-/// Refuses rows that would lead a back end outside its memory.
-fn check_rows(
-    rows: &[Row],
-    most: usize,
-    vocabulary: usize,
-    context: usize,
-    capacity: Capacity,
-) -> Result<()> {
-    let (pages, sequences) = (capacity.pages(context), capacity.sequences);
-    let fault = |&Row {
-                     token,
-                     position,
-                     pages: own,
-                     slot,
-                 }: &Row| {
-        let needed = own.get(..=position / PAGE);
-        if token as usize >= vocabulary {
-            Some(format!(
-                "token {token} is outside the vocabulary of {vocabulary}"
-            ))
-        } else if position >= context {
-            Some(format!(
-                "position {position} is outside the context of {context}; raise --ctx"
-            ))
-        } else if needed.is_none_or(|needed| needed.iter().any(|&page| page as usize >= pages)) {
-            Some(format!("position {position} has no page in the KV cache"))
-        } else if slot as usize >= sequences {
-            Some(format!("slot {slot} is outside the {sequences} sequences"))
-        } else {
-            None
-        }
-    };
-    if !(1..=most).contains(&rows.len()) {
-        return Err(Error::Usage(format!(
-            "a batch has 1 to {most} rows, not {}",
-            rows.len()
-        )));
+/// The rows of a chunk that have an output.
+fn output_rows(rows: &[Row], output: Output) -> Result<Vec<usize>> {
+    let mut lasts = Vec::from_iter(segments(rows).map(|segment| segment.end - 1));
+    match lasts.len().checked_sub(output.of_a_chunk()) {
+        Some(silent) => Ok(lasts.split_off(silent)),
+        None => Err(Error::Usage("a chunk has more draws than segments".into())),
     }
-    rows.iter()
-        .find_map(fault)
-        .map(Error::Usage)
-        .map_or(Ok(()), Err)
+}
+
+/// Refuses rows that would lead a back end outside its memory.
+fn check_rows(rows: &[Row], most: usize, vocabulary: usize, room: &Room) -> Result<()> {
+    let refuse = |fault: String| Err(Error::Usage(fault));
+    if !(1..=most).contains(&rows.len()) {
+        return refuse(format!("a batch has 1 to {most} rows, not {}", rows.len()));
+    }
+    if let Some(Row { token, .. }) = rows.iter().find(|it| it.token as usize >= vocabulary) {
+        return refuse(format!(
+            "token {token} is outside the vocabulary of {vocabulary}"
+        ));
+    }
+    let Room { context, slots, .. } = *room;
+    for segment in segments(rows) {
+        let Row {
+            position,
+            pages,
+            slot,
+            ..
+        } = rows[segment.end - 1];
+        if position >= context {
+            return refuse(format!(
+                "position {position} is outside the context of {context}; raise --ctx"
+            ));
+        }
+        let needed = pages.get(..=position / PAGE);
+        if needed.is_none_or(|needed| needed.iter().any(|&page| page as usize >= room.pages)) {
+            return refuse(format!("position {position} has no page in the KV cache"));
+        }
+        if slot as usize >= slots {
+            return refuse(format!("slot {slot} is outside the {slots} that there are"));
+        }
+    }
+    Ok(())
 }

@@ -157,6 +157,7 @@ fn product(subject: &Subject, others: &[Arc<Format>], pick: &mut Picker) -> Prod
         epilogue: epilogue(operation, has_one_output, shared, pick),
         quantized: false,
         prefill: false,
+        widens: false,
         fp4: false,
     };
     product.in_fp4().filter(|_| fp4).unwrap_or(product)

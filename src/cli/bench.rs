@@ -52,6 +52,9 @@ pub struct BenchArgs {
 #[derive(Serialize)]
 struct Measurement<'a> {
     gpu: &'a str,
+    /// The target that the kernels were held to. Absent on the CPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    arch: Option<&'a str>,
     model: &'a str,
     test: String,
     tok_s: f64,
@@ -119,12 +122,12 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
         (graph.kv_bytes_read(loader.kv, positions as usize) + 2 * graph.state_bytes()) as f64
     };
 
-    // A back end picks its kernels for its number of sequences, so each batch size gets its own,
-    // and so does each kind of draft.
+    // Each batch size gets a back end with just the memory for it, and so does each kind of draft.
     for tests in group_by_batch(tests) {
         let capacity = Capacity {
             context: tests.iter().map(|test| test.context()).max(),
             sequences: tests[0].batch(),
+            serves_many: true,
             kv: loader.kv,
             draft: tests[0].draft(),
             ..Capacity::default()
@@ -143,6 +146,7 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
                 (reads.zip(loader.gpu()?)).map(|(reads, gpu)| HostTraffic::measure(reads, gpu));
             let measurement = Measurement {
                 gpu: engine.device_name(),
+                arch: loader.gpu()?.map(|gpu| gpu.generator.arch().target()),
                 model: checkpoint.name(),
                 test: test.to_string(),
                 tok_s: round(rate, 2),

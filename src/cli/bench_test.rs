@@ -1,7 +1,7 @@
 //! The tests of `kgen bench MODEL`: their names, and how each is timed.
 //!
-//! The method is llama-bench's, so that figures compare: tokens are random, logits are computed but
-//! nothing is sampled, and each step ends with a wait for the device.
+//! The method is llama-bench's, so that figures compare: tokens are random. As in a server, each step
+//! also draws its tokens and returns them to the host; the next step does not use them.
 
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -15,7 +15,7 @@ use crate::backend::{Draft, MOST_DRAFTS, Output};
 use crate::engine::{DraftStatistics, Engine, Sequence, Turn};
 use crate::error::Result;
 use crate::report::{Report, Silent};
-use crate::sampling::Sampling;
+use crate::sampling::{Draw, Sampling};
 
 const PREFILL_RUNS: usize = 5;
 const DECODE_RUNS: usize = 4;
@@ -230,10 +230,11 @@ impl Runner<'_> {
 
     fn steps(&mut self, sequences: &mut [Sequence], steps: usize, rows: usize) -> Result<Duration> {
         let tokens = self.random_tokens(steps * sequences.len() * rows);
+        let draws = vec![Draw::from(Sampling::GREEDY); sequences.len() * rows];
         let start = Instant::now();
         for (index, step) in tokens.chunks(sequences.len() * rows).enumerate() {
             let mut batch: Vec<_> = sequences.iter_mut().zip(step.chunks(rows)).collect();
-            self.engine.decode(&mut batch, Output::Logits)?;
+            self.engine.decode(&mut batch, Output::Tokens(&draws))?;
             for (sequence, _) in batch {
                 self.engine.take_back(sequence, index % rows)?;
             }
@@ -252,6 +253,8 @@ impl Runner<'_> {
                 .filter(|(_, most)| **most > 0);
             let mut turns: Vec<Turn> = unfinished
                 .map(|(sequence, &most)| Turn {
+                    adjuster: None,
+                    guide: None,
                     sequence,
                     token: tokens[most - 1] % REPEATING_TOKENS,
                     sampling: Sampling::GREEDY,

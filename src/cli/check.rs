@@ -11,6 +11,7 @@ use fastrand::Rng;
 use super::Session;
 use super::console::print_line;
 use super::gpu::{Gpu, GpuFlag};
+use super::load::arch_misfit;
 use crate::check::{Checker, Subject, check_model};
 use crate::device::{Card, find_adapter, open_emulator};
 use crate::error::{Error, Result};
@@ -19,7 +20,7 @@ use crate::model;
 use crate::ops::Graph;
 use crate::report::{Report, Silent};
 use crate::spec::model::ModelFile;
-use crate::spec::{Additions, Format, Specs, Variant};
+use crate::spec::{Additions, Arch, Format, Specs, Variant};
 use crate::tune::{Effort, TuneOptions};
 
 /// Each pair of a format and a variant gets one kernel, or more until there are so many in all.
@@ -33,6 +34,9 @@ pub struct CheckArgs {
     /// Whose kernels are checked
     #[arg(long, value_enum, default_value_t = GpuFlag::Cuda)]
     device: GpuFlag,
+    /// Hold the kernels to this target's features and limits, such as sm_89
+    #[arg(long, value_name = "ARCH")]
+    arch: Option<String>,
 }
 
 /// A format, and the variants to try it under.
@@ -40,6 +44,14 @@ type Pairing = (Arc<Format>, Vec<Arc<Variant>>);
 
 pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Result<()> {
     let Session { specs, report, .. } = session;
+    let arch = args
+        .arch
+        .as_deref()
+        .map(|name| specs.arch(name))
+        .transpose()?;
+    if (arch.iter()).any(|it| it.is_wgsl() != (args.device == GpuFlag::Wgpu)) {
+        return Err(arch_misfit());
+    }
     let (pairings, models) = match folder {
         Some(folder) if args.names.is_empty() => {
             let added = Additions::read(folder)?;
@@ -62,7 +74,7 @@ pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Resu
         return Ok(());
     }
 
-    let gpu = open_device(session, args.device)?;
+    let gpu = open_device(session, args.device, arch)?;
     let checker = Checker {
         specs,
         device: &*gpu.card,
@@ -166,14 +178,14 @@ fn fuzz(checker: &Checker, pairings: &[Pairing]) -> Result<()> {
     Ok(())
 }
 
-fn open_device(session: &Session, flag: GpuFlag) -> Result<Gpu<'_>> {
+fn open_device(session: &Session, flag: GpuFlag, arch: Option<Arch>) -> Result<Gpu<'_>> {
     if flag == GpuFlag::Wgpu {
-        let adapter = Gpu::on_adapter(session, &find_adapter(true)?, None)?;
+        let adapter = Gpu::on_adapter(session, &find_adapter(true)?, arch.as_ref())?;
         (session.report).note(&format!("checking on {}", adapter.card.info().name));
         return Ok(adapter);
     }
     let Err(error) = Card::probe() else {
-        let gpu = Gpu::open(session)?;
+        let gpu = Gpu::open(session, arch.as_ref())?;
         session
             .report
             .note(&format!("checking on {}", gpu.card.info().name));
@@ -185,7 +197,8 @@ fn open_device(session: &Session, flag: GpuFlag) -> Result<Gpu<'_>> {
         "no GPU found, so checking in the emulator: {cause}"
     ));
     // Hopper has every feature but for 4-bit activations.
-    let emulator = open_emulator(session.specs.arch_for((9, 0))?, &cache_folder()?)?;
+    let arch = arch.map_or_else(|| session.specs.arch_for((9, 0)), Ok)?;
+    let emulator = open_emulator(arch, &cache_folder()?)?;
     Gpu::new(session, emulator)
 }
 

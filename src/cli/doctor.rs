@@ -75,7 +75,7 @@ pub fn doctor(session: &Session, args: &DoctorArgs) -> Result<()> {
                 };
                 findings.line("card", "found", format!("{name}{remark}"))?;
             }
-            match Card::supported(&session.specs).map(|_| Gpu::open(session)) {
+            match Card::supported(&session.specs).map(|_| Gpu::open(session, None)) {
                 Err(error) => findings.absent("CUDA", wants_cuda, error)?,
                 Ok(Ok(gpu)) => {
                     findings.line("NVRTC", "found", &gpu.card.info().compiler)?;

@@ -57,7 +57,7 @@ pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
         {
             untimed(session, &arch, &options, &products)?
         }
-        _ => timed(Gpu::open(session)?, &options, &products)?,
+        _ => timed(Gpu::open(session, None)?, &options, &products)?,
     };
     let mut paths = Vec::new();
     for (product, candidate) in products.iter().zip(&candidates) {

@@ -91,9 +91,13 @@ pub struct Gpu<'a> {
 }
 
 impl<'a> Gpu<'a> {
-    pub fn open(session: &'a Session) -> Result<Self> {
+    /// With all that the card offers, or only what `arch` has.
+    pub fn open(session: &'a Session, arch: Option<&Arch>) -> Result<Self> {
         let cache = cache_folder()?;
-        let card = Card::open(&session.specs, &cache, session.offline, &session.report)?;
+        let mut card = Card::open(&session.specs, &cache, session.offline, &session.report)?;
+        if let Some(target) = arch {
+            card = card.hold_to(target)?;
+        }
         Self::new(session, Rc::new(card))
     }
 

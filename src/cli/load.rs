@@ -14,6 +14,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::ops::Graph;
 use crate::report::Report;
+use crate::spec::Arch;
 use crate::tune::TuneOptions;
 
 #[derive(Args)]
@@ -26,7 +27,7 @@ pub struct DeviceArgs {
     /// only for bench and perplexity
     #[arg(long, value_enum, default_value_t = ActivationsFlag::Int8)]
     activations: ActivationsFlag,
-    /// Positions in the context [default: for run the model's own, lowered to fit free memory;
+    /// Positions in the context [default: for run and serve the model's own, lowered to fit free memory;
     /// otherwise as many as the work needs]
     #[arg(long, value_name = "N", value_parser = positive)]
     ctx: Option<usize>,
@@ -39,6 +40,9 @@ pub struct DeviceArgs {
     /// The most GPU memory to use, such as 12GB; experts that do not fit stay in host memory
     #[arg(long, value_name = "SIZE", value_parser = size)]
     gpu_memory: Option<usize>,
+    /// Hold the kernels to this target's features and limits, such as sm_89, on the card at hand
+    #[arg(long, value_name = "ARCH")]
+    arch: Option<String>,
     #[command(flatten)]
     tuning: TuningArgs,
 }
@@ -115,6 +119,7 @@ pub struct Loader<'a> {
     options: TuneOptions,
     threads: Option<usize>,
     gpu_memory: Option<usize>,
+    arch: Option<Arch>,
     /// Opened on first use, so that a bad model is reported before NVRTC is fetched.
     gpu: OnceCell<Option<Gpu<'a>>>,
     /// The user's choice, which overrides a command's own.
@@ -166,6 +171,14 @@ impl DeviceArgs {
                 "--gpu-memory is for a GPU; drop it, or --device cpu and --activations f32".into(),
             ));
         }
+        let arch = self.arch.as_deref().map(|name| session.specs.arch(name));
+        let arch = arch.transpose()?;
+        let device = match (device, arch.as_ref().map(Arch::is_wgsl)) {
+            (device, None) => device,
+            (Device::Auto | Device::Cuda, Some(false)) => Device::Cuda,
+            (Device::Auto | Device::Wgpu, Some(true)) => Device::Wgpu,
+            _ => return Err(arch_misfit()),
+        };
         Ok(Loader {
             session,
             device,
@@ -175,6 +188,7 @@ impl DeviceArgs {
             },
             threads: self.threads.map(usize::from),
             gpu_memory: self.gpu_memory,
+            arch,
             gpu: OnceCell::new(),
             context: self.ctx,
             kv: self.kv.into(),
@@ -183,15 +197,21 @@ impl DeviceArgs {
     }
 }
 
+pub fn arch_misfit() -> Error {
+    let message = "--arch takes a CUDA target for --device cuda, and a WGSL target for --device \
+                   wgpu; drop one of the two";
+    Error::Usage(message.into())
+}
+
 impl<'a> Loader<'a> {
     /// Opens a back end for `graph`, and announces it.
     pub fn load(&self, graph: Graph, mut capacity: Capacity) -> Result<Engine> {
         capacity.context = self.context.or(capacity.context);
-        let (vocabulary, trained) = (graph.vocabulary(), graph.context);
+        let trained = graph.context;
         let backend = self.open_backend(graph, capacity);
         let files = self.session.files.borrow();
         let backend = files.check().and(backend)?;
-        let context = backend.context();
+        let context = backend.room().context;
         let remark = if context > trained {
             format!(" (beyond the {trained} that the model was trained for)")
         } else if context < trained && capacity.context.is_none() {
@@ -203,7 +223,7 @@ impl<'a> Loader<'a> {
             "device: {}, context: {context} tokens{remark}",
             backend.device_name()
         ));
-        let mut engine = Engine::new(backend, vocabulary, capacity);
+        let mut engine = Engine::new(backend, capacity.draft);
         // A GPU has its own copy of the weights by now.
         if self.gpu()?.is_none() {
             engine.files = files.clone();
@@ -240,17 +260,17 @@ impl<'a> Loader<'a> {
         }
         let session = self.session;
         let or_cpu = |error| Error::Device(format!("{error}, or use --device cpu"));
-        let on_adapter = |adapter| Gpu::on_adapter(session, &adapter, None);
+        let on_adapter = |adapter| Gpu::on_adapter(session, &adapter, self.arch.as_ref());
         let gpu = match self.device {
             Device::Cpu(_) => None,
             Device::Cuda => Some(
                 Card::probe()
                     .map_err(or_cpu)
-                    .and_then(|_| Gpu::open(session))?,
+                    .and_then(|_| Gpu::open(session, self.arch.as_ref()))?,
             ),
             Device::Wgpu => Some(on_adapter(find_adapter(true).map_err(or_cpu)?)?),
             Device::Auto => match Card::supported(&session.specs) {
-                Ok(_) => Some(Gpu::open(session)?),
+                Ok(_) => Some(Gpu::open(session, None)?),
                 Err(_) if let Ok(adapter) = find_adapter(false) => Some(on_adapter(adapter)?),
                 // Most machines have no such driver, and nothing is wrong with them.
                 Err(_) if !Card::has_driver() => None,

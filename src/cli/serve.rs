@@ -11,13 +11,12 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
 use super::console::print_to_stderr;
-use super::load::{DeviceArgs, Loader};
+use super::load::DeviceArgs;
 use super::sampling::{SamplingArgs, ThinkArg};
 use super::{MODEL_HELP, Session};
-use crate::backend::{Capacity, Draft};
+use crate::backend::{Capacity, Draft, MOST_SEQUENCES, PAGE};
 use crate::engine::Scheduler;
 use crate::error::{Error, Result};
-use crate::ops::Graph;
 use crate::report::Report;
 use crate::server::{Access, Defaults, Model, Server};
 use crate::text::{ChatFormat, TextSettings, render_for_parent};
@@ -29,10 +28,6 @@ const RENDERER: &str = "--render-chat-templates";
 /// The lines of the log that may wait to be printed, and how long the last get before the server exits.
 const LOG_LINES: usize = 4096;
 const LOG_TIME: Duration = Duration::from_secs(1);
-
-/// A chat wants two captures to go on or be edited, and one server sees a few chats.
-const CAPTURES_PER_SEQUENCE: usize = 2;
-const FEWEST_CAPTURES: usize = 8;
 
 #[derive(Args)]
 pub struct ServeArgs {
@@ -47,9 +42,9 @@ pub struct ServeArgs {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8080, allow_negative_numbers = true)]
     port: u16,
-    /// The most requests that run at once; each has a context of its own
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..=64))]
-    parallel: u8,
+    /// The most requests that run at once [default: as many as memory holds, up to 256]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MOST_SEQUENCES as i64))]
+    parallel: Option<u16>,
     /// Refuse requests without this key [default: $KGEN_API_KEY, or none]
     #[arg(long, value_name = "KEY", value_parser = key)]
     api_key: Option<String>,
@@ -143,8 +138,18 @@ pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
         ),
         Some(_) => {}
     }
-    let capacity = capacity(args, &loader, &plan);
+    let parallel = args.parallel.map(usize::from);
+    let capacity = Capacity {
+        kv: loader.kv,
+        draft: args.draft,
+        ..Capacity::of_a_server(parallel, loader.context, plan.needs_slots())
+    };
     let engine = loader.load(plan, capacity)?;
+    report.note(&format!(
+        "up to {} requests at once, in a pool of {} tokens",
+        engine.room().sequences,
+        engine.room().pages * PAGE
+    ));
     let scheduler = Scheduler::new(engine, text.stop_tokens.clone());
 
     let signals = server.signals()?;
@@ -202,18 +207,4 @@ pub fn run_as_renderer() -> Option<ExitCode> {
         let outcome = render_for_parent(io::stdin().lock(), io::stdout().lock());
         outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
     })
-}
-
-fn capacity(args: &ServeArgs, loader: &Loader, plan: &Graph) -> Capacity {
-    let sequences = usize::from(args.parallel);
-    Capacity {
-        context: None,
-        sequences,
-        kv: loader.kv,
-        captures: match plan.needs_slots() {
-            true => (CAPTURES_PER_SEQUENCE * sequences).max(FEWEST_CAPTURES),
-            false => 0,
-        },
-        draft: args.draft,
-    }
 }

@@ -9,8 +9,8 @@ use super::gpu::{EffortArgs, Gpu, GpuFlag};
 use super::output::{prepare_output, spare_inputs};
 use super::shapes::ShapeArgs;
 use super::{MODEL_HELP, Session};
-use crate::backend::Capacity;
 use crate::backend::gpu::{GpuBackend, problems_of};
+use crate::backend::{Capacity, MOST_SEQUENCES};
 use crate::codegen::{Dialect, Generator};
 use crate::device::{Card, find_adapter};
 use crate::error::{Error, Result};
@@ -51,6 +51,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
     let specs = &session.specs;
     let options = TuneOptions {
         fp4: args.activations == "fp4",
+        retune: true,
         ..args.effort.resolve(specs)?
     };
     let arch = args
@@ -116,7 +117,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
         _ => {
             let gpu = match on_adapter {
                 true => Gpu::on_adapter(session, &find_adapter(true)?, None)?,
-                false => Gpu::open(session)?,
+                false => Gpu::open(session, None)?,
             };
             let problems = problems_on(gpu.generator.arch())?;
             let problems = distinct(problems.iter().map(Box::as_ref));
@@ -133,6 +134,12 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
                 for (problem, (candidate, _)) in problems.iter().zip(tuner.choose(&problems)?) {
                     print_line(format_args!("  {candidate:<76} {problem}"))?;
                 }
+            }
+            // A server has kernels of its own, for every width of a step.
+            if let Some(graph) = &graph {
+                let context = Some(graph.context.min(1024));
+                let capacity = Capacity::of_a_server(Some(MOST_SEQUENCES), context, false);
+                GpuBackend::new(gpu.card.clone(), &mut tuner, graph, capacity)?;
             }
             args.out
                 .as_ref()

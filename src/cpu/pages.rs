@@ -89,8 +89,8 @@ impl Pages {
         let (number, at) = (self.number(row, row.position), row.position % PAGE);
         let (head_bytes, tiles_bytes) = (self.head_bytes(), self.tiles_bytes());
         let offset = self.offset(at);
-        let page = (self.pages.entry(number))
-            .or_insert_with(|| vec![0; heads.len() / self.head_size * head_bytes]);
+        let bytes = heads.len() / self.head_size * head_bytes;
+        let page = self.pages.entry(number).or_insert_with(|| vec![0; bytes]);
         for (stored, head) in (page.chunks_mut(head_bytes)).zip(heads.chunks(self.head_size)) {
             let (tiles, scales) = stored.split_at_mut(tiles_bytes);
             let mut write =
@@ -110,6 +110,12 @@ impl Pages {
             ));
             *stored_scale = scale.to_le_bytes();
         }
+    }
+
+    /// All the bytes of a page of so many heads.
+    pub fn page(&mut self, number: usize, heads: usize) -> &mut [u8] {
+        let bytes = heads * self.head_bytes();
+        self.pages.entry(number).or_insert_with(|| vec![0; bytes])
     }
 
     /// The heads of the page that holds `position`. A page never written has none.

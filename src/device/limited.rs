@@ -82,6 +82,10 @@ impl Device for Limited {
         self.lend(sizes.iter().sum(), || self.device.allocate_parts(sizes))
     }
 
+    fn operand_bytes(&self) -> usize {
+        self.device.operand_bytes()
+    }
+
     fn pinnable_bytes(&self) -> usize {
         self.device.pinnable_bytes()
     }
@@ -104,6 +108,15 @@ impl Device for Limited {
 
     fn read(&self, from: Address, data: &mut [u8]) -> Result<()> {
         self.device.read(from, data)
+    }
+
+    fn read_before(
+        &self,
+        from: Address,
+        data: &mut [u8],
+        queue: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        self.device.read_before(from, data, queue)
     }
 
     fn wait(&self) -> Result<()> {

@@ -104,6 +104,11 @@ pub trait Device {
     /// The contents are undefined.
     fn allocate(&self, bytes: usize) -> Result<Buffer>;
 
+    /// The most bytes that one operand of any kernel may span.
+    fn operand_bytes(&self) -> usize {
+        usize::MAX
+    }
+
     /// The host memory that [`Self::allocate_pinned`] could give.
     fn pinnable_bytes(&self) -> usize {
         0
@@ -130,6 +135,17 @@ pub trait Device {
 
     /// Waits for all queued work.
     fn read(&self, from: Address, data: &mut [u8]) -> Result<()>;
+
+    /// As [`Self::read`] of a few kilobytes and then `queue`, but what that queues may start before
+    /// the data is here.
+    fn read_before(
+        &self,
+        from: Address,
+        data: &mut [u8],
+        queue: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        self.read(from, data).and_then(|()| queue())
+    }
 
     fn wait(&self) -> Result<()>;
 

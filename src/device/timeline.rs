@@ -184,6 +184,10 @@ impl Device for Tracer {
         self.0.device.allocate(bytes)
     }
 
+    fn operand_bytes(&self) -> usize {
+        self.0.device.operand_bytes()
+    }
+
     fn pinnable_bytes(&self) -> usize {
         self.0.device.pinnable_bytes()
     }

@@ -7,10 +7,8 @@ use crate::backend::PAGE;
 use crate::error::{Error, Result};
 use crate::state_digest::StateDigest;
 
-/// A sequence as it was. It holds its KV pages, and one of [`Capacity::captures`] if the model
-/// [needs them](Engine::needs_captures), until it is dropped.
-///
-/// [`Capacity::captures`]: crate::backend::Capacity::captures
+/// A sequence as it was. It holds its KV pages, and a slot if the model
+/// [needs captures](Engine::needs_captures), until it is dropped.
 pub struct Capture(Sequence);
 
 impl Capture {
@@ -27,28 +25,21 @@ impl Engine {
         self.backend.needs_slots()
     }
 
-    /// Whether there is room for one more capture.
-    pub fn can_capture(&self) -> bool {
-        !self.needs_captures() || free_slot(&self.slots[self.capacity.sequences..]).is_some()
+    /// Whether there is a slot for one more capture or sequence, or none is needed.
+    pub fn has_free_slot(&self) -> bool {
+        !self.needs_captures() || self.free_slot().is_some()
     }
 
     /// Captures `sequence` at any length. Full pages are shared, and the rest is copied. No
     /// token of `sequence` may be taken back afterwards.
     pub fn capture(&mut self, sequence: &Sequence) -> Result<Capture> {
-        let slot = sequence.slot.as_ref().map(|_| {
-            free_slot(&self.slots[self.capacity.sequences..]).ok_or_else(|| {
-                let count = self.capacity.captures;
-                Error::Device(format!("all {count} captures are in use; drop one first"))
-            })
-        });
-        self.copy(sequence, slot.transpose()?).map(Capture)
+        self.copy(sequence).map(Capture)
     }
 
-    /// A new sequence that is to the bit what was captured. It counts among the engine's
-    /// sequences, so drop the one that it replaces first.
+    /// A new sequence that is to the bit what was captured. It takes a slot of its own, so drop
+    /// the one that it replaces first.
     pub fn restore(&mut self, Capture(captured): &Capture) -> Result<Sequence> {
-        let slot = captured.slot.as_ref().map(|_| self.sequence_slot());
-        self.copy(captured, slot.transpose()?)
+        self.copy(captured)
     }
 
     /// The SHA-256 of all that `sequence` stores. Its logits and its last hidden row are part of
@@ -62,16 +53,22 @@ impl Engine {
         Ok(digest.finish())
     }
 
-    pub(super) fn sequence_slot(&self) -> Result<Rc<u32>> {
-        let count = self.capacity.sequences;
-        free_slot(&self.slots[..count]).ok_or_else(|| {
+    /// A slot is free while nothing holds a clone of it.
+    fn free_slot(&self) -> Option<&Rc<u32>> {
+        self.slots.iter().find(|slot| Rc::strong_count(slot) == 1)
+    }
+
+    pub(super) fn take_slot(&self) -> Result<Rc<u32>> {
+        self.free_slot().cloned().ok_or_else(|| {
             Error::Device(format!(
-                "all {count} sequences are in use; run fewer at once"
+                "all {} slots for sequences and captures are in use; drop one first",
+                self.slots.len()
             ))
         })
     }
 
-    fn copy(&mut self, source: &Sequence, slot: Option<Rc<u32>>) -> Result<Sequence> {
+    fn copy(&mut self, source: &Sequence) -> Result<Sequence> {
+        let slot = (source.slot.as_ref().map(|_| self.take_slot())).transpose()?;
         let (length, full) = (source.tokens.len(), source.tokens.len() / PAGE);
         let mut pages = source.pages.share(full);
         pages.grow_to(length)?;
@@ -88,10 +85,4 @@ impl Engine {
             ..Sequence::empty(pages)
         })
     }
-}
-
-/// A slot is free while nothing holds a clone of it.
-fn free_slot(slots: &[Rc<u32>]) -> Option<Rc<u32>> {
-    let free = slots.iter().find(|slot| Rc::strong_count(slot) == 1);
-    free.cloned()
 }

@@ -1,13 +1,12 @@
 //! The generation loop for one sequence.
 
-use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::{Capture, DraftStatistics, Engine, Sequence, Turn};
 use crate::backend::{Output, PAGE};
 use crate::error::{Error, Result};
 use crate::report::Report;
-use crate::sampling::{NO_TOKEN, Sampling, not_finite, penalize_repeats, sample};
+use crate::sampling::{Adjuster, Adjustments, Draw, NO_TOKEN, Sampling, not_finite};
 
 /// A template may end a prompt with a few tokens that the next turn's lacks, such as the opening
 /// of a thought. A chat's capture stays this far before the end.
@@ -23,7 +22,6 @@ pub struct Conversation {
 pub struct Request<'a> {
     pub prompt: &'a [u32],
     pub sampling: Sampling,
-    /// With one, the host draws each token, and no drafts are verified.
     pub repetition_penalty: Option<f32>,
     pub stop_tokens: &'a [u32],
     /// The most tokens to generate; at least 1.
@@ -51,23 +49,6 @@ pub struct Generation {
     pub decode_time: Duration,
 }
 
-/// Draws under a repetition penalty, which no back end's sampler knows.
-struct Penalized {
-    sampling: Sampling,
-    penalty: f32,
-    seen: HashSet<u32>,
-}
-
-impl Penalized {
-    /// `logits` are those after the last token of `sequence`.
-    fn draw(&mut self, mut logits: Vec<f32>, sequence: &Sequence) -> u32 {
-        penalize_repeats(&mut logits, &self.seen, self.penalty);
-        let token = sample(&logits, &self.sampling, sequence.tokens.len() - 1);
-        self.seen.insert(token);
-        token
-    }
-}
-
 impl Engine {
     pub fn conversation(&self) -> Conversation {
         Conversation {
@@ -90,7 +71,9 @@ impl Engine {
             *sequence = self.restore(&last)?;
         }
         let end = prompt.len().saturating_sub(OPENING_TOKENS) / PAGE * PAGE;
-        if end == 0 || !(self.needs_captures() && self.can_capture()) {
+        // The sequence's own slot comes first.
+        self.make_room(sequence, 0)?;
+        if end == 0 || !(self.needs_captures() && self.has_free_slot()) {
             return Ok(0);
         }
         let mut computed = 0;
@@ -109,26 +92,19 @@ impl Engine {
         report: &dyn Report,
         mut emit: impl FnMut(u32) -> Result<()>,
     ) -> Result<Generation> {
-        let sampling = [request.sampling];
-        let mut on_host = request.repetition_penalty.map(|penalty| Penalized {
-            sampling: request.sampling,
-            penalty,
-            seen: request.prompt.iter().copied().collect(),
-        });
-        let output = match on_host {
-            Some(_) => Output::Logits,
-            None => Output::Tokens(&sampling),
+        let adjustments = Adjustments {
+            repetition: request.repetition_penalty,
+            ..Adjustments::default()
         };
+        let mut adjuster = Adjuster::new(&adjustments, request.prompt, &[]);
+        let draw = [Draw::first(request.sampling, adjuster.as_ref())];
         let start = Instant::now();
         let before_capture = self.move_capture(conversation, request.prompt, report)?;
         let sequence = &mut conversation.sequence;
-        let prefill = self.prefill(sequence, request.prompt, output, report)?;
+        let prefill = self.prefill(sequence, request.prompt, Output::Tokens(&draw), report)?;
         let first_token = Instant::now();
         let no_token = || Error::Device("the back end drew no token".into());
-        let mut drawn = match &mut on_host {
-            Some(host) => vec![host.draw(self.logits()?, sequence)],
-            None => Vec::from_iter(prefill.drawn),
-        };
+        let mut drawn = Vec::from_iter(prefill.drawn);
         let (mut decode_steps, mut drafts) = (0, DraftStatistics::default());
         let mut most = request.limit.unwrap_or(usize::MAX);
         let finish = loop {
@@ -136,6 +112,9 @@ impl Engine {
                 return Err(not_finite());
             }
             most -= drawn.len();
+            if let Some(adjuster) = &mut adjuster {
+                drawn.iter().for_each(|&token| adjuster.accept(token));
+            }
             let token = drawn.pop().ok_or_else(no_token)?;
             drawn.into_iter().try_for_each(&mut emit)?;
             if request.stop_tokens.contains(&token) {
@@ -152,14 +131,13 @@ impl Engine {
                 sequence,
                 token,
                 sampling: request.sampling,
-                most: if on_host.is_some() { 1 } else { most },
+                adjuster: adjuster.as_ref(),
+                guide: None,
+                most,
                 stop_tokens: request.stop_tokens,
             };
             let step = self.step(&mut [turn])?.remove(0);
-            drawn = match &mut on_host {
-                Some(host) => vec![host.draw(self.logits()?, sequence)],
-                None => step.tokens,
-            };
+            drawn = step.tokens;
             decode_steps += 1;
             drafts += step.drafts;
         };

@@ -1,30 +1,38 @@
 //! The engine drives a back end: it gives sequences their KV pages and turns their tokens into rows.
 
+mod ahead;
 mod capture;
 mod drafts;
 mod generate;
+mod guide;
+mod job;
 mod pages;
 mod prefixes;
 mod scheduler;
 mod sequence;
 mod speculate;
+mod swap;
 
 use std::rc::Rc;
 
-use crate::backend::{Backend, Capacity, ExpertReads, Output, Phase, Row};
+use crate::backend::{Backend, Draft, ExpertReads, Output, Phase, Row};
 use crate::checkpoint::FileWatch;
 use crate::error::{Error, Result};
+use crate::ir::Room;
 use crate::report::Report;
-use crate::sampling::{are_finite, not_finite};
+use crate::sampling::{Odds, OddsQuery, are_finite, not_finite};
 use pages::PageList;
 use sequence::OutputRow;
 
 pub use capture::Capture;
 pub use drafts::DraftStatistics;
 pub use generate::{Conversation, Finish, Generation, Request};
-pub use scheduler::{Event, Job, JobId, Scheduler, Statistics};
+pub use guide::{Guide, Rules};
+pub use job::{Event, Job, JobId, Statistics};
+pub use scheduler::Scheduler;
 pub use sequence::Sequence;
 pub use speculate::Turn;
+pub use swap::Swapped;
 
 const READING: &str = "reading the prompt";
 
@@ -33,11 +41,14 @@ pub struct Engine {
     vocabulary: usize,
     /// Always empty: new sequences reach the pool through it.
     no_pages: PageList,
-    capacity: Capacity,
-    /// The sequences' slots, then the captures'.
+    room: Room,
+    draft: Draft,
+    /// For sequences and captures alike.
     slots: Vec<Rc<u32>>,
     /// How often the back end has run.
     runs: u64,
+    /// Of the step that the back end runs ahead.
+    queued_rows: Option<usize>,
     /// The files from which the back end reads weights as it runs.
     pub files: FileWatch,
 }
@@ -51,15 +62,18 @@ pub struct Prefill {
 }
 
 impl Engine {
-    /// `capacity` is what `backend` was opened for.
-    pub fn new(backend: Box<dyn Backend>, vocabulary: usize, capacity: Capacity) -> Self {
+    /// `draft` is what `backend` was opened for.
+    pub fn new(backend: Box<dyn Backend>, draft: Draft) -> Self {
+        let room = backend.room();
         Self {
-            no_pages: PageList::in_new_pool(capacity.pages(backend.context())),
+            no_pages: PageList::in_new_pool(room.pages),
+            vocabulary: backend.vocabulary(),
             backend,
-            vocabulary,
-            capacity,
-            slots: (0..capacity.slots() as u32).map(Rc::new).collect(),
+            room,
+            draft,
+            slots: (0..room.slots as u32).map(Rc::new).collect(),
             runs: 0,
+            queued_rows: None,
             files: FileWatch::default(),
         }
     }
@@ -69,7 +83,15 @@ impl Engine {
     }
 
     pub fn context(&self) -> usize {
-        self.backend.context()
+        self.room.context
+    }
+
+    pub fn room(&self) -> Room {
+        self.room
+    }
+
+    fn free_pages(&self) -> usize {
+        self.no_pages.free_pages()
     }
 
     pub fn vocabulary(&self) -> usize {
@@ -110,11 +132,7 @@ impl Engine {
             let end = (start + 1).next_multiple_of(chunk).min(prompt.len());
             let last = end == prompt.len();
             let output = if last { output } else { Output::Nothing };
-            let rows: Vec<Row> = sequence.rows(&prompt[start..end]).collect();
-            drawn = self.run(Phase::Prefill, &rows, output)?;
-            (sequence.output, sequence.drafts) = (Some(self.output_row(0)), 0);
-            sequence.tokens.extend(&prompt[start..end]);
-            sequence.prefilled = end;
+            drawn = self.read(&mut [(sequence, &prompt[start..end])], output)?;
             if !last && report.is_interrupted() {
                 report.progress(READING, computed as u64, computed as u64);
                 return Err(Error::Interrupted);
@@ -125,6 +143,20 @@ impl Engine {
             computed,
             drawn: drawn.pop(),
         })
+    }
+
+    /// Appends a part of its prompt to each sequence, all in one chunk. Each sequence holds whole
+    /// pages of prefilled rows, and has room for its part. The outputs are those of the last parts.
+    fn read(&mut self, parts: &mut [(&mut Sequence, &[u32])], output: Output) -> Result<Vec<u32>> {
+        let rows = parts.iter().flat_map(|(it, tokens)| it.rows(tokens));
+        let drawn = self.run(Phase::Prefill, &Vec::from_iter(rows), output)?;
+        let silent = parts.len() - output.of_a_chunk();
+        for (index, (sequence, tokens)) in parts.iter_mut().enumerate() {
+            sequence.tokens.extend(*tokens);
+            (sequence.prefilled, sequence.drafts) = (sequence.tokens.len(), 0);
+            sequence.output = index.checked_sub(silent).map(|row| self.output_row(row));
+        }
+        Ok(drawn)
     }
 
     /// Appends `tokens` through the kernels of `phase`, and gives the logits after each.
@@ -174,7 +206,7 @@ impl Engine {
             end += tokens.len();
             sequence.tokens.extend(*tokens);
             sequence.output = Some(self.output_row(end - 1));
-            sequence.drafts = self.capacity.drafts().min(tokens.len() - 1);
+            sequence.drafts = self.draft.most().min(tokens.len() - 1);
         }
         Ok(drawn)
     }
@@ -192,7 +224,7 @@ impl Engine {
 
     fn make_room(&self, sequence: &mut Sequence, positions: usize) -> Result<()> {
         if sequence.slot.is_none() && self.backend.needs_slots() {
-            sequence.slot = Some(self.sequence_slot()?);
+            sequence.slot = Some(self.take_slot()?);
         }
         sequence.pages.grow_to(positions)
     }
@@ -200,6 +232,14 @@ impl Engine {
     /// The logits of the last prefill or decode, one output row after another.
     pub fn logits(&mut self) -> Result<Vec<f32>> {
         finite(self.backend.logits()?)
+    }
+
+    /// For rows of [`Self::logits`]. With no queries, it costs nothing.
+    pub fn odds(&mut self, queries: &[OddsQuery]) -> Result<Vec<Odds>> {
+        match queries {
+            [] => Ok(Vec::new()),
+            _ => self.backend.odds(queries),
+        }
     }
 
     /// See [`Backend::take_expert_reads`].

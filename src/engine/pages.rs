@@ -71,6 +71,22 @@ impl PageList {
         Ok(())
     }
 
+    pub fn truncate(&mut self, count: usize) {
+        let mut pool = self.pool.borrow_mut();
+        // In reverse, so that the next sequence gets them in the same order.
+        for page in self.pages.drain(count..).rev() {
+            pool.holders[page as usize] -= 1;
+            if pool.holders[page as usize] == 0 {
+                pool.free.push(page);
+            }
+        }
+    }
+
+    /// How many lists of the pool hold `page`.
+    pub fn holders(&self, page: u32) -> usize {
+        self.pool.borrow().holders[page as usize] as usize
+    }
+
     /// Of the whole pool.
     pub fn free_pages(&self) -> usize {
         let pool = self.pool.borrow();
@@ -84,13 +100,6 @@ impl PageList {
 
 impl Drop for PageList {
     fn drop(&mut self) {
-        let mut pool = self.pool.borrow_mut();
-        // In reverse, so that the next sequence gets them in the same order.
-        for &page in self.pages.iter().rev() {
-            pool.holders[page as usize] -= 1;
-            if pool.holders[page as usize] == 0 {
-                pool.free.push(page);
-            }
-        }
+        self.truncate(0);
     }
 }

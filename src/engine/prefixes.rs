@@ -46,6 +46,21 @@ impl Prefixes {
         self.entries.iter().flat_map(|it| &it.capture).count()
     }
 
+    /// The cached pages that [`Self::start`] would give `prompt`.
+    pub fn pages_for(&self, prompt: &[u32]) -> &[u32] {
+        let usable = self.entries.iter().map(|entry| {
+            let length = match &entry.capture {
+                Some(capture) if !capture.serves(prompt) => 0,
+                _ => shared_length(
+                    &entry.prefix.tokens,
+                    prompt.split_last().map_or(&[], |it| it.1),
+                ),
+            };
+            &entry.prefix.pages.pages()[..length / PAGE]
+        });
+        usable.max_by_key(|pages| pages.len()).unwrap_or(&[])
+    }
+
     /// A sequence with as much of `prompt` as is cached. `ends` are the tokens that end a message.
     pub fn start(&mut self, engine: &mut Engine, prompt: &[u32], ends: &[u32]) -> Result<Start> {
         self.clock += 1;
@@ -98,7 +113,7 @@ impl Prefixes {
         while let Some(index) = self.entries.iter().position(outgrown) {
             self.remove(index);
         }
-        while self.entries.len() == MOST_ENTRIES || !engine.can_capture() {
+        while self.entries.len() == MOST_ENTRIES || !engine.has_free_slot() {
             if !self.evict() {
                 return Ok(());
             }
@@ -129,9 +144,33 @@ impl Prefixes {
         }
     }
 
-    /// Drops entries until `count` pages are free, or none is left.
+    /// Gives up pages until `count` are free, or no more can be. They come from the ends of the
+    /// entries that were used longest ago. A capture is of no use without its end, and goes whole.
     pub fn free(&mut self, engine: &Engine, count: usize) {
-        while engine.no_pages.free_pages() < count && self.evict() {}
+        let is_short = || engine.free_pages() < count;
+        if engine.needs_captures() || !is_short() {
+            while is_short() && self.evict() {}
+            return;
+        }
+        self.entries.sort_by_key(|entry| entry.last_use);
+        for Entry { prefix, .. } in &mut self.entries {
+            // A job that holds a page holds those before it too.
+            while is_short()
+                && let Some(&page) = prefix.pages.pages().last()
+                && prefix.pages.holders(page) == self.holders[&page]
+            {
+                release(&mut self.holders, page);
+                prefix.prefilled -= PAGE;
+                prefix.tokens.truncate(prefix.prefilled);
+                prefix.pages.truncate(prefix.prefilled / PAGE);
+            }
+        }
+        self.entries.retain(|entry| entry.prefix.prefilled > 0);
+    }
+
+    /// Drops captures until a sequence can have a slot.
+    pub fn free_slot(&mut self, engine: &Engine) {
+        while !engine.has_free_slot() && self.evict() {}
     }
 
     /// Drops the entry that was used longest ago. Of captures, it drops from the older half the one
@@ -140,10 +179,11 @@ impl Prefixes {
     fn evict(&mut self) -> bool {
         self.entries.sort_by_key(|entry| entry.last_use);
         let worth = |entry: &Entry| {
-            let own = &entry.prefix.tokens;
-            let others = self.entries.iter().map(|other| &other.prefix.tokens);
-            let earlier = others.filter(|it| it.len() < own.len() && own.starts_with(it));
-            let saved = own.len() - earlier.map(Vec::len).max().unwrap_or(0);
+            let own = entry.prefix.pages.pages();
+            let others = self.entries.iter().map(|other| other.prefix.pages.pages());
+            let earlier =
+                others.filter(|it| it.len() < own.len() && own[..it.len()].last() == it.last());
+            let saved = own.len() - earlier.map(<[u32]>::len).max().unwrap_or(0);
             saved as f64 / (1 + self.clock - entry.last_use) as f64
         };
         let older = self.entries[..self.entries.len().div_ceil(2)].iter();
@@ -157,11 +197,15 @@ impl Prefixes {
     }
 
     fn remove(&mut self, index: usize) {
-        for page in self.entries.remove(index).prefix.pages.pages() {
-            if let Some(holders @ 2..) = self.holders.remove(page) {
-                self.holders.insert(*page, holders - 1);
-            }
+        for &page in self.entries.remove(index).prefix.pages.pages() {
+            release(&mut self.holders, page);
         }
+    }
+}
+
+fn release(holders: &mut HashMap<u32, usize>, page: u32) {
+    if let Some(count @ 2..) = holders.remove(&page) {
+        holders.insert(page, count - 1);
     }
 }
 

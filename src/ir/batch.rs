@@ -1,12 +1,14 @@
 //! The rows that go through a graph together, as the host and the device see them.
 
+use std::ops::Range;
+
 /// The most rows of a sequence that can be taken back after a step.
 pub const MOST_DRAFTS: usize = 3;
 
 /// Prefill may round differently from decode, so a token's phase never depends on its batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub enum Phase {
-    /// Consecutive positions of one sequence. Only the last row has an output.
+    /// One [segment](segments) of each of some sequences. Only a segment's last row has an output.
     #[value(help = "Those that read a prompt")]
     Prefill,
     /// Rows of any sequences, each sequence's together and in order. Every row has an output.
@@ -25,13 +27,25 @@ pub struct Row<'a> {
     pub slot: u32,
 }
 
+/// The runs of rows that are consecutive positions of one sequence.
+pub fn segments<'r, 'a>(rows: &'r [Row<'a>]) -> impl Iterator<Item = Range<usize>> + use<'r, 'a> {
+    let follows = |a: &Row, b: &Row| {
+        (a.slot, a.position + 1) == (b.slot, b.position) && std::ptr::eq(a.pages, b.pages)
+    };
+    rows.chunk_by(follows).scan(0, |end, segment| {
+        *end += segment.len();
+        Some(*end - segment.len()..*end)
+    })
+}
+
 /// `Row` of `row.cuh.tera`.
 #[derive(Clone, Copy, Default, bytemuck::NoUninit)]
 #[repr(C)]
 pub struct DeviceRow {
     pub token: u32,
     pub position: u32,
-    /// Where its page table starts, in words from the first row.
+    /// Where its page table starts, in words from the first row of a kernel's call: that of the
+    /// step, or in prefill that of its segment.
     pub pages: u32,
     pub top_k: u32,
     pub temperature: f32,
@@ -46,23 +60,29 @@ pub struct DeviceRow {
 }
 
 impl DeviceRow {
+    /// With this bit, `token` tells where the token lies, as `pages` does. Only CUDA's kernels know it.
+    pub const TOKEN_AT: u32 = 1 << 31;
+
     /// The rows, and the page tables that must follow them in memory.
     pub fn describe(phase: Phase, rows: &[Row]) -> (Vec<Self>, Vec<u32>) {
-        let row_words = size_of::<Self>() / 4 * rows.len();
+        const WORDS: usize = size_of::<DeviceRow>() / 4;
         let (mut described, mut tables) = (Vec::new(), Vec::new());
-        for row in rows {
-            // Prefill's rows are of one sequence, and share the last one's table.
-            let shares_table = phase == Phase::Prefill && described.len() + 1 < rows.len();
-            described.push(Self {
+        for segment in segments(rows) {
+            let first = if phase == Phase::Prefill {
+                segment.start
+            } else {
+                0
+            };
+            let pages = (WORDS * (rows.len() - first) + tables.len()) as u32;
+            described.extend(rows[segment.clone()].iter().map(|row| Self {
                 token: row.token,
                 position: row.position as u32,
-                pages: (row_words + tables.len()) as u32,
+                pages,
                 slot: row.slot,
                 ..Self::default()
-            });
-            if !shares_table {
-                tables.extend(&row.pages[..=row.position / super::PAGE]);
-            }
+            }));
+            let last = &rows[segment.end - 1];
+            tables.extend(&last.pages[..=last.position / super::PAGE]);
         }
         (described, tables)
     }

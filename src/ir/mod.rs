@@ -10,7 +10,7 @@ mod state;
 mod weights;
 
 #[cfg(feature = "engine")]
-pub use batch::{DeviceRow, MOST_DRAFTS, Phase, Row};
+pub use batch::{DeviceRow, MOST_DRAFTS, Phase, Row, segments};
 pub use bounds::Bounded;
 pub use scalar::{Binary, Literal, Scalar, Unary};
 #[cfg(feature = "engine")]

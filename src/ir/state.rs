@@ -57,9 +57,11 @@ pub struct Room {
     pub kv: KvType,
     /// Positions of one sequence.
     pub context: usize,
+    pub sequences: usize,
     pub pages: usize,
+    /// For sequences and captures.
     pub slots: usize,
-    /// Sequences that may have drafts.
+    /// Slots that may have drafts: all, or none.
     pub stashes: usize,
     /// The most rows that go through a ring at once. They never overwrite what their first sees.
     pub ring_rows: usize,

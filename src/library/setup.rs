@@ -121,6 +121,7 @@ impl Request {
             epilogue: Epilogue::bare(operation),
             quantized: batch.quantized,
             prefill: false,
+            widens: false,
             fp4: false,
         })
     }

@@ -1,6 +1,5 @@
-//! Follows one choice of an answer: picks its tokens if the host must, and turns them into updates.
+//! Follows one choice of an answer: turns its tokens into updates.
 
-use llguidance::Matcher;
 use tokio::sync::MutexGuard;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::task::spawn_blocking;
@@ -10,9 +9,10 @@ use super::refusal::{Refusal, Result};
 use super::request::{Candidate, Controls, Ending, TokenOdds, Update, Usage};
 use super::service::{Service, Tokenized};
 use super::worker::Command;
-use crate::engine::{Event, Finish, Job, JobId};
-use crate::sampling::Sampling;
-use crate::text::{Odds, Picker, Piece, ReplyParser, StopStrings, TextStream};
+use crate::engine::{Event, Finish, Job, JobId, Rules};
+use crate::error::Error;
+use crate::sampling::{Adjuster, Odds, Sampling};
+use crate::text::{Piece, ReplyParser, StopStrings, TextStream, masks_after};
 
 /// A job in the engine. Dropping it cancels the job.
 struct Submitted<'a> {
@@ -39,7 +39,6 @@ pub struct Choice<'a> {
     index: usize,
     prompt: &'a Tokenized,
     sampling: Sampling,
-    picker: Option<Picker>,
     stream: TextStream<'a>,
     parser: ReplyParser,
     stops: StopStrings,
@@ -66,14 +65,6 @@ impl<'a> Choice<'a> {
             index,
             prompt,
             sampling,
-            picker: Picker::if_needed(
-                &prompt.tokens,
-                sampling,
-                controls.adjustments.clone(),
-                // The engine draws nothing for a job whose prompt it scores.
-                (controls.alternatives).or(controls.prompt_alternatives.map(|_| 0)),
-                request.matcher.as_ref().map(Matcher::deep_clone),
-            ),
             stream: match request.reply.is_message {
                 true => TextStream::message(tokenizer),
                 false => TextStream::continuation(tokenizer),
@@ -100,16 +91,16 @@ impl<'a> Choice<'a> {
                 Event::Started { cached } if turn.is_some() => self.start(cached)?,
                 Event::Started { .. } => {}
                 Event::Failed(cause) => return Err(Refusal::internal(cause)),
+                Event::Stuck(cause) => {
+                    let message = format!("the schema or grammar cannot be followed: {cause}");
+                    return Err(Error::Usage(message).into());
+                }
                 Event::PromptLogits(logits) => {
                     self.score(logits).await?;
                     job.command(Command::Proceed(job.id));
                 }
                 _ if self.controls.limit == Some(0) => break Ending::Cut,
-                Event::Logits(logits) => {
-                    let token;
-                    (token, odds) = self.pick(logits).await?;
-                    job.command(Command::Resume(job.id, token));
-                }
+                Event::Odds(next) => odds = Some(next),
                 Event::Token(token) => {
                     if let Some(ending) = self.take(token, odds.take())? {
                         break ending;
@@ -137,16 +128,31 @@ impl<'a> Choice<'a> {
             id,
             events,
         };
+        let adjustments = &self.controls.adjustments;
         submitted.command(Command::Submit(Job {
             id,
             prompt: [&self.prompt.tokens[..], &self.tokens].concat(),
-            sampling: self.picker.is_none().then_some(self.sampling),
+            sampling: self.sampling,
+            adjuster: Adjuster::new(adjustments, &self.prompt.tokens, &self.tokens),
+            rules: self.rules(),
+            alternatives: self.controls.alternatives,
             limit: (self.controls.limit).map(|limit| (limit - self.tokens.len()).max(1)),
             scores_prompt: self.controls.prompt_alternatives.is_some() && self.tokens.is_empty(),
             ignores_stop_tokens: self.controls.ignore_eos,
             tell: Box::new(move |event| drop(sender.send(event))),
         }));
         submitted
+    }
+
+    /// The request's grammar, from the end of the reply so far. It is copied on the thread that follows it.
+    fn rules(&self) -> Option<Rules> {
+        let (start, mut own) = (self.answer.request.matcher.clone()?, None);
+        let mut said = self.tokens.clone();
+        Some(Box::new(move |tokens, drafts| {
+            said.extend(tokens);
+            let matcher = own.get_or_insert_with(|| start.deep_clone());
+            masks_after(matcher, &std::mem::take(&mut said), drafts)
+        }))
     }
 
     fn send(&self, update: Update) -> Result<()> {
@@ -188,15 +194,6 @@ impl<'a> Choice<'a> {
         (all.into_iter()).try_for_each(|odds| self.send(Update::PromptOdds(self.spelt(odds))))
     }
 
-    /// So does a mask.
-    async fn pick(&mut self, logits: Vec<f32>) -> Result<(u32, Option<Odds>)> {
-        let mut picker = (self.picker.take()).expect("only a job with a picker gets logits");
-        let task = spawn_blocking(move || (picker.pick(&logits), picker));
-        let (picked, picker) = task.await.map_err(Refusal::internal)?;
-        self.picker = Some(picker);
-        Ok(picked?)
-    }
-
     fn spelt(&self, odds: Odds) -> TokenOdds {
         let tokenizer = &self.answer.service.model.text.tokenizer;
         let candidate = |(token, logprob)| Candidate {
@@ -230,7 +227,7 @@ impl<'a> Choice<'a> {
     }
 
     fn send_odds(&self, odds: Option<Odds>) -> Result<()> {
-        match odds.filter(|_| self.controls.alternatives.is_some()) {
+        match odds {
             Some(odds) => self.send(Update::Odds(self.spelt(odds))),
             None => Ok(()),
         }
@@ -256,9 +253,6 @@ impl<'a> Choice<'a> {
 
     fn end_reasoning(&mut self) -> Result<()> {
         for &token in &self.answer.service.end_of_reasoning {
-            if let Some(picker) = &mut self.picker {
-                picker.accept(token)?;
-            }
             self.append(token)?;
         }
         Ok(())
@@ -299,6 +293,11 @@ impl<'a> Choice<'a> {
                 Piece::Reasoning(_) => {
                     self.usage.reasoning = self.usage.generated;
                     self.send(Update::Piece(piece))?;
+                }
+                Piece::Content(text)
+                    if self.tokens.len() < self.controls.adjustments.min_tokens =>
+                {
+                    self.send_content(text)?;
                 }
                 Piece::Content(text) => {
                     let (text, stop) = self.stops.push(&text);

@@ -27,6 +27,7 @@ pub fn render(engine: &Statistics, responses: &BTreeMap<u16, u64>) -> String {
     family("kgen_responses_total", "Requests for an answer", &responses);
     let requests = [
         state("running", engine.running),
+        state("swapped", engine.swapped),
         state("waiting", engine.waiting),
     ];
     family("kgen_requests", "Requests in the engine", &requests);
@@ -53,6 +54,7 @@ pub fn render(engine: &Statistics, responses: &BTreeMap<u16, u64>) -> String {
             "Tokens generated",
             engine.generated_tokens,
         ),
+        ("swaps_total", "Requests copied to the host", engine.swaps),
         ("decode_steps_total", "Batches decoded", engine.decode_steps),
         (
             "draft_tokens_total",

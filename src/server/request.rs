@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 use std::ops::AddAssign;
 
-use crate::text::{Adjustments, Constraint, Conversation, Gap, Piece, SamplingChoices};
+use crate::sampling::Adjustments;
+use crate::text::{Constraint, Conversation, Gap, Piece, SamplingChoices};
 
 pub struct Request {
     pub input: Input,

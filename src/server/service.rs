@@ -151,9 +151,14 @@ impl Service {
             (text.tokenizer.hidden_tokens_in(stop)).map(|token| (token, Some(stop.clone())))
         });
         let listed = controls.stop_tokens.iter().map(|&token| (token, None));
+        let stop_tokens = Vec::from_iter(named.chain(listed));
+        let own = text.stop_tokens.iter().filter(|_| !controls.ignore_eos);
+        let all = stop_tokens.iter().map(|it| it.0).chain(own.copied());
+        controls.adjustments.stop_tokens =
+            all.filter(|&it| (it as usize) < self.vocabulary).collect();
         Ok(Prepared {
             prompts: tokenized,
-            stop_tokens: named.chain(listed).collect(),
+            stop_tokens,
             controls,
             sampling,
             reply,

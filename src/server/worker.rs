@@ -8,8 +8,6 @@ use crate::error::Result;
 
 pub enum Command {
     Submit(Job),
-    /// The token that was chosen from a job's logits.
-    Resume(JobId, u32),
     /// A job is done with the logits of part of its prompt.
     Proceed(JobId),
     Cancel(JobId),
@@ -32,7 +30,6 @@ pub fn work(
         for command in awaited.into_iter().chain(commands.try_iter()) {
             match command {
                 Command::Submit(job) => scheduler.submit(job),
-                Command::Resume(id, token) => scheduler.resume(id, token),
                 Command::Proceed(id) => scheduler.proceed(id),
                 Command::Cancel(id) => scheduler.cancel(id),
                 Command::Quit(outcome) => return outcome,

@@ -5,7 +5,7 @@ use toml::Spanned;
 
 use super::catalog::find_named;
 use super::source::Source;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 const FEATURES: [&str; 7] = [
     "async_copy",
@@ -44,6 +44,8 @@ pub struct Arch {
     pub typical_sms: usize,
     /// What its compiler needs beyond the variants' estimates of a thread's registers.
     pub extra_registers: u8,
+    /// The target whose features and limits it has in place of its own.
+    pub held_to: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -82,7 +84,38 @@ impl Arch {
             shared_bytes_per_block: positive(&raw.shared_bytes_per_block)?,
             typical_sms: positive(&raw.typical_sms)?,
             extra_registers: raw.extra_registers,
+            held_to: None,
         })
+    }
+
+    /// The same card, with no feature and no size that `target` lacks.
+    pub fn hold_to(self, target: &Self) -> Result<Self> {
+        if let Some(feature) = target.features.iter().find(|it| !self.has(it)) {
+            return Err(Error::Usage(format!(
+                "{} has {feature}, which this {} card lacks; name another with --arch, or drop it",
+                target.name, self.name
+            )));
+        }
+        Ok(Self {
+            features: target.features.clone(),
+            shared_bytes_per_block: (self.shared_bytes_per_block)
+                .min(target.shared_bytes_per_block),
+            held_to: (target.name != self.name).then(|| target.name.clone()),
+            ..self
+        })
+    }
+
+    /// The name of the target whose features it has.
+    pub fn target(&self) -> &str {
+        self.held_to.as_ref().unwrap_or(&self.name)
+    }
+
+    /// Tells it apart from the same card under another target.
+    pub fn label(&self) -> String {
+        match &self.held_to {
+            Some(target) => format!("{}_as_{target}", self.name),
+            None => self.name.clone(),
+        }
     }
 
     /// A WebGPU adapter with those of the WGSL features.
@@ -95,6 +128,7 @@ impl Arch {
             shared_bytes_per_block: shared_bytes,
             typical_sms: 32,
             extra_registers: 0,
+            held_to: None,
         }
     }
 
@@ -143,6 +177,7 @@ impl Arch {
                 .collect(),
             typical_sms: self.typical_sms,
             extra_registers: self.extra_registers,
+            held_to: None,
         }
     }
 }

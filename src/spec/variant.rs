@@ -7,6 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
+use super::Format;
 use super::arch::{WGSL, read_features};
 use super::catalog::find_named;
 use super::rules::{RawRequirement, Rules};
@@ -78,7 +79,7 @@ pub enum Kind {
     Gemm,
 }
 
-/// The form in which weights take their activations. In a matvec, float weights always take `f32`.
+/// The form in which weights take their activations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Input {
@@ -88,7 +89,19 @@ pub enum Input {
 }
 
 /// What decides how a kernel rounds its operands.
-pub type Precision = (Kind, Input);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Precision {
+    pub input: Input,
+    /// Float weights take `input` too, and not `f32`. In a gemm they always do.
+    pub floats_alike: bool,
+}
+
+impl Precision {
+    /// `None` stands for `f32`.
+    pub fn input_of(self, format: &Format) -> Option<Input> {
+        (self.floats_alike || !format.is_float()).then_some(self.input)
+    }
+}
 
 #[derive(Debug)]
 pub struct Variant {
@@ -99,6 +112,9 @@ pub struct Variant {
     /// The core's template, relative to `templates/cuda` or `templates/wgsl`.
     pub core: String,
     pub input: Input,
+    floats_alike: bool,
+    /// The matvec whose bits it gives, where that one's `slices` equal its own `strands`.
+    pub twin_of: Option<String>,
     /// GPU features without which it cannot run.
     pub features: Vec<String>,
     /// The spec as it was written.
@@ -117,6 +133,9 @@ struct RawVariant {
     operations: Spanned<Vec<Operation>>,
     core: Spanned<String>,
     input: Spanned<Input>,
+    #[serde(default)]
+    floats_alike: bool,
+    twin_of: Option<Spanned<String>>,
     #[serde(default)]
     features: Vec<Spanned<String>>,
     #[serde(default)]
@@ -140,15 +159,32 @@ impl Variant {
             (Kind::Matvec, Input::Fp4) => {
                 return source.fail(&raw.input, "this input needs `kind = \"gemm\"`");
             }
-            (Kind::Gemm, Input::Int8) => {
-                return source.fail(&raw.input, "a gemm takes \"f16\" or \"fp4\"");
+            (Kind::Gemm, Input::Int8) if raw.twin_of.is_none() => {
+                return source.fail(
+                    &raw.input,
+                    "a gemm takes \"f16\" or \"fp4\", unless it is a twin",
+                );
+            }
+            (_, Input::Int8) if raw.floats_alike => {
+                return source.fail(&raw.input, "`floats_alike` needs the input \"f16\"");
             }
             _ => {}
         }
         let (axes, derived) = (&raw.axes, &raw.derived);
+        let has_strands = (axes.keys().chain(derived.keys())).any(|it| it.get_ref() == "strands");
+        if let Some(twin) = &raw.twin_of
+            && !(kind == Kind::Gemm && input != Input::Fp4 && has_strands)
+        {
+            return source.fail(
+                twin,
+                "a twin is a gemm of \"f16\" or \"int8\" that has a value `strands`",
+            );
+        }
         Ok(Self {
             kind,
             input,
+            floats_alike: raw.floats_alike || kind == Kind::Gemm,
+            twin_of: raw.twin_of.map(Spanned::into_inner),
             text: text.to_owned(),
             name: source.name(&raw.name)?,
             summary: source.one_line(&raw.summary)?,
@@ -165,7 +201,18 @@ impl Variant {
     }
 
     pub fn precision(&self) -> Precision {
-        (self.kind, self.input)
+        Precision {
+            input: self.input,
+            floats_alike: self.floats_alike,
+        }
+    }
+
+    /// Configurations with equal orders of summation give equal bits.
+    pub fn order(&self, configuration: &Configuration) -> String {
+        match &self.twin_of {
+            Some(matvec) => format!("{matvec} slices={}", configuration.values["strands"]),
+            None => format!("{} slices={}", self.name, configuration.values["slices"]),
+        }
     }
 
     /// Every combination of the axes that meets the requirements. The last axis varies fastest.

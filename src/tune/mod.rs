@@ -10,7 +10,7 @@ mod profile;
 mod search_space;
 mod shipped;
 mod synthetic;
-mod widen;
+mod twins;
 
 use std::collections::{HashMap, HashSet};
 
@@ -73,10 +73,7 @@ impl<'a> Tuner<'a> {
         }
 
         if !unknown.is_empty()
-            && options.effort == Effort::Quick
-            && !options.retune
-            && !self.space.specs.has_own_variants()
-            && let Some(shipped) = Profile::shipped(&self.device.info().name)?
+            && let Some(shipped) = self.shipped()?
         {
             known.extend(self.adopt(&shipped, &mut unknown)?);
         }
@@ -123,16 +120,41 @@ impl<'a> Tuner<'a> {
 
     fn recall(&self, problem: &dyn Problem) -> Result<Option<Entrant>> {
         let (space, options) = (&self.space, self.space.options);
-        let forced = problem.forced(options).map(|variant| variant.name.as_str());
         if options.effort == Effort::Off {
             return Ok(space.shortlist(problem, self.report)?.pop());
         }
-        let stored = self.store.profile.find(problem, forced);
-        let Some(entry) = stored.filter(|it| !options.retune && it.effort >= options.effort) else {
+        let restriction = problem.restriction(options);
+        let Some(entry) = self.store.find(problem, restriction.as_deref(), options) else {
             return Ok(None);
         };
         let entrant = space.named(problem, entry)?;
         Ok(entrant.filter(|it| space.digest(problem, &it.source) == entry.source))
+    }
+
+    /// Gives what is left to decide inside a model, if anything.
+    fn store_winner(
+        &mut self,
+        problem: &dyn Problem,
+        contest: &Contest,
+        entrants: &[Entrant],
+        forced: Option<String>,
+    ) -> Option<Rematch> {
+        let finalist = |(trial, kernel): &(usize, Compiled)| Finalist {
+            candidate: entrants[*trial].candidate.clone(),
+            kernel: kernel.clone(),
+            source_digest: self.space.digest(problem, &entrants[*trial].source),
+        };
+        let finalists: Vec<_> = contest.finalists.iter().map(finalist).collect();
+        let digest = finalists[0].source_digest.clone();
+        let entry = Entry::new(problem, contest, self.space.options.effort, forced, digest);
+        self.store.add(entry.clone());
+        let paced = contest::is_paced(self.device, problem);
+        (paced || finalists.len() > 1).then(|| Rematch {
+            key: problem.key(),
+            entry,
+            paced,
+            finalists,
+        })
     }
 
     /// Tunes each problem whatever is stored, stores the results, and hands on each as it ends.
@@ -156,27 +178,9 @@ impl<'a> Tuner<'a> {
             let candidates = shortlist.iter().map(|entrant| entrant.candidate.clone());
             let entries = candidates.zip(&mut kernels).collect();
             let contest = Contest::run(self.testbed(), problem, entries)?;
-            let finalist = |(trial, kernel): &(usize, Compiled)| Finalist {
-                candidate: shortlist[*trial].candidate.clone(),
-                kernel: kernel.clone(),
-                source_digest: self.space.digest(problem, &shortlist[*trial].source),
-            };
-            let finalists: Vec<_> = contest.finalists.iter().map(finalist).collect();
-            let options = self.space.options;
-            let forced = problem.forced(options).map(|variant| variant.name.clone());
-            let digest = finalists[0].source_digest.clone();
-            let entry = Entry::new(problem, &contest, options.effort, forced, digest);
-            self.store.add(entry.clone());
-            let paced = contest::is_paced(self.device, problem);
-            if paced || finalists.len() > 1 {
-                let key = problem.key();
-                self.store.rematches.push(Rematch {
-                    key,
-                    entry,
-                    paced,
-                    finalists,
-                });
-            }
+            let forced = problem.restriction(self.space.options);
+            let rematch = self.store_winner(problem, &contest, shortlist, forced);
+            self.store.rematches.extend(rematch);
             each(problem, &contest)?;
         }
         self.report.progress("tuning", total, total);

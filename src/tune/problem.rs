@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Effort, SearchSpace, TuneOptions};
+use super::{SearchSpace, TuneOptions};
 use crate::codegen::{Candidate, Extent, Generator, Rendered};
 use crate::device::{Device, Launch};
 use crate::error::Result;
@@ -24,6 +24,13 @@ pub trait Problem: Any + fmt::Display {
 
     /// All that can run it in `space`: at least one, with the default first.
     fn candidates(&self, space: &SearchSpace) -> Result<Vec<Candidate>>;
+
+    /// Those that sum in this order. There may be none.
+    fn candidates_in_order(&self, space: &SearchSpace, order: &str) -> Result<Vec<Candidate>> {
+        let mut candidates = self.candidates(space)?;
+        candidates.retain(|it| it.order == order);
+        Ok(candidates)
+    }
 
     fn render(&self, generator: &Generator, candidate: &Candidate) -> Result<Rendered>;
 
@@ -50,8 +57,8 @@ pub trait Problem: Any + fmt::Display {
         None
     }
 
-    /// Those of `candidates` that are worth timing with this effort.
-    fn shortlist(&self, candidates: Vec<Candidate>, _effort: Effort) -> Vec<Candidate> {
+    /// Those of `candidates` that are worth timing with the space's effort.
+    fn shortlist(&self, candidates: Vec<Candidate>, _space: &SearchSpace) -> Vec<Candidate> {
         candidates
     }
 
@@ -62,6 +69,11 @@ pub trait Problem: Any + fmt::Display {
 
     /// The one that the options force on it.
     fn forced<'o>(&self, _options: &'o TuneOptions) -> Option<&'o Arc<Variant>> {
+        None
+    }
+
+    /// What keeps some candidates out of its contest. A profile holds a winner for each.
+    fn restriction(&self, _options: &TuneOptions) -> Option<String> {
         None
     }
 

@@ -8,7 +8,7 @@ use include_dir::{Dir, include_dir};
 use serde::{Deserialize, Serialize};
 
 use super::in_model::{Finalist, Rematch};
-use super::{Contest, Effort, Problem, TrialResult};
+use super::{Contest, Effort, Problem, TrialResult, TuneOptions};
 use crate::codegen::{Candidate, Pace};
 use crate::device::DeviceInfo;
 use crate::error::{Error, Result};
@@ -41,7 +41,8 @@ pub struct Entry {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub computes: Option<String>,
     variant: String,
-    /// The only variant that was allowed to compete.
+    /// The only variant that was allowed to compete or, in several words, what else narrowed the
+    /// contest: see [`Problem::restriction`]. For a twin, its order of summation.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     forced: Option<String>,
     pub effort: Effort,
@@ -127,7 +128,7 @@ impl Profile {
         Self {
             version: VERSION,
             gpu: device.name.clone(),
-            arch: device.arch.name.clone(),
+            arch: device.arch.label(),
             compiler: device.compiler.clone(),
             entries: Vec::new(),
         }
@@ -196,7 +197,7 @@ impl Profile {
 /// The cache's profile for one card and compiler.
 pub struct Store {
     path: PathBuf,
-    pub(super) profile: Profile,
+    profile: Profile,
     /// What this process has tuned.
     fresh: Profile,
     /// The fresh results that a model has yet to confirm.
@@ -208,7 +209,7 @@ impl Store {
         let name = profile_name(
             &device.name,
             device.sms,
-            &device.arch.name,
+            &device.arch.label(),
             &device.compiler,
         );
         let path = cache.join("profiles").join(name);
@@ -226,6 +227,21 @@ impl Store {
         }
     }
 
+    /// The results that stand under `options`. With `retune`, only those of this process do.
+    pub(super) fn find(
+        &self,
+        problem: &dyn Problem,
+        forced: Option<&str>,
+        options: &TuneOptions,
+    ) -> Option<&Entry> {
+        let profile = if options.retune {
+            &self.fresh
+        } else {
+            &self.profile
+        };
+        (profile.find(problem, forced)).filter(|it| it.effort >= options.effort)
+    }
+
     pub(super) fn add(&mut self, entry: Entry) {
         self.profile.add(entry.clone());
         self.fresh.add(entry);
@@ -241,12 +257,13 @@ impl Store {
         Ok(&self.path)
     }
 
-    /// The fresh results alone, to be pinned. Forced choices count as any other.
+    /// The fresh results alone, to be pinned. A forced variant's count as any other.
     pub fn into_fresh(mut self) -> Profile {
-        self.fresh
-            .entries
-            .iter_mut()
-            .for_each(|entry| entry.forced = None);
+        for entry in &mut self.fresh.entries {
+            entry
+                .forced
+                .take_if(|it| *it == entry.variant && !it.contains(' '));
+        }
         self.fresh
     }
 }

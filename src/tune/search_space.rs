@@ -62,7 +62,7 @@ impl SearchSpace<'_> {
 
     /// The candidates worth the options' effort. The first is the default.
     pub fn shortlist(&self, problem: &dyn Problem, report: &dyn Report) -> Result<Vec<Entrant>> {
-        let mut wanted = problem.shortlist(problem.candidates(self)?, self.options.effort);
+        let mut wanted = problem.shortlist(problem.candidates(self)?, self);
         if self.options.effort == Effort::Off {
             wanted.truncate(1);
         }
@@ -84,10 +84,10 @@ impl SearchSpace<'_> {
 
     /// The tuning file's choice, unless a variant is forced. Says why, if it has none to give.
     pub fn pinned(&self, problem: &dyn Problem, report: &dyn Report) -> Result<Option<Entrant>> {
-        let (Some(pinned), None) = (&self.options.pinned, problem.forced(self.options)) else {
+        if self.options.pinned.is_none() || problem.forced(self.options).is_some() {
             return Ok(None);
-        };
-        let Some(entry) = pinned.find(problem, None) else {
+        }
+        let Some(entry) = self.pinned_entry(problem) else {
             // The other operations' few candidates are quick to tune.
             if problem.variants(self).is_some() {
                 report.note(&format!("the tuning file has no entry for {problem}"));
@@ -102,6 +102,24 @@ impl SearchSpace<'_> {
             ));
         }
         Ok(entrant)
+    }
+
+    fn pinned_entry(&self, problem: &dyn Problem) -> Option<&Entry> {
+        let (pinned, restriction) = (
+            self.options.pinned.as_ref()?,
+            problem.restriction(self.options),
+        );
+        (pinned.find(problem, restriction.as_deref())).or(pinned.find(problem, None))
+    }
+
+    /// Of one operation's problems for ever more rows, the index of that whose kernel sets the order
+    /// of summation: the first, unless the tuning file or a forced variant has only a later one.
+    pub fn anchor(&self, problems: &[&dyn Problem]) -> usize {
+        let is_offered = |&problem: &&dyn Problem| match problem.forced(self.options) {
+            Some(_) => problem.candidates(self).is_ok(),
+            None => self.pinned_entry(problem).is_some(),
+        };
+        problems.iter().position(is_offered).unwrap_or(0)
     }
 
     /// What a stored result depends on: the source that was checked and timed, and its rivals.

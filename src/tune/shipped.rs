@@ -1,9 +1,21 @@
 //! Starting from a profile that was measured on the same kind of card.
 
-use super::{Entrant, Problem, Profile, Tuner};
+use super::{Effort, Entrant, Problem, Profile, Tuner};
 use crate::error::Result;
 
 impl Tuner<'_> {
+    /// The profile to start from, if kgen has one and the options allow it.
+    pub(super) fn shipped(&self) -> Result<Option<Profile>> {
+        let options = self.space.options;
+        match options.effort != Effort::Quick
+            || options.retune
+            || self.space.specs.has_own_variants()
+        {
+            true => Ok(None),
+            false => Profile::shipped(&self.device.info().name),
+        }
+    }
+
     /// Takes from `wanted` each problem whose winner in `profile` gives the right result on this card,
     /// and stores that winner.
     pub fn adopt<'p>(
@@ -16,7 +28,9 @@ impl Tuner<'_> {
             .iter()
             .filter(|it| it.forced(self.space.options).is_none())
         {
-            if let Some(entry) = profile.find(problem, None) {
+            if let Some(entry) =
+                profile.find(problem, problem.restriction(self.space.options).as_deref())
+            {
                 let entrant = self.space.named(problem, entry)?;
                 offers.extend(entrant.map(|entrant| (problem, entry, entrant)));
             }

@@ -7,7 +7,7 @@ use super::plans::{
     assert_matches_transformers, assert_same_logits, backend, exact_logits, largest_gap, logits,
     plan_of, plan_of_folder, tokens,
 };
-use super::support::{self, CONTEXT, Folder, Gguf, HIDDEN, Kind, VOCABULARY};
+use super::support::{self, CONTEXT, Folder, Gguf, HIDDEN, Kind};
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::gpu::footprint;
 use crate::backend::{Capacity, KvType, Output};
@@ -277,8 +277,7 @@ fn a_window_bounds_the_cache_and_state_does_not_grow() {
 fn engine(graph: Graph) -> Engine {
     Engine::new(
         Box::new(backend(graph, Activations::F32)),
-        VOCABULARY,
-        capacity(KvType::F16),
+        crate::backend::Draft::None,
     )
 }
 
@@ -300,6 +299,6 @@ fn a_sequence_with_a_slot_is_reused_only_by_a_prompt_that_continues_it() {
         (engine.decode(&mut [(&mut first, &prompt[64..65])], Output::Nothing)).unwrap();
         assert!(prefill(&mut engine, &mut first, &prompt) == (300, long));
         let refused = engine.prefill(&mut third, &prompt, Output::Logits, &Silent);
-        assert_error(refused, "all 2 sequences are in use");
+        assert_error(refused, "all 2 slots");
     }
 }

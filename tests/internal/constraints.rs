@@ -8,9 +8,9 @@ use super::plans::GREEDY;
 use super::replies::{SYNTAXES, parse, tools};
 use super::support::{END_OF_TURN, VOCABULARY};
 use crate::error::Result;
-use crate::sampling::Sampling;
+use crate::sampling::{Adjuster, Adjustments, Draw, Sampling};
 use crate::text::{
-    Adjustments, CallSyntax, Constraint, Grammar, Grammars, Picker, TextStream, Thinking, Tool,
+    CallSyntax, Constraint, Grammar, Grammars, TextStream, Thinking, Tool, masks_after,
 };
 
 fn content(constraint: Constraint) -> Grammar {
@@ -77,16 +77,20 @@ fn babble(grammar: Grammar, seed: u64) -> String {
         seed,
         ..GREEDY
     };
-    let picker = Picker::if_needed(&[0], sampling, Adjustments::default(), None, matcher.ok());
-    let mut picker = picker.unwrap();
+    let (mut matcher, mut last) = (matcher.unwrap(), None);
     let wishes = b"<think>a</think>\n<tool_call>\n</parameter>\n\"}  "
         .iter()
         .cycle();
     let (mut stream, mut said) = (TextStream::message(&text.tokenizer), String::new());
-    for &wish in wishes.skip(seed as usize % 2).take(5000) {
+    for (position, &wish) in wishes.skip(seed as usize % 2).take(5000).enumerate() {
         let mut logits = vec![0.0; VOCABULARY];
         logits[usize::from(wish)] = 9.0;
-        match picker.pick(&logits).unwrap().0 {
+        let masks = masks_after(&mut matcher, last.as_slice(), &[]).unwrap();
+        let draw = Draw {
+            masks: Some(&masks),
+            ..sampling.into()
+        };
+        match *last.insert(draw.token(&logits, position)) {
             token if text.stop_tokens.contains(&token) => return said,
             token => said += &stream.push(token),
         }
@@ -144,17 +148,15 @@ fn a_schema_binds_the_content_after_any_reasoning() {
 }
 
 #[test]
-fn penalties_change_the_draw_but_not_the_odds() {
+fn penalties_and_biases_change_the_draw() {
     let logits = [4.0, 3.0, 1.5, -1.0];
     let drawn = |change: fn(&mut Adjustments)| {
         let mut adjustments = Adjustments::default();
         change(&mut adjustments);
-        let mut picker = Picker::if_needed(&[0], GREEDY, adjustments, Some(2), None).unwrap();
+        let mut adjuster = Adjuster::new(&adjustments, &[0], &[]);
         [(); 5].map(|()| {
-            let (token, odds) = picker.pick(&logits).unwrap();
-            let (odds, total) = (odds.unwrap(), logits.iter().map(|it| it.exp()).sum::<f32>());
-            assert!((odds.chosen.1 - (logits[token as usize] - total.ln())).abs() < 1e-5);
-            assert!(odds.likeliest.iter().map(|it| it.0).eq([0, 1]));
+            let token = Draw::first(GREEDY, adjuster.as_ref()).token(&logits, 0);
+            adjuster.iter_mut().for_each(|it| it.accept(token));
             token
         })
     };

@@ -36,7 +36,7 @@ fn a_row_is_the_same_to_the_bit_in_any_batch() {
             // As a prompt in two chunks, over what the other sequence left.
             let prompt = rows(&tokens, &[9, 0]);
             (backend.run(Phase::Prefill, &prompt[..64], Output::Nothing)).unwrap();
-            let output = Output::Tokens(&[PLAIN]);
+            let output = Output::Tokens(&[PLAIN.into()]);
             let drawn = backend.run(Phase::Prefill, &prompt[64..], output).unwrap();
             assert_eq!(backend.logits().unwrap(), expected[69]);
             assert_eq!(drawn, [sample(expected[69], &PLAIN, 69)]);
@@ -109,7 +109,7 @@ fn the_context_is_the_models_own_unless_one_is_given() {
             ..Capacity::default()
         };
         let graph = plan_of(&support::llama()).unwrap();
-        CpuBackend::new(graph, capacity, Activations::F32).map(|backend| backend.context())
+        CpuBackend::new(graph, capacity, Activations::F32).map(|backend| backend.room().context)
     };
     assert_eq!(context(None).unwrap(), CONTEXT);
     assert_eq!(context(Some(1 << 40)).unwrap(), 1 << 40);

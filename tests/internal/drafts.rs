@@ -129,7 +129,7 @@ fn tuned_twins_of_every_variant_change_no_bit_on_the_gpu() {
             let (graph, capacity) = (plan_of(&gguf, draft).unwrap(), alone(draft));
             let tuner = &mut rig.tuner(&options, cache.path());
             let backend = GpuBackend::new(rig.device.clone(), tuner, &graph, capacity).unwrap();
-            let mut engine = Engine::new(Box::new(backend), VOCABULARY, capacity);
+            let mut engine = Engine::new(Box::new(backend), capacity.draft);
             answer(&mut engine, &request(&prompt, HOT, None))
         });
         assert!(
@@ -260,13 +260,13 @@ fn draft_logits(backend: &mut dyn Backend) -> Vec<f32> {
     backend
         .run(Phase::Decode, &rows[7..8], Output::Logits)
         .unwrap();
-    backend.draft(0, &rows[8..9], &[GREEDY]).unwrap();
+    backend.draft(0, &rows[8..9], &[GREEDY.into()]).unwrap();
     backend
         .run(Phase::Decode, &rows[8..=HELD], Output::Logits)
         .unwrap();
     backend.take_back(0, 1).unwrap();
     let step = |(step, row): (usize, &Row)| {
-        backend.draft(step, &[*row], &[GREEDY]).unwrap();
+        backend.draft(step, &[*row], &[GREEDY.into()]).unwrap();
         backend.logits().unwrap()
     };
     own[HELD..].iter().enumerate().flat_map(step).collect()

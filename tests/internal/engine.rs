@@ -8,8 +8,9 @@ use crate::StateDigest;
 use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row};
 use crate::engine::{Conversation, Engine, Finish, Generation, Request};
 use crate::error::Result;
+use crate::ir::Room;
 use crate::report::Silent;
-use crate::sampling::Sampling;
+use crate::sampling::{Draw, Sampling};
 
 const VOCABULARY: usize = 1000;
 const CHUNK: usize = 2 * PAGE;
@@ -19,8 +20,7 @@ type Calls = Rc<RefCell<Vec<Call>>>;
 
 /// Draws a checksum of everything that a row sees through its pages.
 struct Recorder {
-    context: usize,
-    pages: usize,
+    room: Room,
     cache: HashMap<(u32, usize), u32>,
     calls: Calls,
 }
@@ -35,8 +35,12 @@ impl Backend for Recorder {
         "recorder"
     }
 
-    fn context(&self) -> usize {
-        self.context
+    fn vocabulary(&self) -> usize {
+        VOCABULARY
+    }
+
+    fn room(&self) -> Room {
+        self.room
     }
 
     fn needs_slots(&self) -> bool {
@@ -57,8 +61,12 @@ impl Backend for Recorder {
         self.calls.borrow_mut().push(call);
         let slot = |row: &Row, position: usize| (row.pages[position / PAGE], position % PAGE);
         for row in rows {
-            assert!(row.position < self.context);
-            assert!(row.pages.iter().all(|&page| (page as usize) < self.pages));
+            assert!(row.position < self.room.context);
+            assert!(
+                row.pages
+                    .iter()
+                    .all(|&page| (page as usize) < self.room.pages)
+            );
             self.cache.insert(slot(row, row.position), row.token);
         }
         let drawing = match (output, phase) {
@@ -74,8 +82,24 @@ impl Backend for Recorder {
         Ok(Vec::new())
     }
 
-    fn logits_of(&mut self, _: usize, _: usize) -> Result<Vec<f32>> {
+    fn logits_of(&mut self, _: usize) -> Result<Vec<f32>> {
         Ok(Vec::new())
+    }
+
+    fn draw_from(&mut self, _: &[f32], _: usize, _: Draw) -> Result<u32> {
+        unreachable!("only a scheduler asks for it")
+    }
+
+    fn page_bytes(&self) -> usize {
+        unreachable!("only a scheduler asks for it")
+    }
+
+    fn save_page(&mut self, _: u32) -> Result<Vec<u8>> {
+        unreachable!("only a scheduler asks for it")
+    }
+
+    fn load_page(&mut self, _: u32, _: &[u8]) -> Result<()> {
+        unreachable!("only a scheduler asks for it")
     }
 
     fn take_back(&mut self, _: u32, _: usize) -> Result<()> {
@@ -86,7 +110,7 @@ impl Backend for Recorder {
         0
     }
 
-    fn draft(&mut self, _: usize, _: &[Row], _: &[Sampling]) -> Result<Vec<u32>> {
+    fn draft(&mut self, _: usize, _: &[Row], _: &[Draw]) -> Result<Vec<u32>> {
         unreachable!("it has no draft blocks")
     }
 
@@ -110,17 +134,16 @@ impl Backend for Recorder {
 
 fn engine(context: usize, sequences: usize) -> (Engine, Calls) {
     let calls = Calls::default();
-    let recorder = Recorder {
-        context,
-        pages: context.div_ceil(PAGE) * sequences,
-        cache: HashMap::new(),
-        calls: Rc::clone(&calls),
-    };
     let capacity = Capacity {
         sequences,
         ..Capacity::default()
     };
-    let engine = Engine::new(Box::new(recorder), VOCABULARY, capacity);
+    let recorder = Recorder {
+        room: capacity.room(context, CHUNK),
+        cache: HashMap::new(),
+        calls: Rc::clone(&calls),
+    };
+    let engine = Engine::new(Box::new(recorder), capacity.draft);
     (engine, calls)
 }
 
@@ -238,7 +261,7 @@ fn sequences_decode_together_across_page_ends() {
             (&mut first, &[step, step + 1][..]),
             (&mut second, &[500 + step][..]),
         ];
-        let drawn = engine.decode(&mut batch, Output::Tokens(&[Sampling::GREEDY; 3]));
+        let drawn = engine.decode(&mut batch, Output::Tokens(&[Sampling::GREEDY.into(); 3]));
         let expected = [first_tokens.clone(), second_tokens.clone()].map(checksum);
         assert_eq!(drawn.unwrap()[1..], expected);
     }

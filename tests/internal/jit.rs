@@ -21,6 +21,7 @@ pub fn arch(capability: (u32, u32)) -> Arch {
         shared_bytes_per_block: 48 << 10,
         typical_sms: 4,
         extra_registers: 0,
+        held_to: None,
     }
 }
 

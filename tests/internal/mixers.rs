@@ -8,7 +8,7 @@ use super::models::{capacity_for, logits_of, on_both, open, weights};
 use super::plans::largest_gap;
 use super::rig::{Rig, shapes_to_draw};
 use crate::backend::cpu::{Activations, CpuBackend};
-use crate::backend::{Backend, Capacity, KvType, Output, Phase, Row};
+use crate::backend::{Backend, Capacity, KvType, Output, PAGE, Phase, Row};
 use crate::checkpoint::Tensor;
 use crate::engine::Engine;
 use crate::ir::Norm;
@@ -53,7 +53,7 @@ fn plan_around(rig: &Rig, scales: &[f32], mixer: impl Op) -> Graph {
     let identity = Tensor::from_bytes("identity", format.clone(), vec![width, width], identity);
     let logits = builder.call("matmul", vec![weights(&identity, 1.0), mixed], vec![]);
     builder.end_head(logits.unwrap()).unwrap();
-    builder.finish(4096).unwrap()
+    builder.finish(1 << 16).unwrap()
 }
 
 /// How far the back ends differ. The second run shows that nothing of the first one lingers.
@@ -157,6 +157,65 @@ fn attends_as_the_cpu_does(rig: &Rig, long: usize) {
             assert!(gap < allowed, "{sizes:?} in {kv:?} is off by {gap}");
         }
     }
+}
+
+/// A deep row has several splits, and the fewer rows a step has, the more blocks share them. Tables
+/// that repeat a short prompt's pages give such rows at little cost.
+fn deep_rows_are_the_same_in_any_batch(rig: &Rig, depth: usize) {
+    let rng = &mut Rng::with_seed(0);
+    let attention = Attention {
+        heads: 2,
+        kv_heads: 1,
+        head_size: 32,
+        scale: 32f32.sqrt().recip(),
+        head_norms: None,
+        rope: Rope {
+            pairing: Pairing::Halves,
+            frequencies: [1.0, 0.1].into(),
+            magnitude: 1.0,
+            beyond: None,
+        },
+        window: None,
+        sinks: None,
+        gate: None,
+    };
+    let plan = plan_around(rig, &[0.25, 0.25, 0.17], attention);
+    let (sequences, shared_pages) = (10, 3);
+    let capacity = capacity_for(&vec![depth; sequences], 1);
+    let tables = Vec::from_iter((0..sequences).map(|slot| {
+        let earlier = depth / PAGE / (1 + slot % 3);
+        let earlier = (0..earlier).map(|_| rng.u32(..shared_pages));
+        Vec::from_iter(earlier.chain([shared_pages + slot as u32]))
+    }));
+    let row = |(pages, slot): (_, u32)| Row {
+        token: slot,
+        position: (<[u32]>::len(pages) - 1) * PAGE,
+        pages,
+        slot,
+    };
+    let rows = Vec::from_iter(tables.iter().map(Vec::as_slice).zip(0..).map(row));
+    let logits = |backend: &mut dyn Backend, batch: usize| {
+        let tokens = Vec::from_iter((0..shared_pages * PAGE as u32).map(|it| it * it % 31));
+        for chunk in super::plans::rows(&tokens, &[0, 1, 2]).chunks(PAGE) {
+            backend.run(Phase::Prefill, chunk, Output::Nothing).unwrap();
+        }
+        let run = |rows| {
+            backend.run(Phase::Decode, rows, Output::Logits).unwrap();
+            backend.logits().unwrap()
+        };
+        Vec::from_iter(rows.chunks(batch).flat_map(run))
+    };
+    let mut backend = open(rig, &plan, capacity).unwrap();
+    let alone = logits(&mut backend, 1);
+    for batch in [2, 3, sequences] {
+        assert!(
+            logits(&mut backend, batch) == alone,
+            "in batches of {batch}"
+        );
+    }
+    let mut reference = CpuBackend::new(plan, capacity, Activations::F32).unwrap();
+    let gap = largest_gap(&alone, &logits(&mut reference, sequences));
+    assert!(gap < 4e-3, "{gap}");
 }
 
 fn delta_net_plan(
@@ -284,7 +343,7 @@ fn a_key_beyond_f16_gives_an_error_or_the_right_value(rig: &Rig) {
                 on_cpu(Activations::Int8),
                 Box::new(open(rig, &graph(key_scale), capacity).unwrap()),
             ];
-            backends.map(|it| Engine::new(it, HIDDEN, capacity))
+            backends.map(|it| Engine::new(it, capacity.draft))
         };
         let score =
             |engine: &mut Engine| engine.score(&mut engine.sequence(), &[3, 1, 4, 15, 9], phase);
@@ -295,7 +354,7 @@ fn a_key_beyond_f16_gives_an_error_or_the_right_value(rig: &Rig) {
                 Ok(logits) => assert!(kv == KvType::Q8 && largest_gap(&logits, &expected) < 0.1),
                 Err(error) => assert!(error.to_string().contains("not finite"), "{error}"),
             }
-            let greedy = Output::Tokens(&[Sampling::GREEDY]);
+            let greedy = Output::Tokens(&[Sampling::GREEDY.into()]);
             let prefill = large.prefill(&mut large.sequence(), &[3, 1, 4], greedy, &Silent);
             assert!(kv == KvType::Q8 || prefill.unwrap().drawn == Some(NO_TOKEN));
         }
@@ -305,6 +364,7 @@ fn a_key_beyond_f16_gives_an_error_or_the_right_value(rig: &Rig) {
 on_both! {
     large_keys: a_key_beyond_f16_gives_an_error_or_the_right_value();
     attention: attends_as_the_cpu_does(530, 1500);
+    deep_rows: deep_rows_are_the_same_in_any_batch(3500, 40_000);
     delta_net: delta_net_runs_as_on_the_cpu();
     delta_net_batches: delta_net_takes_several_rows_of_a_sequence_in_one_step();
 }

@@ -38,7 +38,7 @@ pub fn logits_of(
     prompts: &[usize],
     steps: usize,
 ) -> Vec<Vec<f32>> {
-    let pages = backend.context().div_ceil(PAGE);
+    let pages = backend.room().context.div_ceil(PAGE);
     let tables: Vec<Vec<u32>> = (0..prompts.len())
         .map(|sequence| {
             (0..pages)
@@ -391,7 +391,7 @@ fn a_prompts_logits_do_not_depend_on_its_chunks(rig: &Rig, length: usize) {
     }
 }
 
-/// Ten sequences take kernels for batches, whether one of them runs or all.
+/// One, three and ten of ten sequences each take kernels of their own.
 fn a_sequences_logits_do_not_depend_on_its_batch(rig: &Rig) {
     for gguf in [support::qwen35_moe(), support::llama()] {
         let plan = plan_of(rig, &gguf);
@@ -489,7 +489,8 @@ fn a_model_too_large_for_the_card_is_refused_with_the_sizes_and_the_context_is_l
         },
     )
     .unwrap()
-    .context();
+    .room()
+    .context;
     assert!((12 << 20..16 << 20).contains(&(fitted * plan.kv_bytes_read(KvType::F16, 1))));
     // A context that is asked for may also take the memory of long chunks.
     let message = refusal(&roomy, Some(2 * fitted));

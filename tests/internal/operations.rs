@@ -10,7 +10,7 @@ use crate::kernels::Compiled;
 use crate::ops::attention::{AttentionShape, Gate};
 use crate::ops::delta_net::{DeltaNetProblem, DeltaNetShape};
 use crate::ops::hidden_ring::RingShape;
-use crate::ops::sample::Sample;
+use crate::ops::sample::{Adjust, Logprobs, Sample};
 use crate::report::Silent;
 use crate::spec::Specs;
 use crate::tune::{Effort, Entrant, Problem};
@@ -92,6 +92,8 @@ pub fn problems() -> Vec<Box<dyn Problem>> {
         vocabulary: 9001,
         sequences: 1,
     }));
+    problems.push(Box::new(Adjust { vocabulary: 9001 }));
+    problems.push(Box::new(Logprobs { vocabulary: 9001 }));
     problems
 }
 

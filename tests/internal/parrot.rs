@@ -8,7 +8,8 @@ use crate::StateDigest;
 use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::sampling::{NO_TOKEN, Sampling};
+use crate::ir::{Room, segments};
+use crate::sampling::{Draw, NO_TOKEN};
 use crate::text::{ChatFormat, TextSettings};
 
 pub const CHUNK: usize = 16 * PAGE;
@@ -42,7 +43,7 @@ pub struct Script {
     /// Each run's phase and number of rows.
     pub runs: Vec<(Phase, usize)>,
     pub broken: bool,
-    /// The logits of a run that has this token are not finite.
+    /// The logits of a sequence that has this token are not finite.
     pub poison: Option<u32>,
 }
 
@@ -67,7 +68,7 @@ pub fn engine(script: &Arc<Mutex<Script>>, context: usize, sequences: usize) -> 
         slots: vec![Default::default(); capacity.slots()],
         said: Vec::new(),
     };
-    Engine::new(Box::new(parrot), VOCABULARY, capacity)
+    Engine::new(Box::new(parrot), capacity.draft)
 }
 
 impl Backend for Parrot {
@@ -75,8 +76,12 @@ impl Backend for Parrot {
         "parrot"
     }
 
-    fn context(&self) -> usize {
-        self.capacity.context.unwrap()
+    fn vocabulary(&self) -> usize {
+        VOCABULARY
+    }
+
+    fn room(&self) -> Room {
+        self.capacity.room(self.capacity.context.unwrap(), CHUNK)
     }
 
     fn needs_slots(&self) -> bool {
@@ -92,7 +97,6 @@ impl Backend for Parrot {
         if script.broken {
             return Err(Error::Device("the parrot is dead".into()));
         }
-        assert!(phase == Phase::Decode || rows[0].position.is_multiple_of(PAGE));
         script.runs.push((phase, rows.len()));
         self.said.clear();
         for row in rows {
@@ -105,17 +109,31 @@ impl Backend for Parrot {
             *decoded += usize::from(phase == Phase::Decode);
             (self.said).push(script.reply.get(*decoded).copied().unwrap_or(END_OF_TURN));
         }
+        for (said, row) in self.said.iter_mut().zip(rows) {
+            let seen = &self.slots[row.slot as usize].0;
+            if script.poison.is_some_and(|it| seen.contains(&it)) {
+                *said = NO_TOKEN;
+            }
+        }
+        let mut outputs = Vec::from_iter(0..rows.len());
         if phase == Phase::Prefill {
-            self.said.truncate(1);
-            script.heard = self.slots[rows[0].slot as usize].0.clone();
+            assert!(segments(rows).all(|it| rows[it.start].position.is_multiple_of(PAGE)));
+            outputs = segments(rows).map(|it| it.end - 1).collect();
+            outputs.drain(..outputs.len() - output.of_a_chunk());
+            self.said = outputs.iter().map(|&it| self.said[it]).collect();
+            script.heard = self.slots[rows[rows.len() - 1].slot as usize].0.clone();
         }
-        if rows.iter().any(|row| Some(row.token) == script.poison) {
-            self.said.fill(NO_TOKEN);
+        drop(script);
+        let Output::Tokens(draws) = output else {
+            return Ok(Vec::new());
+        };
+        let mut drawn = self.said.clone();
+        for (at, (draw, row)) in draws.iter().zip(outputs).enumerate() {
+            if draw.changes_logits() {
+                drawn[at] = draw.token(&self.logits_of(at)?, rows[row].position);
+            }
         }
-        Ok(match output {
-            Output::Tokens(_) => self.said.clone(),
-            _ => Vec::new(),
-        })
+        Ok(drawn)
     }
 
     /// 20 for the token that is due, and 0 for the others.
@@ -130,8 +148,26 @@ impl Backend for Parrot {
         Ok(self.said.iter().flat_map(row).collect())
     }
 
-    fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>> {
-        Ok(self.logits()?[row * vocabulary..][..vocabulary].to_vec())
+    fn logits_of(&mut self, row: usize) -> Result<Vec<f32>> {
+        Ok(self.logits()?[row * VOCABULARY..][..VOCABULARY].to_vec())
+    }
+
+    fn draw_from(&mut self, logits: &[f32], position: usize, draw: Draw) -> Result<u32> {
+        let due = logits.iter().position(|&it| it > 0.0);
+        self.said = vec![due.map_or(NO_TOKEN, |it| it as u32)];
+        Ok(draw.token(logits, position))
+    }
+
+    fn page_bytes(&self) -> usize {
+        unreachable!("each sequence has room for a whole context")
+    }
+
+    fn save_page(&mut self, _: u32) -> Result<Vec<u8>> {
+        unreachable!("each sequence has room for a whole context")
+    }
+
+    fn load_page(&mut self, _: u32, _: &[u8]) -> Result<()> {
+        unreachable!("each sequence has room for a whole context")
     }
 
     /// Each row foresees the reply's start.
@@ -148,7 +184,7 @@ impl Backend for Parrot {
         0
     }
 
-    fn draft(&mut self, _: usize, _: &[Row], _: &[Sampling]) -> Result<Vec<u32>> {
+    fn draft(&mut self, _: usize, _: &[Row], _: &[Draw]) -> Result<Vec<u32>> {
         unreachable!("it has no draft blocks")
     }
 

@@ -2,16 +2,17 @@
 
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::parrot::{self, CHUNK, Script};
 use super::plans::GREEDY;
 use super::plans::plan_of;
 use super::rig::Rig;
-use super::state::{on_the_cpu, on_the_device, tokens};
-use super::support::{self, END_OF_TURN, Gguf};
+use super::state::{on_the_cpu, on_the_device, prefilled, tokens};
+use super::support::{self, END_OF_TURN, Gguf, VOCABULARY};
 use crate::backend::{Capacity, Draft, PAGE, Phase};
 use crate::engine::{Engine, Event, Finish, Job, JobId, Scheduler};
-use crate::sampling::{Sampling, sample};
+use crate::sampling::{Adjuster, Adjustments, MOST_ALTERNATIVES, Odds, Sampling};
 
 const SAMPLING: Sampling = Sampling {
     temperature: 0.8,
@@ -20,50 +21,79 @@ const SAMPLING: Sampling = Sampling {
 };
 
 /// A job, and what it has been told.
-struct Client {
-    id: JobId,
+pub struct Client {
+    pub id: JobId,
     events: Receiver<Event>,
-    prompt_length: usize,
     cached: Option<usize>,
-    tokens: Vec<u32>,
-    logits: Vec<u32>,
-    finish: Option<Finish>,
+    pub tokens: Vec<u32>,
+    pub odds: Vec<Odds>,
+    prompt_logits: Vec<f32>,
+    pub finish: Option<Finish>,
 }
 
-fn submit(scheduler: &mut Scheduler, prompt: &[u32], limit: usize, on_host: bool) -> Client {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extras {
+    None,
+    Odds,
+    /// Odds, under a grammar that bars a token after itself. One mask in twenty comes late.
+    Grammar,
+}
+
+fn submit_with(scheduler: &mut Scheduler, prompt: &[u32], change: impl FnOnce(&mut Job)) -> Client {
     let ((sender, events), id) = (channel(), JobId::unique());
-    scheduler.submit(Job {
+    let mut job = Job {
         id,
         prompt: prompt.to_vec(),
-        sampling: (!on_host).then_some(SAMPLING),
-        limit: Some(limit),
+        sampling: SAMPLING,
+        limit: None,
+        adjuster: None,
+        rules: None,
+        alternatives: None,
         scores_prompt: false,
         ignores_stop_tokens: false,
         tell: Box::new(move |event| drop(sender.send(event))),
-    });
+    };
+    change(&mut job);
+    scheduler.submit(job);
     Client {
         id,
         events,
-        prompt_length: prompt.len(),
         cached: None,
         tokens: Vec::new(),
-        logits: Vec::new(),
+        odds: Vec::new(),
+        prompt_logits: Vec::new(),
         finish: None,
     }
 }
 
+pub fn submit(scheduler: &mut Scheduler, prompt: &[u32], limit: usize, extras: Extras) -> Client {
+    let rules = |tokens: &[u32], drafts: &[u32]| {
+        if fastrand::u8(..20) == 0 {
+            std::thread::sleep(Duration::from_millis(8));
+        }
+        let without = |&token: &u32| {
+            let mut mask = vec![u32::MAX; VOCABULARY.div_ceil(32)];
+            mask[token as usize / 32] ^= 1 << (token % 32);
+            mask
+        };
+        let last = tokens.last().unwrap_or(&0);
+        Ok([last].into_iter().chain(drafts).map(without).collect())
+    };
+    submit_with(scheduler, prompt, |job| {
+        job.limit = Some(limit);
+        job.alternatives = (extras != Extras::None).then_some(MOST_ALTERNATIVES);
+        job.rules = (extras == Extras::Grammar).then(|| Box::new(rules) as _);
+    })
+}
+
 impl Client {
-    fn listen(&mut self, scheduler: &mut Scheduler) {
+    pub fn listen(&mut self) {
         for event in self.events.try_iter() {
             match event {
                 Event::Started { cached } => self.cached = Some(cached),
-                Event::Logits(logits) => {
-                    let position = self.prompt_length + self.tokens.len() - 1;
-                    self.logits.extend(logits.iter().map(|it| it.to_bits()));
-                    scheduler.resume(self.id, sample(&logits, &SAMPLING, position));
-                }
-                Event::PromptLogits(_) => unreachable!("it asked for none"),
-                Event::Failed(cause) => panic!("{cause}"),
+                Event::PromptLogits(logits) => self.prompt_logits.extend(logits),
+                Event::Odds(odds) => self.odds.push(odds),
+                Event::Failed(cause) | Event::Stuck(cause) => panic!("{cause}"),
                 Event::Token(token) => self.tokens.push(token),
                 Event::Finished(finish) => self.finish = Some(finish),
             }
@@ -72,15 +102,14 @@ impl Client {
 }
 
 fn run(scheduler: &mut Scheduler, clients: &mut [Client]) {
-    while scheduler.step().unwrap() {
-        clients.iter_mut().for_each(|it| it.listen(scheduler));
-    }
+    while scheduler.step().unwrap() {}
+    clients.iter_mut().for_each(Client::listen);
     assert!(clients.iter().all(|client| client.finish.is_some()));
     assert_eq!(scheduler.statistics().active_pages, 0);
 }
 
-fn ask(scheduler: &mut Scheduler, prompt: &[u32], limit: usize, on_host: bool) -> Client {
-    let mut clients = [submit(scheduler, prompt, limit, on_host)];
+pub fn ask(scheduler: &mut Scheduler, prompt: &[u32], limit: usize, extras: Extras) -> Client {
+    let mut clients = [submit(scheduler, prompt, limit, extras)];
     run(scheduler, &mut clients);
     let [client] = clients;
     client
@@ -106,19 +135,21 @@ fn assert_company_changes_nothing(open: impl Fn(Capacity) -> Engine, draft: Draf
                 .collect()
         })
         .collect();
-    let alone = |prompt: &Vec<u32>| {
+    let extras = |index: usize| [Extras::Odds, Extras::Odds, Extras::Grammar][index % 3];
+    let alone = |(index, prompt): (usize, &Vec<u32>)| {
         let mut scheduler = Scheduler::new(open(capacity), Vec::new());
-        ask(&mut scheduler, prompt, 10, true)
+        ask(&mut scheduler, prompt, 10, extras(index))
     };
-    let alone: Vec<Client> = prompts.iter().map(alone).collect();
+    let alone: Vec<Client> = prompts.iter().enumerate().map(alone).collect();
+    assert!(alone[2].tokens.windows(2).all(|pair| pair[0] != pair[1]));
     assert_eq!(alone[5].finish, Some(Finish::ContextFull));
 
     let mut scheduler = Scheduler::new(open(capacity), Vec::new());
     let mut cached = Vec::new();
-    for round in 0..2 {
+    for _ in 0..2 {
         let each = prompts.iter().enumerate();
         let mut clients: Vec<_> = each
-            .map(|(index, prompt)| submit(&mut scheduler, prompt, 10, index % 2 == round))
+            .map(|(index, prompt)| submit(&mut scheduler, prompt, 10, extras(index)))
             .collect();
         run(&mut scheduler, &mut clients);
         for (client, alone) in clients.iter().zip(&alone) {
@@ -126,7 +157,7 @@ fn assert_company_changes_nothing(open: impl Fn(Capacity) -> Engine, draft: Draf
                 (&client.tokens, client.finish),
                 (&alone.tokens, alone.finish)
             );
-            assert!(client.logits.is_empty() || client.logits == alone.logits);
+            assert!(client.odds.len() == client.tokens.len() && client.odds == alone.odds);
         }
         cached.push(clients.iter().flat_map(|it| it.cached).sum::<usize>());
     }
@@ -163,6 +194,57 @@ fn requests_get_the_same_logits_on_the_gpu() {
     }
 }
 
+/// A job that wants odds keeps steps from being queued ahead, and so gives what is expected.
+fn steps_that_run_ahead_draw_the_same(rig: &Rig) {
+    let capacity = Capacity::of_a_server(Some(3), Some(2 * PAGE), true);
+    let engine = on_the_device(rig, &plan_of(&support::qwen35()).unwrap(), capacity);
+    // One answer crosses a page, one has penalties, and they end in turn, by a limit or a stop token.
+    let mut scheduler = Scheduler::new(engine, Vec::new());
+    let stop = ask(&mut scheduler, &[3], 3, Extras::Odds).tokens[2];
+    let mut scheduler = Scheduler::new(scheduler.into_engine(), vec![stop]);
+    let penalty = Adjustments {
+        presence: 2.0,
+        ..Adjustments::default()
+    };
+    let jobs = [
+        (vec![3], 9),
+        (tokens(PAGE - 3, 1), 8),
+        (vec![4], 5),
+        (vec![5], 3),
+    ];
+    let [expected, found] = [Some(1), None].map(|alternatives| {
+        let mut clients = jobs.clone().map(|(prompt, limit)| {
+            submit_with(&mut scheduler, &prompt, |job| {
+                (job.limit, job.alternatives) = (Some(limit), alternatives);
+                job.adjuster = Adjuster::new(&penalty, &prompt, &[]).filter(|_| limit == 5);
+            })
+        });
+        run(&mut scheduler, &mut clients);
+        clients.map(|client| (client.tokens, client.finish))
+    });
+    assert_eq!(expected[0].1, Some(Finish::StopToken));
+    assert_eq!(found, expected);
+
+    let dropped = submit(&mut scheduler, &[4], 9, Extras::None);
+    assert!(scheduler.step().unwrap() && scheduler.is_ahead());
+    scheduler.cancel(dropped.id);
+    assert_eq!(
+        ask(&mut scheduler, &[5], 3, Extras::None).tokens,
+        expected[3].0
+    );
+}
+
+#[test]
+fn steps_that_run_ahead_draw_the_same_in_the_emulator() {
+    steps_that_run_ahead_draw_the_same(&Rig::emulated());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn steps_that_run_ahead_draw_the_same_on_the_gpu() {
+    steps_that_run_ahead_draw_the_same(&Rig::gpu());
+}
+
 #[test]
 fn a_full_pool_gives_up_its_cache_and_cuts_no_answer() {
     let capacity = Capacity {
@@ -172,7 +254,7 @@ fn a_full_pool_gives_up_its_cache_and_cuts_no_answer() {
     let engine = on_the_cpu(plan_of(&support::llama()).unwrap(), capacity);
     let mut scheduler = Scheduler::new(engine, Vec::new());
     let cached = [1, 1, 2, 1].map(|seed| {
-        let client = ask(&mut scheduler, &tokens(PAGE + 1, seed), 3, false);
+        let client = ask(&mut scheduler, &tokens(PAGE + 1, seed), 3, Extras::None);
         assert_eq!(
             (client.tokens.len(), client.finish),
             (3, Some(Finish::Limit))
@@ -200,7 +282,7 @@ fn message(length: usize, seed: u64) -> Vec<u32> {
 /// The tokens that ran. The prompt ends with the opening of a thought, which history then lacks.
 fn chat(scheduler: &mut Scheduler, script: &Mutex<Script>, history: &[&[u32]]) -> usize {
     let prompt = [&history.concat()[..], &[7; 6]].concat();
-    let cached = ask(scheduler, &prompt, 2, false).cached.unwrap();
+    let cached = ask(scheduler, &prompt, 2, Extras::None).cached.unwrap();
     assert!(script.lock().unwrap().heard == prompt);
     prompt.len() - cached
 }
@@ -256,34 +338,59 @@ fn a_shared_start_is_captured_when_a_second_prompt_parts_from_it() {
 #[test]
 fn a_long_prompt_stalls_neither_an_answer_nor_a_short_prompt() {
     let (mut scheduler, script) = with_parrot(3);
-    let mut talking = submit(&mut scheduler, &[1], 1000, false);
-    let _long = submit(&mut scheduler, &message(20_000, 0), 1, false);
-    let mut short = submit(&mut scheduler, &[1], 1, false);
+    let mut talking = submit(&mut scheduler, &[1], 1000, Extras::None);
+    let _long = submit(&mut scheduler, &message(20_000, 0), 1, Extras::None);
+    let mut short = submit(&mut scheduler, &[1], 1, Extras::None);
     (0..10).for_each(|_| assert!(scheduler.step().unwrap()));
-    talking.listen(&mut scheduler);
-    short.listen(&mut scheduler);
+    talking.listen();
+    short.listen();
     assert_eq!(
         (talking.tokens.len(), short.finish),
         (11, Some(Finish::Limit))
     );
-    assert!((script.lock().unwrap().runs.iter()).all(|&(_, rows)| rows < CHUNK));
+    // The three prompts shared the first chunk.
+    assert_eq!(
+        script.lock().unwrap().runs[0],
+        (Phase::Prefill, CHUNK - PAGE + 2)
+    );
 }
 
 #[test]
-fn a_job_that_waits_for_its_owner_holds_up_no_other() {
+fn room_for_a_page_costs_a_cached_prompt_only_its_last() {
+    let capacity = Capacity::of_a_server(Some(1), Some(8 * PAGE), false);
+    let engine = on_the_cpu(plan_of(&support::llama()).unwrap(), capacity);
+    let mut scheduler = Scheduler::new(engine, Vec::new());
+    let cached = [(1, 7 * PAGE + 1), (2, PAGE + 1), (1, 7 * PAGE + 1)]
+        .map(|(seed, length)| ask(&mut scheduler, &tokens(length, seed), 1, Extras::None).cached);
+    assert_eq!(cached, [0, 0, 6 * PAGE].map(Some));
+}
+
+#[test]
+fn a_job_whose_mask_is_late_holds_up_no_other() {
     let (mut scheduler, _) = with_parrot(2);
-    let _silent = submit(&mut scheduler, &[1], 5, true);
-    let mut plain = submit(&mut scheduler, &[1], 5, false);
-    while scheduler.step().unwrap() {}
-    plain.listen(&mut scheduler);
-    assert_eq!((plain.tokens.len(), scheduler.statistics().running), (5, 1));
+    let (release, gate) = channel::<()>();
+    let mut guided = submit_with(&mut scheduler, &[1], |job| {
+        job.limit = Some(2);
+        job.rules = Some(Box::new(move |_, _| {
+            gate.recv().ok();
+            Ok(vec![vec![1 << 9]])
+        }));
+    });
+    let mut plain = submit(&mut scheduler, &[1], 5, Extras::None);
+    (0..5).for_each(|_| assert!(scheduler.step().unwrap()));
+    plain.listen();
+    guided.listen();
+    assert_eq!((plain.tokens.len(), guided.tokens.len()), (5, 0));
+    drop(release);
+    run(&mut scheduler, std::slice::from_mut(&mut guided));
+    assert_eq!(guided.tokens, [9, 9]);
 }
 
 #[test]
 fn the_next_request_starts_within_one_chunk_of_a_dropped_one() {
     let (mut scheduler, script) = with_parrot(1);
-    let dropped = submit(&mut scheduler, &message(20_000, 0), 1, false);
-    let next = submit(&mut scheduler, &[1, 2, 3], 1, false);
+    let dropped = submit(&mut scheduler, &message(20_000, 0), 1, Extras::None);
+    let next = submit(&mut scheduler, &[1, 2, 3], 1, Extras::None);
     scheduler.step().unwrap();
     scheduler.cancel(dropped.id);
     run(&mut scheduler, &mut [next]);
@@ -303,45 +410,29 @@ fn a_scored_prompt_gives_the_logits_of_each_of_its_starts_whatever_is_cached() {
             draft,
             ..Capacity::default()
         };
-        let mut scheduler =
-            Scheduler::new(on_the_cpu(plan_of(&gguf).unwrap(), capacity), Vec::new());
+        let mut engine = on_the_cpu(plan_of(&gguf).unwrap(), capacity);
         let prompt = tokens(2 * PAGE + 1, 0);
-        let lengths = [1, PAGE, PAGE + 1, 2 * PAGE, prompt.len()];
-        let expected = lengths.map(|length| ask(&mut scheduler, &prompt[..length], 2, true));
-
-        let ((sender, events), id) = (channel(), JobId::unique());
-        scheduler.submit(Job {
-            id,
-            prompt,
-            sampling: None,
-            limit: Some(2),
-            scores_prompt: true,
-            ignores_stop_tokens: false,
-            tell: Box::new(move |event| drop(sender.send(event))),
+        let expected = [1, PAGE, PAGE + 1, 2 * PAGE].map(|length| {
+            prefilled(&mut engine, &prompt[..length]);
+            (length, engine.logits().unwrap())
         });
-        let mut bits = Vec::new();
-        while scheduler.step().unwrap() {
+        let mut scheduler = Scheduler::new(engine, Vec::new());
+        let plain = ask(&mut scheduler, &prompt, 2, Extras::Odds);
+        let mut scored = submit_with(&mut scheduler, &prompt, |job| {
+            (job.limit, job.scores_prompt) = (Some(2), true);
+            job.alternatives = Some(MOST_ALTERNATIVES);
+        });
+        for _ in 0..2 {
+            assert!(scheduler.step().unwrap());
             assert!(!scheduler.step().unwrap(), "it must wait for its owner");
-            for event in events.try_iter() {
-                match &event {
-                    Event::PromptLogits(_) => scheduler.proceed(id),
-                    Event::Logits(_) => scheduler.resume(id, expected[4].tokens[0]),
-                    _ => {}
-                }
-                if let Event::PromptLogits(logits) | Event::Logits(logits) = event {
-                    bits.extend(logits.iter().map(|it| it.to_bits()));
-                }
-            }
+            scheduler.proceed(scored.id);
         }
-        let rows: Vec<_> = bits.chunks(support::VOCABULARY).collect();
-        for (length, client) in lengths.into_iter().zip(&expected) {
-            assert_eq!(
-                rows[length - 1],
-                &client.logits[..support::VOCABULARY],
-                "{length}"
-            );
+        run(&mut scheduler, std::slice::from_mut(&mut scored));
+        let rows = Vec::from_iter(scored.prompt_logits.chunks(VOCABULARY));
+        assert_eq!(rows.len(), 2 * PAGE);
+        for (length, logits) in expected {
+            assert_eq!(rows[length - 1], logits, "{length}");
         }
-        assert_eq!(rows[2 * PAGE..].concat(), expected[4].logits);
-        assert_eq!(scheduler.statistics().active_pages, 0);
+        assert_eq!((scored.tokens, scored.odds), (plain.tokens, plain.odds));
     }
 }

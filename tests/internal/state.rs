@@ -20,6 +20,8 @@ pub const CAPACITY: Capacity = Capacity {
     kv: KvType::F16,
     captures: 1,
     draft: Draft::Ngram,
+    pool: None,
+    serves_many: true,
 };
 
 /// Dense, recurrent and windowed.
@@ -29,12 +31,12 @@ fn models() -> [Gguf; 3] {
 
 pub fn on_the_cpu(plan: Graph, capacity: Capacity) -> Engine {
     let backend = CpuBackend::new(plan, capacity, Activations::Int8).unwrap();
-    Engine::new(Box::new(backend), VOCABULARY, capacity)
+    Engine::new(Box::new(backend), capacity.draft)
 }
 
 pub fn on_the_device(rig: &Rig, plan: &Graph, capacity: Capacity) -> Engine {
     let backend = models::open(rig, plan, capacity).unwrap();
-    Engine::new(Box::new(backend), VOCABULARY, capacity)
+    Engine::new(Box::new(backend), capacity.draft)
 }
 
 pub fn tokens(count: usize, seed: u64) -> Vec<u32> {
@@ -50,6 +52,8 @@ pub fn prefilled(engine: &mut Engine, prompt: &[u32]) -> Sequence {
 
 pub fn turn(sequence: &mut Sequence, token: u32) -> Turn<'_> {
     Turn {
+        adjuster: None,
+        guide: None,
         sequence,
         token,
         sampling: Sampling {
@@ -133,6 +137,8 @@ const ONE_PAGE: Capacity = Capacity {
     kv: KvType::F16,
     captures: 0,
     draft: Draft::None,
+    pool: None,
+    serves_many: false,
 };
 
 /// `flip(backend, part, share)` flips a bit that far through a part, if there is such a part.
@@ -226,11 +232,11 @@ fn captures_are_limited_and_counted_in_the_memory_plan() {
 
         let mut engine = on_the_cpu(plan, CAPACITY);
         let sequence = prefilled(&mut engine, &[1, 2]);
-        let held = engine.capture(&sequence).unwrap();
+        let held = [(); 2].map(|()| engine.capture(&sequence).unwrap());
         let refusal = engine.capture(&sequence).err().unwrap().to_string();
-        assert!(refusal.contains("all 1 captures") && !engine.can_capture());
+        assert!(refusal.contains("all 3 slots") && !engine.has_free_slot());
         drop(held);
-        assert!(engine.can_capture());
+        assert!(engine.has_free_slot());
     }
 }
 
@@ -298,7 +304,7 @@ fn tuning_leaves_no_trace_in_the_state_on_the_gpu() {
         let tuner = &mut rig.tuner(&options, cache.path());
         let backend =
             crate::backend::gpu::GpuBackend::new(rig.device.clone(), tuner, &plan, CAPACITY);
-        let mut engine = Engine::new(Box::new(backend.unwrap()), VOCABULARY, CAPACITY);
+        let mut engine = Engine::new(Box::new(backend.unwrap()), CAPACITY.draft);
         let mut sequence = prefilled(&mut engine, &tokens(70, 1));
         engine
             .decode(&mut [(&mut sequence, &[5])], Output::Logits)

@@ -2,14 +2,19 @@
 """Load a running `kgen serve`. Needs the standard library only.
 
     load.py rate URL   tokens a second that clients receive while all of them decode
+    load.py waits URL  a stream's longest gap beside a long prompt, and a cached turn's first token
+    load.py schema URL one request's rate under a JSON schema, and without it
     load.py soak URL   mixed requests, bad bodies and disconnects; fails if anything leaks
     load.py worst URL  the costliest requests that the limits allow; fails if a plain one has to wait
 """
 
 import argparse
 import asyncio
+import itertools
 import json
 import random
+import re
+import statistics
 import sys
 import time
 import urllib.parse
@@ -58,6 +63,52 @@ async def rate(url: str, clients: int, depth: int, tokens: int, picky: int, seed
     if end <= start:
         sys.exit("the clients never all decoded at once; raise --tokens, or the server's --parallel")
     return sum(start < at <= end for times in arrivals for at in times) / (end - start)
+
+
+async def waits(url: str, depth: int, seed: int) -> str:
+    rng = random.Random(seed)
+
+    async def complete(prompt: list[int], tokens: int) -> list[float]:
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}
+        reads = await post(url, "/v1/completions", json.dumps(body).encode())
+        return [at for at, data in reads if b'"finish_reason"' in data]
+
+    stream = asyncio.create_task(complete(rng.choices(range(256), k=64), 2000))
+    await asyncio.sleep(0.2)
+    history, start = rng.choices(range(256), k=depth), time.perf_counter()
+    end, times = (await complete(history, 1))[0], await stream
+    if not times[0] < start < end < times[-1]:
+        sys.exit("the stream did not last as long as the prompt; lower --depth")
+    gap = max(later - earlier for earlier, later in itertools.pairwise(times))
+    asked = time.perf_counter()
+    first = (await complete(history + rng.choices(range(256), k=256), 1))[0] - asked
+    return (
+        f"a prompt of {depth} tokens took {end - start:.2f} s, with gaps of up to {gap * 1e3:.0f} ms beside it; "
+        f"256 more took {first * 1e3:.0f} ms"
+    )
+
+
+async def chat_rate(url: str, tokens: int, fields: dict[str, object]) -> float:
+    """The median of five answers, each from its first token to its last."""
+    messages = [{"role": "user", "content": "List many people as JSON, each with a name, an age and a hobby."}]
+    body = {"messages": messages, "max_tokens": tokens, "stream": True, "stream_options": {"include_usage": True}}
+    rates = []
+    for seed in range(5):
+        reads = await post(url, CHAT, json.dumps(body | fields | {"seed": seed}).encode())
+        times = [at for at, data in reads if re.search(rb'"content":"[^"]', data)]
+        [count] = re.findall(rb'"completion_tokens":(\d+)', b"".join(data for _, data in reads))
+        rates.append((int(count) - 1) / (times[-1] - times[0]))
+    return statistics.median(rates)
+
+
+async def schema(url: str, tokens: int) -> str:
+    text = {"type": "string", "maxLength": 40}
+    fields = {"name": text, "age": {"type": "integer", "minimum": 0, "maximum": 120}, "hobby": text}
+    person = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    people = {"name": "people", "schema": {"type": "array", "items": person, "minItems": 100}}
+    free = await chat_rate(url, tokens, {"ignore_eos": True})
+    bound = await chat_rate(url, tokens, {"response_format": {"type": "json_schema", "json_schema": people}})
+    return f"{bound:.0f} tokens a second under a schema, and {free:.0f} without: {bound / free:.0%}"
 
 
 @dataclass
@@ -195,11 +246,11 @@ async def worst(url: str, clients: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("test", choices=["rate", "soak", "worst"])
+    parser.add_argument("test", choices=["rate", "waits", "schema", "soak", "worst"])
     parser.add_argument("url", help="such as http://127.0.0.1:8080")
     parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--depth", type=int, default=512, help="rate: tokens of each prompt")
-    parser.add_argument("--tokens", type=int, default=192, help="rate: tokens of each answer")
+    parser.add_argument("--depth", type=int, default=512, help="rate and waits: tokens of each prompt")
+    parser.add_argument("--tokens", type=int, default=192, help="rate and schema: tokens of each answer")
     parser.add_argument("--picky", type=int, default=0, help="rate: clients that ask for logprobs")
     parser.add_argument("--requests", type=int, default=2000, help="soak")
     args = parser.parse_args()
@@ -208,6 +259,12 @@ def main() -> None:
         return
     if args.test == "worst":
         asyncio.run(worst(args.url, args.clients))
+        return
+    if args.test == "waits":
+        print(asyncio.run(waits(args.url, args.depth, seed=random.randrange(1 << 32))))
+        return
+    if args.test == "schema":
+        print(asyncio.run(schema(args.url, args.tokens)))
         return
     # The first run of a batch size records its graph. The second finds the prompts cached.
     for name in ("cold", "warm"):

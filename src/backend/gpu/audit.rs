@@ -90,7 +90,7 @@ impl GpuBackend {
         self.write_rows(phase, rows, &[])?;
         let kernels = match phase {
             Phase::Prefill => self.programs.prefill_for(rows.len()),
-            Phase::Decode => &self.programs.decode,
+            Phase::Decode => self.programs.decode_for(1),
         };
         let target = Target {
             tokens: rows.len(),

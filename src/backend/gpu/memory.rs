@@ -1,19 +1,31 @@
-//! What the back end allocates, and the context for which that fits.
+//! What the back end allocates, and the context and the pool for which that fits.
 
 use std::fmt;
+use std::rc::Rc;
 
 use super::program::{BUCKETS, prefill_scratch_bytes};
 use super::split::Split;
 use super::weights::Placement;
-use crate::backend::{Capacity, PAGE};
+use crate::backend::{Capacity, PAGE, SEQUENCES_SHARE};
+use crate::codegen::Dialect;
 use crate::compile::{Buffers, Schedule, fuse};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::ir::{DeviceRow, Room};
 use crate::ops::Graph;
+use crate::ops::sample::{Adjust, Changes, Logprobs, LogprobsCall};
 
 /// Left free for modules, graphs, decode's scratch memory and the upload's staging.
 pub const RESERVED_BYTES: usize = 384 << 20;
+
+/// And for each row that a step may have beyond these: attention's parts, and the recordings.
+const RESERVED_ROWS: usize = 8;
+const RESERVED_ROW_BYTES: usize = 4 << 20;
+
+/// A pool leaves other programs this share of the free memory, or half of its own room if that is less.
+const OTHERS_SHARE: usize = 10;
+/// A WebGPU adapter's memory is often the system's, and it does not tell how much of that is in use.
+const ADAPTER_OTHERS_SHARE: usize = 2;
 
 /// A chunk of a prompt may take this much working memory, or this share of the weights' size.
 const FREE_WORKING_BYTES: usize = 256 << 20;
@@ -78,14 +90,36 @@ pub fn row_bytes(capacity: Capacity, context: usize) -> usize {
         + 4 * capacity.width() * context.div_ceil(PAGE)
 }
 
+/// For a step's penalties, biases and masks.
+pub fn change_bytes(graph: &Graph, capacity: Capacity) -> usize {
+    Changes::usual_bytes(graph.vocabulary(), capacity.width())
+}
+
+/// A step's tokens, or their logprobs.
+pub fn drawn_bytes(capacity: Capacity) -> usize {
+    capacity.width() * LogprobsCall::ANSWER_BYTES
+}
+
+/// What fits on a device.
+pub struct Plan {
+    /// With no more sequences than fit.
+    pub capacity: Capacity,
+    pub room: Room,
+    pub split: Split,
+    pub footprint: Footprint,
+    /// The most rows of a prompt in one run.
+    pub chunk: usize,
+    pub buffers: Rc<Buffers>,
+    pub scratch: usize,
+}
+
 /// The sizes that do not depend on the context.
 pub struct Sizes<'a> {
     schedule: &'a Schedule,
     capacity: Capacity,
-    /// The most rows of a prompt in one run.
-    pub chunk: usize,
-    pub buffers: Buffers,
-    pub scratch: usize,
+    chunk: usize,
+    buffers: Buffers,
+    scratch: usize,
     /// With every expert.
     weights: usize,
 }
@@ -96,10 +130,19 @@ impl<'a> Sizes<'a> {
         let context = capacity.context.unwrap_or(schedule.graph.context);
         let chunk = context.min(most_rows).next_multiple_of(PAGE);
         let weights = Placement::new(schedule, &Split::default(), [0; 2], 0).bytes;
-        let mut sizes = Self::with_chunk(schedule, capacity, weights, chunk)?;
+        // A wide step's memory is no reason for a smaller chunk.
+        let narrow = Capacity {
+            sequences: 1,
+            ..capacity
+        };
+        let mut sizes = Self::with_chunk(schedule, narrow, weights, chunk)?;
         let allowed = FREE_WORKING_BYTES.max(weights / WORKING_SHARE);
         sizes.shrink_while(|it| it.buffers.bytes + it.scratch > allowed)?;
-        Ok(sizes)
+        Self::with_chunk(schedule, capacity, weights, sizes.chunk)
+    }
+
+    pub fn chunk(&self) -> usize {
+        self.chunk
     }
 
     fn shrink_while(&mut self, too_large: impl Fn(&Self) -> bool) -> Result<()> {
@@ -126,8 +169,12 @@ impl<'a> Sizes<'a> {
         })
     }
 
-    pub fn footprint(&self, context: usize) -> Footprint {
-        let room = room(self.capacity, context);
+    /// With the fewest pages.
+    fn footprint(&self, context: usize) -> Footprint {
+        self.footprint_of(room(self.capacity, context))
+    }
+
+    fn footprint_of(&self, room: Room) -> Footprint {
         let bytes = |is_kv: bool| {
             let states = self.schedule.graph.states.iter();
             let states = states.filter(|it| it.heads().is_some() == is_kv);
@@ -135,19 +182,64 @@ impl<'a> Sizes<'a> {
                 .map(|it| it.device_bytes(&room))
                 .fold(0, usize::saturating_add)
         };
+        let (graph, capacity) = (&self.schedule.graph, self.capacity);
+        let vocabulary = graph.vocabulary();
+        let draws = [
+            Adjust { vocabulary }.scratch(),
+            Logprobs { vocabulary }.scratch(),
+        ];
+        let scratch = draws.iter().map(|it| it.of(capacity.width()));
         Footprint {
             weights: self.weights,
-            working: self.buffers.bytes + self.scratch + row_bytes(self.capacity, context),
+            working: self.buffers.bytes
+                + scratch.fold(self.scratch, usize::max)
+                + row_bytes(capacity, room.context)
+                + capacity.width().saturating_sub(RESERVED_ROWS)
+                    * RESERVED_ROW_BYTES
+                    * usize::from(capacity.pool.is_some())
+                + change_bytes(graph, capacity)
+                + drawn_bytes(capacity),
             kv: bytes(true),
             state: bytes(false),
         }
     }
 
+    /// Takes from a pool the sequences whose slots and rows would need more than their share of `room`.
+    fn narrow(&mut self, room: usize) -> Result<()> {
+        let context = self.capacity.context.unwrap_or(self.schedule.graph.context);
+        let unpaged = |capacity: Capacity| -> Result<usize> {
+            let sizes = Self::with_chunk(self.schedule, capacity, self.weights, self.chunk)?;
+            let pages = 0;
+            Ok(sizes
+                .footprint_of(Room {
+                    pages,
+                    ..self::room(capacity, context)
+                })
+                .total())
+        };
+        if self.capacity.pool.is_some() {
+            let alone = unpaged(Capacity {
+                sequences: 1,
+                captures: 0,
+                ..self.capacity
+            })?;
+            let has_experts = Split::new(self.schedule).host_bytes() > 0;
+            let spare = room
+                .checked_sub(alone)
+                .or(has_experts.then_some(room / SPLIT_SHARE));
+            let allowed = alone + spare.unwrap_or(0) / SEQUENCES_SHARE;
+            let capacity = self.capacity.narrowed(|it| Ok(unpaged(it)? <= allowed))?;
+            *self = Self::with_chunk(self.schedule, capacity, self.weights, self.chunk)?;
+        }
+        Ok(())
+    }
+
     /// The context that was asked for, or the longest that fits, and the experts that stay on the
-    /// card. Chunks shrink to make room.
-    pub fn fit(&mut self, device: &dyn Device) -> Result<(usize, Split)> {
+    /// card. Chunks shrink to make room, and a pool takes what is left.
+    pub fn fit(mut self, device: &dyn Device) -> Result<Plan> {
         let free = device.free_bytes()?;
         let room = free.saturating_sub(RESERVED_BYTES);
+        self.narrow(room)?;
         let (asked, trained) = (self.capacity.context, self.schedule.graph.context);
         let least = asked.unwrap_or(trained.min(LEAST_CONTEXT));
         let smallest = Self::with_chunk(self.schedule, self.capacity, self.weights, PAGE)?;
@@ -175,7 +267,17 @@ impl<'a> Sizes<'a> {
             .schedule
             .graph
             .longest_context(|it| on_card(it) <= room);
-        let longest = if experts > 0 { most.min(wanted) } else { most };
+        let share = Dialect::of(&device.info().arch).pick(OTHERS_SHARE, ADAPTER_OTHERS_SHARE);
+        let others = match self.capacity.pool {
+            Some(_) => (free / share).min(room.saturating_sub(on_card(wanted)) / 2),
+            None => 0,
+        };
+        let modest = (self.schedule.graph).longest_context(|it| on_card(it) <= room - others);
+        let longest = if experts > 0 {
+            most.min(wanted)
+        } else {
+            modest
+        };
         let context = asked.unwrap_or(longest.max(trained.min(PAGE)));
 
         let name = &device.info().name;
@@ -211,7 +313,34 @@ impl<'a> Sizes<'a> {
                 gigabytes(device.pinnable_bytes()),
             )));
         }
-        Ok((context, split))
+        let least = self::room(self.capacity, context);
+        let spare = if experts > 0 {
+            0
+        } else {
+            spare.saturating_sub(others)
+        };
+        let page_bytes = self.schedule.graph.page_bytes(&least);
+        let mut room = self.capacity.grown(least, spare, page_bytes);
+        let paged = self
+            .schedule
+            .graph
+            .states
+            .iter()
+            .filter(|it| !it.is_by_slot());
+        let largest = paged.map(|it| it.share_bytes(&least)).max().unwrap_or(1);
+        room.pages = room
+            .pages
+            .min(device.operand_bytes() / largest)
+            .max(least.pages);
+        Ok(Plan {
+            capacity: self.capacity,
+            room,
+            split,
+            footprint: self.footprint_of(room),
+            chunk: self.chunk,
+            buffers: Rc::new(self.buffers),
+            scratch: self.scratch,
+        })
     }
 }
 

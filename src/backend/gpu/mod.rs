@@ -2,9 +2,11 @@
 //! recorded list of launches; positions, routing and sampling are all read there.
 
 mod audit;
+mod draws;
 mod hosted;
 mod launches;
 mod memory;
+mod pipeline;
 mod program;
 mod split;
 mod state;
@@ -12,18 +14,20 @@ mod timing;
 mod weights;
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::rc::Rc;
 
-use super::{Backend, Capacity, ExpertReads, Output, Phase, Row, check_rows, serving_block};
+use super::{
+    Backend, Capacity, ExpertReads, Output, Phase, Pipeline, Row, check_rows, output_rows,
+    serving_block,
+};
 use crate::codegen::{Dialect, Workspace};
 use crate::compile::{Buffers, Schedule, fuse};
 use crate::device::{Address, Buffer, Device, Recording};
-use crate::error::Result;
-use crate::ir::{DeviceRow, Room, Value};
-use crate::kernels::from_device;
+use crate::error::{Error, Result};
+use crate::ir::{DeviceRow, Room, Value, segments};
+use crate::kernels::{Arguments, from_device};
 use crate::ops::{Graph, Launcher, Node, not_drafts, runs};
-use crate::sampling::Sampling;
+use crate::sampling::{Draw, Odds, OddsQuery};
 use crate::state_digest::StateDigest;
 use crate::tune::Tuner;
 pub use audit::{Comparison, compare_opened, compare_with_cpu};
@@ -31,19 +35,23 @@ use hosted::Hosted;
 #[cfg(test)]
 pub use memory::RESERVED_BYTES;
 pub use memory::footprint;
-use memory::{Sizes, room, row_bytes};
+use memory::{Plan, Sizes, change_bytes, drawn_bytes, room, row_bytes};
 use program::{Problems, Programs, most_rows};
+use timing::TIMED_CONTEXT;
 
-/// Each takes memory on the device, and drafts in a large batch give steps of hundreds of widths.
-const MOST_RECORDINGS: usize = 128;
+/// Each takes memory on the device, and a step may have any of hundreds of widths.
+const MOST_RECORDINGS: usize = 256;
+
+/// Recording takes as long as several steps, so steps of up to so many rows are recorded at the start.
+const RECORDED_ROWS: usize = 32;
 
 pub struct GpuBackend {
     device: Rc<dyn Device>,
-    schedule: Schedule,
+    schedule: Rc<Schedule>,
     /// One for each node.
     launchers: Vec<Launcher>,
     programs: Programs,
-    buffers: Buffers,
+    buffers: Rc<Buffers>,
     memory: Memory,
     /// `None` if every expert is on the card.
     hosted: Option<Hosted>,
@@ -56,21 +64,26 @@ pub struct GpuBackend {
     stashed: Vec<u32>,
     /// By their kind and their number of rows.
     recordings: HashMap<(Step, usize), Box<dyn Recording>>,
-    /// The rows of the last run that have logits, and where those are.
-    outputs: Range<usize>,
+    /// How many rows of the last run have logits, and where those are.
+    outputs: usize,
     last_logits: Value,
+    /// How far the last run's own launches go.
+    reach: Reach,
 }
 
 struct Memory {
     _weights: Buffer,
     values: Buffer,
     states: Buffer,
-    /// The rows of a batch, then their page tables.
+    /// The rows of a batch, then their page tables, and then `drawn`.
     rows: Buffer,
     scratch: Buffer,
     /// By their names.
     workspaces: HashMap<&'static str, Buffer>,
-    drawn: Buffer,
+    /// What penalties, biases and masks do to the logits of a step.
+    changes: Buffer,
+    /// Tokens, or the answers to queries for odds.
+    drawn: Address,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -84,7 +97,7 @@ enum Reach {
 enum Step {
     Decode(Reach),
     /// Of the block with this index.
-    Draft(usize),
+    Draft(usize, Reach),
 }
 
 /// All that an engine of this `capacity` tunes, with repeats.
@@ -95,7 +108,7 @@ pub fn problems_of(
     fp4: bool,
 ) -> Result<Problems> {
     let schedule = Schedule::new(fuse(graph));
-    let chunk = Sizes::new(&schedule, capacity, most_rows(dialect))?.chunk;
+    let chunk = Sizes::new(&schedule, capacity, most_rows(dialect))?.chunk();
     let lists = program::problems(&schedule, dialect, (capacity, chunk), fp4)?;
     Ok(lists.into_iter().flatten().collect())
 }
@@ -119,24 +132,49 @@ impl GpuBackend {
         capacity: Capacity,
     ) -> Result<Self> {
         let (generator, report) = (tuner.space.generator, tuner.report);
-        let schedule = Schedule::new(graph);
-        let mut sizes = Sizes::new(&schedule, capacity, most_rows(generator.dialect()))?;
-        let (context, split) = sizes.fit(&*device)?;
-        report.note(&format!("memory plan: {}", sizes.footprint(context)));
-        let Sizes {
-            chunk,
-            buffers,
-            scratch,
-            ..
-        } = sizes;
-        if split.host_bytes() > 0 {
-            report.note(&split.describe());
+        let schedule = Rc::new(Schedule::new(graph));
+        let sizes = Sizes::new(&schedule, capacity, most_rows(generator.dialect()))?;
+        let plan = sizes.fit(&*device)?;
+        report.note(&format!("memory plan: {}", plan.footprint));
+        if plan.split.host_bytes() > 0 {
+            report.note(&plan.split.describe());
         }
 
-        // Tuning comes first, while the card has room for its copies of the weights.
-        let programs = Programs::new(tuner, &schedule, capacity, chunk)?;
-        let uploaded = weights::upload(tuner.testbed(), &schedule, &split, context)?;
-        let room = room(capacity, context);
+        // Tuning needs room for copies of the weights, so only its round in the model has that on the card.
+        let mut programs = Programs::new(tuner, &schedule, plan.capacity, plan.chunk)?;
+        if tuner.has_rematches() {
+            let context = plan.room.context.min(TIMED_CONTEXT);
+            let room = room(
+                Capacity {
+                    kv: capacity.kv,
+                    ..Capacity::default()
+                },
+                context,
+            );
+            let mut trial = Self::load(device.clone(), tuner, &schedule, programs, &plan, room)?;
+            trial.confirm(tuner)?;
+            programs = trial.programs;
+        }
+        programs.add_twins(tuner)?;
+        let mut backend = Self::load(device, tuner, &schedule, programs, &plan, plan.room)?;
+        for rows in 1..=plan.capacity.width().min(RECORDED_ROWS) {
+            backend.recording(Step::Decode(Reach::Tokens), rows)?;
+        }
+        backend.recording(Step::Decode(Reach::Logits), 1)?;
+        Ok(backend)
+    }
+
+    /// Uploads the weights, and allocates what `plan` says, but states for `room`.
+    fn load(
+        device: Rc<dyn Device>,
+        tuner: &Tuner,
+        schedule: &Rc<Schedule>,
+        programs: Programs,
+        plan: &Plan,
+        room: Room,
+    ) -> Result<Self> {
+        let (capacity, context) = (plan.capacity, plan.room.context);
+        let uploaded = weights::upload(tuner.testbed(), schedule, &plan.split, context)?;
         let sizes = Vec::from_iter(
             schedule
                 .graph
@@ -144,20 +182,23 @@ impl GpuBackend {
                 .iter()
                 .map(|it| it.device_bytes(&room)),
         );
+        let row_bytes = row_bytes(capacity, context).next_multiple_of(256);
+        let rows = device.allocate_parts(&[row_bytes, drawn_bytes(capacity)])?;
         let memory = Memory {
             _weights: uploaded.memory,
-            values: device.allocate_parts(&buffers.sizes)?,
+            values: device.allocate_parts(&plan.buffers.sizes)?,
             states: device.allocate_parts(&sizes)?,
-            rows: device.allocate(row_bytes(capacity, context))?,
-            scratch: device.allocate(scratch.max(16))?,
+            scratch: device.allocate(plan.scratch.max(16))?,
             workspaces: HashMap::new(),
-            drawn: device.allocate((4 * capacity.width()).max(16))?,
+            changes: device.allocate(change_bytes(&schedule.graph, capacity))?,
+            drawn: rows.address + row_bytes as u64,
+            rows,
         };
         let advance = |next: &mut Address, &bytes: &usize| {
             Some(std::mem::replace(next, *next + bytes as u64))
         };
         let states = Vec::from_iter(sizes.iter().scan(memory.states.address, advance));
-        let launcher = |(node, constants): (&Node, _)| {
+        let launcher = |(node, constants): (&Node, Arguments)| {
             Launcher::new(
                 &*node.op,
                 constants,
@@ -165,42 +206,26 @@ impl GpuBackend {
                 &room,
             )
         };
-        let address = |value| memory.values.address + buffers.offset(value) as u64;
+        let address = |value| memory.values.address + plan.buffers.offset(value) as u64;
         let mut backend = Self {
-            hosted: uploaded.host.map(|host| Hosted::new(split, host, address)),
-            launchers: schedule
-                .nodes
-                .iter()
-                .zip(uploaded.constants)
-                .map(launcher)
-                .collect(),
+            hosted: (uploaded.host).map(|host| Hosted::new(plan.split.clone(), host, address)),
+            launchers: Vec::from_iter(schedule.nodes.iter().zip(uploaded.constants).map(launcher)),
             last_logits: schedule.graph.logits,
             device,
-            schedule,
+            schedule: schedule.clone(),
             programs,
-            buffers,
+            buffers: plan.buffers.clone(),
             memory,
             states,
             room,
-            chunk,
+            chunk: plan.chunk,
             capacity,
-            stashed: vec![0; capacity.slots()],
+            stashed: vec![0; room.slots],
             recordings: HashMap::new(),
-            outputs: 0..0,
+            outputs: 0,
+            reach: Reach::Trunk,
         };
         backend.provide_scratch()?;
-        if tuner.has_rematches() {
-            backend.prepare_timing()?;
-            tuner.confirm(&mut backend)?;
-        }
-        if capacity.drafts() > 0 {
-            (backend.programs).add_drafts(tuner, &backend.schedule, capacity)?;
-            backend.provide_scratch()?;
-        }
-        // Recording takes as long as several steps, which would show in a first answer.
-        for rows in 1..=1 + capacity.drafts() {
-            backend.recording(Step::Decode(Reach::Tokens), rows)?;
-        }
         Ok(backend)
     }
 
@@ -209,11 +234,14 @@ impl GpuBackend {
         let (device, memory) = (&self.device, &mut self.memory);
         for (kernel, rows) in self.programs.kernels(self.capacity.width(), self.chunk) {
             if kernel.scratch.of(rows) > memory.scratch.bytes {
+                // The card may not hold both the old and the new.
+                memory.scratch = device.allocate(16)?;
                 memory.scratch = device.allocate(kernel.scratch.of(rows))?;
             }
             if let Some(Workspace { name, bytes, fill }) = kernel.workspace
                 && (memory.workspaces.get(name)).is_none_or(|it| it.bytes < bytes.of(rows))
             {
+                memory.workspaces.remove(name);
                 let buffer = device.allocate(bytes.of(rows))?;
                 device.fill(buffer.address, fill, buffer.bytes)?;
                 memory.workspaces.insert(name, buffer);
@@ -230,23 +258,19 @@ impl GpuBackend {
             }
             let launches = match step {
                 Step::Decode(reach) => self.decode_launches(rows, reach)?,
-                Step::Draft(block) => self.draft_launches(block, rows)?,
+                Step::Draft(block, reach) => self.draft_launches(block, rows, reach)?,
             };
             (self.recordings).insert((step, rows), self.device.record(&launches)?);
         }
         Ok(&*self.recordings[&(step, rows)])
     }
 
-    fn vocabulary(&self) -> usize {
-        self.schedule.graph.vocabulary()
-    }
-
     fn address(&self, value: Value) -> Address {
         self.memory.values.address + self.buffers.offset(value) as u64
     }
 
-    /// Describes `rows` to the kernels. `samplings` belong to the last of them.
-    fn write_rows(&self, phase: Phase, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
+    /// `rows` as kernels see them, and their page tables. `draws` are theirs, if there are any.
+    fn describe(&self, phase: Phase, rows: &[Row], draws: &[Draw]) -> (Vec<DeviceRow>, Vec<u32>) {
         let (mut described, tables) = DeviceRow::describe(phase, rows);
         if self.needs_slots() && phase == Phase::Decode {
             let mut first = 0;
@@ -256,13 +280,39 @@ impl GpuBackend {
                 first += run.len();
             }
         }
-        for (row, &sampling) in described.iter_mut().rev().zip(samplings.iter().rev()) {
-            row.draw_with(sampling);
+        for (row, draw) in described.iter_mut().zip(draws) {
+            row.draw_with(draw.sampling);
         }
+        (described, tables)
+    }
+
+    fn write_rows(&self, phase: Phase, rows: &[Row], draws: &[Draw]) -> Result<()> {
+        let (described, tables) = self.describe(phase, rows, draws);
         (self.device).write(
             self.memory.rows.address,
             &DeviceRow::to_bytes(&described, &tables),
         )
+    }
+
+    /// Queues a step on the rows that have been written.
+    fn replay_decode(&mut self, rows: usize, reach: Reach) -> Result<()> {
+        (self.reach, self.last_logits) = (reach, self.schedule.graph.logits);
+        self.outputs = if reach == Reach::Trunk { 0 } else { rows };
+        self.recording(Step::Decode(reach), rows)?.replay()
+    }
+
+    /// Queues the head on the rows of a chunk that have these indices.
+    fn launch_head(&mut self, rows: &[Row], indices: &[usize], output: Output) -> Result<()> {
+        if indices.len() > self.capacity.width() {
+            return Err(Error::Usage(
+                "a chunk has more outputs than a step has rows".into(),
+            ));
+        }
+        self.gather(indices.iter().copied())?;
+        let rows = Vec::from_iter(indices.iter().map(|&index| rows[index]));
+        self.write_rows(Phase::Prefill, &rows, output.draws())?;
+        (self.outputs, self.reach) = (rows.len(), Reach::of(output));
+        (self.device).launch(&self.head_launches(rows.len(), self.reach)?)
     }
 }
 
@@ -271,8 +321,12 @@ impl Backend for GpuBackend {
         &self.device.info().name
     }
 
-    fn context(&self) -> usize {
-        self.room.context
+    fn vocabulary(&self) -> usize {
+        self.schedule.graph.vocabulary()
+    }
+
+    fn room(&self) -> Room {
+        self.room
     }
 
     fn needs_slots(&self) -> bool {
@@ -287,76 +341,76 @@ impl Backend for GpuBackend {
     }
 
     fn run(&mut self, phase: Phase, rows: &[Row], output: Output) -> Result<Vec<u32>> {
-        check_rows(
-            rows,
-            self.max_rows(phase),
-            self.vocabulary(),
-            self.room.context,
-            self.capacity,
-        )?;
+        check_rows(rows, self.max_rows(phase), self.vocabulary(), &self.room)?;
         for row in rows.iter().filter(|row| row.position == 0) {
             self.stashed[row.slot as usize] = 0;
         }
+        (self.outputs, self.last_logits) = (0, self.schedule.graph.logits);
         if phase == Phase::Prefill {
-            self.settle(rows[0].slot)?;
+            let outputs = output_rows(rows, output)?;
+            segments(rows).try_for_each(|segment| self.settle(rows[segment.start].slot))?;
+            self.write_rows(phase, rows, &[])?;
+            self.launch_prefill(rows)?;
+            if !outputs.is_empty() {
+                self.launch_head(rows, &outputs, output)?;
+            }
+            return self.finish(output);
         }
-        let (reach, samplings) = match output {
-            Output::Nothing => (Reach::Trunk, &[][..]),
-            Output::Logits => (Reach::Logits, &[][..]),
-            Output::Tokens(samplings) => (Reach::Tokens, samplings),
-        };
-        self.write_rows(phase, rows, samplings)?;
-        if self.needs_slots() && phase == Phase::Decode {
+        self.write_rows(phase, rows, output.draws())?;
+        if self.needs_slots() {
             for (run, drafts) in runs(rows, self.capacity.drafts()) {
                 self.stashed[run[0].slot as usize] = drafts as u32;
             }
         }
-        self.last_logits = self.schedule.graph.logits;
-        self.outputs = match (reach, phase) {
-            (Reach::Trunk, _) => 0..0,
-            (_, Phase::Prefill) => rows.len() - 1..rows.len(),
-            (_, Phase::Decode) => 0..rows.len(),
-        };
-        if phase == Phase::Prefill {
-            self.launch_prefill(rows.len(), reach)?;
-        } else {
-            self.recording(Step::Decode(reach), rows.len())?.replay()?;
-            if let Some(hosted) = &mut self.hosted {
-                hosted.follow(&*self.device, rows.len())?;
-            }
+        self.replay_decode(rows.len(), Reach::of(output))?;
+        if let Some(hosted) = &mut self.hosted {
+            hosted.follow(&*self.device, rows.len())?;
         }
-        match reach {
-            Reach::Tokens => {
-                from_device(&*self.device, self.memory.drawn.address, self.outputs.len())
-            }
-            _ => self.device.wait().map(|()| Vec::new()),
-        }
+        self.finish(output)
     }
 
-    fn logits_of(&mut self, row: usize, vocabulary: usize) -> Result<Vec<f32>> {
-        let offset = (row * vocabulary * size_of::<f32>()) as u64;
+    /// Only CUDA's kernels can take a token from another's output, and experts in host memory are
+    /// counted after each step.
+    fn pipeline(&mut self) -> Option<&mut dyn Pipeline> {
+        let is_cuda = Dialect::of(&self.device.info().arch) == Dialect::Cuda;
+        (is_cuda && self.hosted.is_none()).then_some(self)
+    }
+
+    fn logits_of(&mut self, row: usize) -> Result<Vec<f32>> {
         from_device(
             &*self.device,
-            self.address(self.last_logits) + offset,
-            vocabulary,
+            self.row_of(self.last_logits, row),
+            self.vocabulary(),
         )
     }
 
     fn logits(&mut self) -> Result<Vec<f32>> {
-        from_device(
-            &*self.device,
-            self.address(self.last_logits),
-            self.outputs.len() * self.vocabulary(),
-        )
+        let count = self.outputs * self.vocabulary();
+        from_device(&*self.device, self.address(self.last_logits), count)
+    }
+
+    fn draw_from(&mut self, logits: &[f32], position: usize, draw: Draw) -> Result<u32> {
+        (self.outputs, self.reach, self.last_logits) =
+            (1, Reach::Logits, self.schedule.graph.logits);
+        let mut row = DeviceRow {
+            position: position as u32,
+            ..DeviceRow::default()
+        };
+        row.draw_with(draw.sampling);
+        (self.device).write(self.memory.rows.address, bytemuck::bytes_of(&row))?;
+        (self.device).write(self.address(self.last_logits), bytemuck::cast_slice(logits))?;
+        Ok(self.finish(Output::Tokens(&[draw]))?[0])
+    }
+
+    fn odds(&mut self, queries: &[OddsQuery]) -> Result<Vec<Odds>> {
+        self.answer(queries)
     }
 
     fn prompt_logits(&mut self, rows: &[Row]) -> Result<Vec<f32>> {
         self.run(Phase::Prefill, rows, Output::Nothing)?;
         let mut logits = Vec::new();
-        for first in (0..rows.len()).step_by(self.capacity.width()) {
-            self.outputs = first..rows.len().min(first + self.capacity.width());
-            self.device
-                .launch(&self.head_launches(self.outputs.clone())?)?;
+        for indices in Vec::from_iter(0..rows.len()).chunks(self.capacity.width()) {
+            self.launch_head(rows, indices, Output::Logits)?;
             logits.extend(self.logits()?);
         }
         Ok(logits)
@@ -376,6 +430,23 @@ impl Backend for GpuBackend {
         self.copy_shares(false, from, to)
     }
 
+    fn page_bytes(&self) -> usize {
+        self.schedule.graph.page_bytes(&self.room)
+    }
+
+    fn save_page(&mut self, page: u32) -> Result<Vec<u8>> {
+        let parts = self.page_places(page).map(|place| self.read(place));
+        Ok(parts.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn load_page(&mut self, page: u32, mut saved: &[u8]) -> Result<()> {
+        self.page_places(page).try_for_each(|(address, bytes)| {
+            let own;
+            (own, saved) = saved.split_at(bytes);
+            self.device.write(address, own)
+        })
+    }
+
     fn take_back(&mut self, slot: u32, count: usize) -> Result<()> {
         let stashed = &mut self.stashed[slot as usize];
         *stashed = (stashed.checked_sub(count as u32)).ok_or_else(|| not_drafts(count))?;
@@ -386,14 +457,17 @@ impl Backend for GpuBackend {
         self.schedule.drafts.len()
     }
 
-    fn draft(&mut self, step: usize, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
-        let (most, vocabulary) = (self.capacity.sequences, self.vocabulary());
-        check_rows(rows, most, vocabulary, self.room.context, self.capacity)?;
-        let block = serving_block(step, self.draft_blocks())?;
-        self.write_rows(Phase::Decode, rows, samplings)?;
-        self.recording(Step::Draft(block), rows.len())?.replay()?;
-        (self.outputs, self.last_logits) = (0..rows.len(), self.schedule.drafts[block].logits);
-        from_device(&*self.device, self.memory.drawn.address, rows.len())
+    fn draft(&mut self, step: usize, rows: &[Row], draws: &[Draw]) -> Result<Vec<u32>> {
+        check_rows(rows, self.room.sequences, self.vocabulary(), &self.room)?;
+        let (block, output) = (
+            serving_block(step, self.draft_blocks())?,
+            Output::Tokens(draws),
+        );
+        self.write_rows(Phase::Decode, rows, draws)?;
+        self.reach = Reach::of(output);
+        (self.recording(Step::Draft(block, self.reach), rows.len())?).replay()?;
+        (self.outputs, self.last_logits) = (rows.len(), self.schedule.drafts[block].logits);
+        self.finish(output)
     }
 
     fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()> {

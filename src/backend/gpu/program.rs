@@ -1,18 +1,28 @@
 //! The kernels that run a schedule's nodes, for each kind of step.
 
+use std::collections::HashMap;
+
 use crate::backend::{Capacity, KvType, PAGE, Phase};
 use crate::codegen::Dialect;
 use crate::compile::Schedule;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernels::Compiled;
 use crate::ops::product::note_fp4;
-use crate::ops::sample::Sample;
-use crate::ops::{Node, Target};
+use crate::ops::sample::{Adjust, Logprobs, Sample};
+use crate::ops::{Node, ROUGH_STEPS, Target, rough_index};
 use crate::tune::{Key, Problem, Tuner};
 
 /// The batches for which prefill's products are tuned. They all sum in one order, so a chunk may
 /// take whichever is nearer.
 pub const BUCKETS: [usize; 2] = [512, 4096];
+
+/// The steps for which decode's kernels are tuned, up to the first that holds `width` rows. A step
+/// takes the narrowest that holds it, or else the last.
+fn step_widths(dialect: Dialect, width: usize) -> &'static [usize] {
+    let all: &[usize] = dialect.pick(&[1, 4, 8, 16, 32, 64, 256], &[1, 4, 8]);
+    let last = all.iter().position(|&it| it >= width);
+    &all[..last.map_or(all.len(), |it| it + 1)]
+}
 
 /// The index in [`BUCKETS`] for a chunk of `rows`.
 fn bucket_of(rows: usize) -> usize {
@@ -43,14 +53,14 @@ pub fn decode_target(dialect: Dialect, capacity: Capacity, fp4: bool) -> Target 
     Target {
         dialect,
         phase: Phase::Decode,
-        tokens: capacity.sequences,
-        with_drafts: None,
+        tokens: 1,
+        widens: capacity.serves_many && dialect == Dialect::Cuda,
         kv: capacity.kv,
         fp4,
     }
 }
 
-/// What an engine needs kernels for: the sampler, each node of a decode step, and for each bucket
+/// What an engine needs kernels for: the draws, each node of a step of one row, and for each bucket
 /// each node that runs for every row. Prefill has one output row, which goes through decode's head.
 pub fn problems(
     schedule: &Schedule,
@@ -59,14 +69,18 @@ pub fn problems(
     fp4: bool,
 ) -> Result<Vec<Problems>> {
     let decode = decode_target(dialect, capacity, fp4);
-    let sample = Sample {
-        vocabulary: schedule.graph.vocabulary(),
-        sequences: capacity.sequences,
-    };
-    let mut lists = vec![
-        vec![Box::new(sample) as _],
-        problems_of(&schedule.nodes, decode)?,
+    let vocabulary = schedule.graph.vocabulary();
+    let mut draws: Problems = vec![
+        Box::new(Adjust { vocabulary }),
+        Box::new(Logprobs { vocabulary }),
     ];
+    for &sequences in &ROUGH_STEPS[..=rough_index(capacity.width())] {
+        draws.push(Box::new(Sample {
+            vocabulary,
+            sequences,
+        }));
+    }
+    let mut lists = vec![draws, problems_of(&schedule.nodes, decode)?];
     for &tokens in buckets(dialect, chunk) {
         let phase = Phase::Prefill;
         lists.push(problems_of(
@@ -74,6 +88,7 @@ pub fn problems(
             Target {
                 phase,
                 tokens,
+                widens: false,
                 ..decode
             },
         )?);
@@ -87,7 +102,7 @@ pub fn prefill_scratch_bytes(schedule: &Schedule, rows: usize) -> Result<usize> 
         dialect: Dialect::Cuda,
         phase: Phase::Prefill,
         tokens: rows,
-        with_drafts: None,
+        widens: false,
         kv: KvType::default(),
         fp4: false,
     };
@@ -104,14 +119,20 @@ pub fn prefill_scratch_bytes(schedule: &Schedule, rows: usize) -> Result<usize> 
 pub struct Choice {
     pub key: Key,
     pub kernel: Compiled,
+    /// It was made for several rows, and so takes any number.
+    takes_batches: bool,
 }
 
 /// Each list has a choice for each node, from the schedule's first.
 pub struct Programs {
-    pub sampler: Choice,
-    pub decode: Vec<Choice>,
-    /// For a decode step with more rows than sequences. Empty without drafts.
-    pub with_drafts: Vec<Choice>,
+    /// For each of [`ROUGH_STEPS`] that is needed.
+    samplers: Vec<Choice>,
+    pub adjust: Choice,
+    pub logprobs: Choice,
+    /// For steps of up to so many rows, from one. All have the first's order of summation.
+    decode: Vec<(usize, Vec<Choice>)>,
+    /// The problems of the wider steps, until [`Self::add_twins`].
+    wider: Vec<(usize, Problems)>,
     /// For each bucket that is needed.
     pub prefill: Vec<Vec<Choice>>,
 }
@@ -124,7 +145,31 @@ impl Programs {
         chunk: usize,
     ) -> Result<Self> {
         let (dialect, fp4) = (tuner.space.generator.dialect(), tuner.space.options.fp4);
-        let lists = problems(schedule, dialect, (capacity, chunk), fp4)?;
+        let mut lists = problems(schedule, dialect, (capacity, chunk), fp4)?;
+        let step = |tokens: usize| {
+            let target = decode_target(dialect, capacity, fp4);
+            problems_of(
+                &schedule.nodes,
+                Target {
+                    tokens,
+                    widens: false,
+                    ..target
+                },
+            )
+        };
+        let widths = &step_widths(dialect, capacity.width())[1..];
+        let wider = widths.iter().map(|&it| Ok((it, step(it)?)));
+        let wider = wider.collect::<Result<Vec<_>>>()?;
+        let mut anchors = HashMap::new();
+        for (index, narrowest) in lists[1].iter_mut().enumerate() {
+            let anchor = *anchors.entry(narrowest.key()).or_insert_with(|| {
+                let others = wider.iter().map(|(_, it)| &*it[index]);
+                (tuner.space).anchor(&Vec::from_iter([&**narrowest].into_iter().chain(others)))
+            });
+            if anchor > 0 {
+                *narrowest = step(widths[anchor - 1])?.swap_remove(index);
+            }
+        }
         let all = Vec::from_iter(lists.iter().flatten().map(|it| &**it));
         if fp4 {
             note_fp4(&all, tuner.report);
@@ -133,6 +178,7 @@ impl Programs {
         let mut chosen = chosen.map(|(problem, (_, kernel))| Choice {
             key: problem.key(),
             kernel,
+            takes_batches: problem.tokens() > 1,
         });
         let mut lists = Vec::from_iter(
             lists
@@ -140,44 +186,69 @@ impl Programs {
                 .map(|it| Vec::from_iter(chosen.by_ref().take(it.len()))),
         );
         Ok(Self {
-            sampler: lists.remove(0).remove(0),
-            decode: lists.remove(0),
-            with_drafts: Vec::new(),
+            adjust: lists[0].remove(0),
+            logprobs: lists[0].remove(0),
+            samplers: lists.remove(0),
+            decode: vec![(1, lists.remove(0))],
+            wider,
             prefill: lists,
         })
     }
 
-    /// Finds the kernels for steps with drafts, once decode's own are final. They round as those
-    /// do, so neither the answer nor a plain step's speed depends on `--draft`.
-    pub fn add_drafts(
-        &mut self,
-        tuner: &mut Tuner,
-        schedule: &Schedule,
-        capacity: Capacity,
-    ) -> Result<()> {
-        let target = Target {
-            with_drafts: Some(capacity.width()),
-            ..decode_target(
-                tuner.space.generator.dialect(),
-                capacity,
-                tuner.space.options.fp4,
-            )
-        };
-        let problems = problems_of(&schedule.nodes[..schedule.head.end], target)?;
-        let mut choices = self.decode[..problems.len()].to_vec();
-        let wider =
-            Vec::from_iter((0..problems.len()).filter(|&it| problems[it].key() != choices[it].key));
-        let pairs = Vec::from_iter(
-            wider
-                .iter()
-                .map(|&it| (&*problems[it], &self.decode[it].kernel)),
-        );
-        for (&index, kernel) in wider.iter().zip(tuner.widen(&pairs)?) {
-            let key = problems[index].key();
-            choices[index] = Choice { key, kernel };
+    /// Gives `kernel` to every choice with this `key`. Says whether a step of one row has any.
+    pub fn replace(&mut self, key: &Key, kernel: &Compiled) -> bool {
+        let is_used = self.decode_for(1).iter().any(|it| it.key == *key);
+        // A prompt's problem may be the very same, and a later start would give it this kernel.
+        let lists = self.decode.iter_mut().map(|it| &mut it.1);
+        for choice in lists.chain(&mut self.prefill).flatten() {
+            if is_used && choice.key == *key {
+                choice.kernel = kernel.clone();
+            }
         }
-        self.with_drafts = choices;
+        is_used
+    }
+
+    /// Finds the kernels for wider steps, once those for one row are final. They round as those do,
+    /// so an answer depends neither on the load nor on `--draft`.
+    pub fn add_twins(&mut self, tuner: &mut Tuner) -> Result<()> {
+        let (wider, anchors) = (std::mem::take(&mut self.wider), self.decode[0].1.clone());
+        let nodes = wider
+            .iter()
+            .flat_map(|(_, problems)| problems.iter().zip(&anchors));
+        let others = nodes.filter(|(problem, anchor)| problem.key() != anchor.key);
+        let pairs = Vec::from_iter(others.map(|(problem, anchor)| (&**problem, &anchor.kernel)));
+        let mut twins = tuner.twins(&pairs)?.into_iter();
+        for (width, problems) in &wider {
+            let mut choices = self.decode[self.decode.len() - 1].1.clone();
+            for ((problem, anchor), choice) in problems.iter().zip(&anchors).zip(&mut choices) {
+                let key = problem.key();
+                if key == anchor.key {
+                    *choice = anchor.clone();
+                } else if let Some(kernel) = twins.next().flatten() {
+                    *choice = Choice {
+                        key,
+                        kernel,
+                        takes_batches: true,
+                    };
+                } else if !choice.takes_batches {
+                    return Err(Error::Tune(format!(
+                        "no kernel for {problem} rounds as {} does; choose another with --variant",
+                        anchor.kernel.order
+                    )));
+                }
+            }
+            self.decode.push((*width, choices));
+        }
         Ok(())
+    }
+
+    pub fn decode_for(&self, rows: usize) -> &[Choice] {
+        let holding = self.decode.iter().position(|it| it.0 >= rows);
+        &self.decode[holding.unwrap_or(self.decode.len() - 1)].1
+    }
+
+    pub fn sampler_for(&self, rows: usize) -> &Compiled {
+        &self.samplers[rough_index(rows)].kernel
     }
 
     pub fn prefill_for(&self, rows: usize) -> &[Choice] {
@@ -190,16 +261,19 @@ impl Programs {
         step_rows: usize,
         chunk: usize,
     ) -> impl Iterator<Item = (&Compiled, usize)> {
-        let steps = self
-            .decode
-            .iter()
-            .chain(&self.with_drafts)
-            .chain([&self.sampler]);
+        let rows = move |index: usize| match index + 1 == self.decode.len() {
+            true => step_rows,
+            false => self.decode[index].0,
+        };
+        let steps = (self.decode.iter().enumerate())
+            .flat_map(move |(index, (_, all))| all.iter().map(move |it| (&it.kernel, rows(index))));
+        let draws = self.samplers.iter().chain([&self.adjust, &self.logprobs]);
+        let draws = draws.map(move |it| (&it.kernel, step_rows));
         let chunks = self
             .prefill
             .iter()
             .flatten()
             .map(move |it| (&it.kernel, chunk));
-        steps.map(move |it| (&it.kernel, step_rows)).chain(chunks)
+        steps.chain(draws).chain(chunks)
     }
 }

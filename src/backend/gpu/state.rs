@@ -26,6 +26,13 @@ impl GpuBackend {
         Ok(())
     }
 
+    /// Where each layer holds `page`.
+    pub(super) fn page_places(&self, page: u32) -> impl Iterator<Item = (Address, usize)> {
+        let states = self.schedule.graph.states.iter().enumerate();
+        let paged = states.filter(|(_, state)| !state.is_by_slot());
+        paged.map(move |(index, _)| self.share(index, page as usize))
+    }
+
     /// Folds a slot's kept drafts into its recurrent state. A decode step does that on its way,
     /// so this is for whatever else reads the state.
     pub(super) fn settle(&mut self, slot: u32) -> Result<()> {
@@ -48,7 +55,7 @@ impl GpuBackend {
             if recurrent.is_some_and(|it| it.stash_bytes > 0) {
                 launches.extend(self.node_launches(
                     index,
-                    &self.programs.decode[index].kernel,
+                    &self.programs.decode_for(1)[index].kernel,
                     0..0,
                 )?);
             }
@@ -82,23 +89,20 @@ impl GpuBackend {
         Ok(())
     }
 
-    fn read(&self, (from, bytes): (Address, usize)) -> Result<Vec<u8>> {
+    pub(super) fn read(&self, (from, bytes): (Address, usize)) -> Result<Vec<u8>> {
         from_device(&*self.device, from, bytes)
     }
 
     /// The address and bytes of an output row's logits and hidden row, while they are held.
     fn output_places(&self, row: Option<usize>) -> [(StatePart, Option<(Address, usize)>); 2] {
-        let (graph, row) = (
-            &self.schedule.graph,
-            row.filter(|&row| row < self.outputs.len()),
-        );
+        let (graph, row) = (&self.schedule.graph, row.filter(|&row| row < self.outputs));
         [
-            (StatePart::Logits, graph.logits, 0),
-            (StatePart::Hidden, graph.hidden, self.outputs.start),
+            (StatePart::Logits, graph.logits),
+            (StatePart::Hidden, graph.hidden),
         ]
-        .map(|(part, value, first)| {
+        .map(|(part, value)| {
             let bytes = 4 * self.schedule.width(value);
-            let at = |row| self.address(value) + ((first + row) * bytes) as u64;
+            let at = |row| self.address(value) + (row * bytes) as u64;
             (part, row.map(|row| (at(row), bytes)))
         })
     }

@@ -13,6 +13,8 @@ use crate::error::{Error, Result};
 
 /// About a millisecond on the bus, which hides the cost of queueing it.
 const SLOT_BYTES: usize = 32 << 20;
+/// For a read that is collected after further writes.
+const INBOX_BYTES: usize = 64 << 10;
 
 /// What one thread copies at a time: small enough to share out a tensor of half a megabyte.
 const CHUNK_BYTES: usize = 128 << 10;
@@ -94,10 +96,12 @@ impl Drop for Pinned {
 /// only when it is a whole slot ahead of the card.
 pub struct Staging {
     stream: Arc<Stream>,
-    /// `2 * SLOT_BYTES` of pinned memory.
+    /// Two slots of pinned memory, and then the inbox.
     pinned: *mut u8,
     /// For each slot, the point at which the card has read all that it last held.
     drained: [Event; 2],
+    /// The point at which the inbox is filled.
+    delivered: Event,
     slot: usize,
     /// Bytes of the current slot that queued copies may still read.
     used: usize,
@@ -109,13 +113,14 @@ unsafe impl Send for Staging {}
 impl Staging {
     pub fn new(stream: &Arc<Stream>) -> Result<Self> {
         let event = || Event::new(stream, CUevent_flags::CU_EVENT_DISABLE_TIMING);
-        let drained = [event()?, event()?];
+        let (drained, delivered) = ([event()?, event()?], event()?);
         // SAFETY: `drop` frees it. No flags, since write-combined memory is slow to read back.
-        let pinned = unsafe { result::malloc_host(2 * SLOT_BYTES, 0) };
+        let pinned = unsafe { result::malloc_host(2 * SLOT_BYTES + INBOX_BYTES, 0) };
         Ok(Self {
             stream: stream.clone(),
             pinned: pinned.map_err(failed_to("pin host memory"))?.cast(),
             drained,
+            delivered,
             slot: 0,
             used: 0,
         })
@@ -165,6 +170,28 @@ impl Staging {
         }
         // The stream is idle, so both slots are free.
         (self.slot, self.used) = (0, 0);
+        Ok(())
+    }
+
+    fn inbox(&mut self, bytes: usize) -> &mut [u8] {
+        // SAFETY: it lies in the pinned memory. The card writes it only between `request` and `collect`.
+        let all =
+            unsafe { slice::from_raw_parts_mut(self.pinned.add(2 * SLOT_BYTES), INBOX_BYTES) };
+        &mut all[..bytes]
+    }
+
+    /// Queues a copy for [`Self::collect`].
+    pub fn request(&mut self, from: Address, bytes: usize) -> Result<()> {
+        let stream = self.stream.enter()?;
+        // SAFETY: the host looks at the inbox only once the copy has ended.
+        unsafe { result::memcpy_dtoh_async(self.inbox(bytes), from, stream) }
+            .map_err(failed_to("copy from the GPU"))?;
+        self.delivered.record()
+    }
+
+    pub fn collect(&mut self, data: &mut [u8]) -> Result<()> {
+        self.delivered.wait()?;
+        data.copy_from_slice(self.inbox(data.len()));
         Ok(())
     }
 }

@@ -50,6 +50,12 @@ impl Card {
         Self::new(None, specs, cache, offline, report)
     }
 
+    /// See [`Arch::hold_to`]. Nothing may be compiled yet.
+    pub fn hold_to(mut self, target: &Arch) -> Result<Self> {
+        self.info.arch = self.info.arch.hold_to(target)?;
+        Ok(self)
+    }
+
     /// With a stream of its own in the context of a caller's. It says nothing and downloads nothing.
     pub fn beside(stream: &Arc<CudaStream>, specs: &Specs, cache: &Path) -> Result<Self> {
         Self::new(Some(stream), specs, cache, true, &Silent)
@@ -161,6 +167,17 @@ impl Device for Card {
 
     fn read(&self, from: Address, data: &mut [u8]) -> Result<()> {
         self.staging().read(from, data)
+    }
+
+    fn read_before(
+        &self,
+        from: Address,
+        data: &mut [u8],
+        queue: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        self.staging().request(from, data.len())?;
+        queue()?;
+        self.staging().collect(data)
     }
 
     fn wait(&self) -> Result<()> {

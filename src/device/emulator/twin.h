@@ -79,7 +79,9 @@ inline void await_inputs() {}
 
 EXPORTED u32 arrive(u32* counter);
 EXPORTED void add_atomically(u64* to, u64 amount);
-inline u32 count_in(u32* counter) { return (*counter)++; }
+inline u32 count_in(u32* counter, u32 amount = 1) { return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED); }
+
+inline float max_keeping_nan(float a, float b) { return a != a || a > b ? a : b; }
 
 // Exchanges within a warp.
 

@@ -204,6 +204,10 @@ impl Device for Adapter {
         Ok(all.saturating_sub(self.0.memory.used_bytes()))
     }
 
+    fn operand_bytes(&self) -> usize {
+        self.0.memory.window_bytes
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         self.0.memory.allocate(&[bytes])
     }

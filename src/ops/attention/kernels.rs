@@ -136,6 +136,7 @@ impl AttentionShape {
     /// For rows of any sequences.
     fn render_decode(&self, generator: &Generator, candidate: &Candidate) -> Result<Rendered> {
         let [warps, splits] = ["warps", "splits"].map(|axis| candidate.value(axis));
+        let shared_blocks = Some(candidate.value("shared")).filter(|&it| it > 0);
         let is_wgsl = generator.dialect() == Dialect::Wgsl;
         // WGSL declares all that its helpers name, whether or not they are called.
         let signature = self.heads(
@@ -148,13 +149,16 @@ impl AttentionShape {
                 Access::Write,
                 common::WORKSPACE,
                 "parts",
-                Type::new("Part", "f32"),
+                Type::new("Merge", "f32"),
             )
         });
+        let signature = signature.when(shared_blocks.is_some(), Signature::count);
         let queries = (self.heads / self.kv_heads).div_ceil(self.jobs() / self.kv_heads);
         let mut context = self.context()?;
         context.extend(context_of(&json!({
             "splits": splits,
+            "shared_blocks": shared_blocks,
+            "ahead": candidate.value("ahead") != 0,
             // Two blocks on a multiprocessor let the next kernel start early. Large heads need more
             // than the 128 registers that 256 threads could then have.
             "resident": if warps * self.head_size <= 1024 { 2 } else { 1 },
@@ -169,17 +173,18 @@ impl AttentionShape {
         source
             .entry_points
             .extend((splits > 1).then(|| "merge".into()));
-        let blocks = self.jobs() * splits;
+        let blocks = match shared_blocks {
+            Some(shared) => Extent::chunked(self.jobs() * (shared + self.tokens()), self.tokens()),
+            None => Extent::chunked(self.jobs() * splits, 1),
+        };
         let append = (!self.appends)
             .then(|| self.append(generator, false))
             .transpose()?;
-        let passes = append
-            .into_iter()
-            .chain([Pass::new(source, Extent::chunked(blocks, 1))]);
+        let passes = append.into_iter().chain([Pass::new(source, blocks)]);
         Ok(Rendered {
             workspace: (splits > 1).then(|| Workspace {
                 name: "attention",
-                bytes: Extent::chunked(blocks * self.part_bytes(), 1),
+                bytes: Extent::chunked(self.jobs() * (splits * self.part_bytes() + 16), 1),
                 fill: 0xFF,
             }),
             ..Rendered::new(candidate, passes.collect())
@@ -268,11 +273,8 @@ impl Problem for AttentionShape {
                 .map(candidate)
                 .collect());
         }
-        // Decode has too few rows to fill the card, so it splits each head's positions.
-        let filling = self
-            .sequences
-            .map_or(0, |it| space.sms / (it * self.jobs()))
-            .max(1);
+        // One row cannot fill the card, so each head's positions are split. Any step splits them alike.
+        let filling = self.sequences.map_or(0, |_| space.sms / self.jobs()).max(1);
         let mut splits = vec![filling];
         splits.extend(
             [2 * filling, filling / 2]
@@ -286,12 +288,32 @@ impl Problem for AttentionShape {
         };
         let default = warps[0];
         warps.retain(|&it| it == default || self.decode_shared_bytes(it) <= room);
-        let candidate = |warps, splits| {
-            Candidate::listed("attend", &[("warps", warps), ("splits", splits)], &[])
+        // Several rows share the blocks that a card holds at once.
+        let shares = generator.dialect() == Dialect::Cuda && !self.appends;
+        let shared = if shares { &[2, 1][..] } else { &[0] };
+        let ahead = if generator.arch().has("bulk_copy") {
+            &[1, 0][..]
+        } else {
+            &[0]
         };
-        Ok((warps.iter())
-            .flat_map(|&warps| splits.iter().map(move |&it| candidate(warps, it)))
-            .collect())
+        let mut candidates = Vec::new();
+        for (&warps, &splits) in warps
+            .iter()
+            .flat_map(|it| splits.iter().map(move |own| (it, own)))
+        {
+            for (&shared, &ahead) in shared
+                .iter()
+                .flat_map(|it| ahead.iter().map(move |own| (it, own)))
+            {
+                let free = [("shared", shared * filling), ("ahead", ahead)];
+                candidates.push(Candidate::listed(
+                    "attend",
+                    &[("warps", warps), ("splits", splits)],
+                    &free,
+                ));
+            }
+        }
+        Ok(candidates)
     }
 
     fn render(&self, generator: &Generator, candidate: &Candidate) -> Result<Rendered> {

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::{Batch, Constant, Constants, Kind, Op, Port, Ports, Target};
 use crate::error::Result;
-use crate::ir::{Heads, Norm, Phase, State};
+use crate::ir::{Heads, Norm, State};
 use crate::tune::Problem;
 pub use kernels::AttentionShape;
 
@@ -125,7 +125,7 @@ impl Op for Attention {
     }
 
     fn problem(&self, target: &Target) -> Result<Box<dyn Problem>> {
-        let sequences = (target.phase == Phase::Decode).then_some(target.tokens);
+        let sequences = target.rough_step();
         Ok(Box::new(AttentionShape {
             heads: self.heads,
             kv_heads: self.kv_heads,
@@ -138,8 +138,8 @@ impl Op for Attention {
             gate: self.gate,
             kv: target.kv,
             sequences,
-            // A draft's rows attend to one another, so they are all appended first.
-            appends: sequences == Some(1) && target.with_drafts.is_none(),
+            // Several rows may attend to one another, so they are all appended first.
+            appends: sequences == Some(1),
         }))
     }
 }

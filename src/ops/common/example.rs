@@ -124,6 +124,7 @@ impl Example {
         let room = Room {
             kv: self.kv,
             context,
+            sequences,
             pages: sequences * own,
             slots: sequences,
             stashes: 0,

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::Op;
-use crate::ir::{KvType, PAGE, Recurrent, State, Value};
+use crate::ir::{KvType, PAGE, Recurrent, Room, State, Value};
 
 /// An operation with the values at its [ports](Op::ports).
 #[derive(Clone)]
@@ -152,6 +152,12 @@ impl Graph {
             .trunk_states()
             .filter_map(|it| self.states[it].recurrent());
         recurrent.map(Recurrent::cpu_bytes).sum()
+    }
+
+    /// What a device holds of one page, in all layers.
+    pub fn page_bytes(&self, room: &Room) -> usize {
+        let paged = self.states.iter().filter(|it| !it.is_by_slot());
+        paged.map(|it| it.share_bytes(room)).sum()
     }
 
     /// The longest context, up to the model's own, that `fits`. Below that it is whole pages.

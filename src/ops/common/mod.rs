@@ -16,6 +16,8 @@ pub use call::{Call, Function, Object, Outcome, Term};
 pub use example::{Example, random_norm};
 pub use graph::{DraftBlock, Drafter, Graph, Node};
 pub use launch::{Addresses, Launcher};
-pub use op::{Batch, Constant, Constants, Kept, Kind, Op, Port, Ports, Target};
+pub use op::{
+    Batch, Constant, Constants, Kept, Kind, Op, Port, Ports, ROUGH_STEPS, Target, rough_index,
+};
 pub use section::Section;
 pub use store::{Store, not_drafts, runs};

@@ -166,11 +166,28 @@ impl<'a> Kept<'a> {
 pub struct Target {
     pub dialect: Dialect,
     pub phase: Phase,
-    /// The rows to tune for: in decode, one for each sequence.
+    /// The rows to tune for. In decode, a step has at most so many.
     pub tokens: usize,
-    /// In a decode step whose sequences bring drafts, all its rows.
-    pub with_drafts: Option<usize>,
+    /// Steps of many rows will have to sum in the order of these kernels.
+    pub widens: bool,
     pub kv: KvType,
     /// Activations are rounded to four bits wherever the weights allow it.
     pub fp4: bool,
+}
+
+/// The rows of the steps that serve operations whose kernels hardly depend on them.
+pub const ROUGH_STEPS: [usize; 3] = [1, 8, 32];
+
+/// Of the first of those that holds `rows`, or else of the last.
+pub fn rough_index(rows: usize) -> usize {
+    ROUGH_STEPS
+        .partition_point(|&it| it < rows)
+        .min(ROUGH_STEPS.len() - 1)
+}
+
+impl Target {
+    /// A decode step's rows, as one of [`ROUGH_STEPS`].
+    pub fn rough_step(&self) -> Option<usize> {
+        (self.phase == Phase::Decode).then(|| ROUGH_STEPS[rough_index(self.tokens)])
+    }
 }

@@ -177,6 +177,16 @@ impl Store {
         }
     }
 
+    /// The keys and the values of a page, if it is kept by page.
+    pub fn page(&mut self, page: u32) -> Vec<&mut [u8]> {
+        match (&self.state, &mut self.cache) {
+            (State::Paged(heads), Some(KvCache { keys, values })) => {
+                Vec::from([keys, values].map(|it| it.page(page as usize, heads.count)))
+            }
+            _ => Vec::new(),
+        }
+    }
+
     /// Adds what the sequence that ends with `last` keeps: a part for the live keys of each page
     /// and one for its values, or the declared parts of its slot.
     pub fn digest(&self, last: &Row, digest: &mut StateDigest) {

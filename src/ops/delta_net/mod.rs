@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use super::{Batch, Call, Constants, Function, Kind, Op, Outcome, Port, Ports, Target, Term};
 use crate::error::Result;
-use crate::ir::{MOST_DRAFTS, Norm, Phase, Recurrent, State};
+use crate::ir::{MOST_DRAFTS, Norm, Recurrent, State};
 use crate::state_digest::StatePart;
 use crate::tune::Problem;
 pub use kernels::DeltaNetProblem;
@@ -181,7 +181,7 @@ impl Op for DeltaNet {
     fn problem(&self, target: &Target) -> Result<Box<dyn Problem>> {
         Ok(Box::new(DeltaNetProblem {
             shape: self.shape,
-            sequences: (target.phase == Phase::Decode).then_some(target.tokens),
+            sequences: target.rough_step(),
         }))
     }
 }

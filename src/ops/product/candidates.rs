@@ -43,6 +43,17 @@ impl Problem for Product {
         self.candidates_among(space.generator, variants, space.sms)
     }
 
+    fn candidates_in_order(&self, space: &SearchSpace, order: &str) -> Result<Vec<Candidate>> {
+        let all = space.specs.variants_for(space.generator.arch()).iter();
+        let is_kin = |it: &&Arc<Variant>| {
+            order.split(' ').next() == Some(it.twin_of.as_ref().unwrap_or(&it.name))
+        };
+        let variants = Vec::from_iter(all.filter(is_kin).cloned());
+        let (mut candidates, _) = self.fitting(space.generator, &variants, space.sms)?;
+        candidates.retain(|it| it.order == order);
+        Ok(candidates)
+    }
+
     fn render(&self, generator: &Generator, candidate: &Candidate) -> Result<Rendered> {
         match (generator.dialect(), variant_of(candidate).kind) {
             (Dialect::Wgsl, _) => wgsl::render(generator, self, candidate),
@@ -78,8 +89,20 @@ impl Problem for Product {
     }
 
     /// The cheapest overall by the variants' cost models, and the cheapest of each variant.
-    fn shortlist(&self, mut candidates: Vec<Candidate>, effort: Effort) -> Vec<Candidate> {
-        let (overall, of_each) = match effort {
+    fn shortlist(&self, mut candidates: Vec<Candidate>, space: &SearchSpace) -> Vec<Candidate> {
+        let variants = space.specs.variants_for(space.generator.arch());
+        let has_twin = |it: &Candidate| {
+            (variants.iter())
+                .any(|twin| twin.twin_of.as_ref() == Some(&it.name) && self.admits(twin))
+        };
+        if self.widens && candidates.iter().any(has_twin) {
+            candidates.retain(has_twin);
+        }
+        // A twin is slower than a gemm that may sum in any order.
+        if candidates.iter().any(|it| variant_of(it).twin_of.is_none()) {
+            candidates.retain(|it| variant_of(it).twin_of.is_none());
+        }
+        let (overall, of_each) = match space.options.effort {
             // A large batch is slow to time, and the cost models rank it well.
             Effort::Off | Effort::Quick if self.m > 32 => (6, 1),
             Effort::Off | Effort::Quick => (12, 2),
@@ -110,9 +133,14 @@ impl Problem for Product {
         options.forced.get(&self.operation).filter(serves)
     }
 
+    fn restriction(&self, options: &TuneOptions) -> Option<String> {
+        let forced = self.forced(options).map(|it| it.name.clone());
+        forced.or(self.widens.then(|| "any with a twin".into()))
+    }
+
     /// A large batch keeps memory far from its limit.
     fn is_paced(&self) -> bool {
-        self.m <= 8
+        self.m <= if self.experts.is_some() { 8 } else { 32 }
     }
 
     fn close_factor(&self) -> f64 {
@@ -195,7 +223,7 @@ impl Product {
             for configuration in configurations {
                 let candidate = Candidate {
                     name: variant.name.clone(),
-                    order: format!("{} slices={}", variant.name, configuration.values["slices"]),
+                    order: variant.order(&configuration),
                     configuration,
                     pace: Pace::default(),
                     spec: Some(variant.clone()),
@@ -336,6 +364,16 @@ fn check_geometry(product: &Product, candidate: &Candidate) -> Result<()> {
         ("resident", (1, 32, 1)),
         ("core_bytes", (0, 1 << 30, 16)),
     ];
+    let values = &candidate.configuration.values;
+    if variant_of(candidate).twin_of.is_some()
+        && !((1..=product.steps() as i64).contains(&values["strands"])
+            && [1, values["strands"]].contains(&values["slices"]))
+    {
+        return Err(Error::Tune(format!(
+            "the variant {candidate} must have a step of {product} for each of its strands, and one \
+             slice for all or for each of them; add a [[require]] to its spec"
+        )));
+    }
     for (name, (least, most, unit)) in limits {
         let value = candidate.configuration.values[name];
         if !(least..=most).contains(&value) || value % unit != 0 {

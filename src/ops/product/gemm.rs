@@ -5,13 +5,13 @@ use serde_json::{Value, json};
 use tera::Context;
 
 use super::Product;
-use super::candidates::{insert_core, parts};
+use super::candidates::{insert_core, parts, variant_of};
 use crate::codegen::{
     Candidate, Extent, Generator, Head, Pass, Rendered, Signature, Type, common, context_of,
     grid_words,
 };
 use crate::error::Result;
-use crate::spec::Operation;
+use crate::spec::{Input, Operation};
 
 /// Up to this many tokens, the one block that sorts them also routes them.
 const FEW_TOKENS: usize = 32;
@@ -33,9 +33,13 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
     let finishes = slices > 1 || product.operation == Operation::MoeDown;
     let sums_per_entry = usize::from(finishes)
         * (slices * product.factors() * product.outputs().iter().sum::<usize>());
+    let input = variant_of(candidate).input;
+    let strands = (variant_of(candidate).twin_of.as_ref()).map(|_| candidate.value("strands"));
     let (mut context, _) = product.context(generator, candidate)?;
     context.extend(context_of(&json!({
         "fp4": product.fp4,
+        "strands": strands,
+        "int8": input == Input::Int8,
         "finishes": finishes,
         "sums_per_entry": sums_per_entry,
         "kinds": kinds(product),
@@ -59,7 +63,8 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
     let signature =
         (product.take_input(scratch(generator))).when(product.norm, |it| it.float("epsilon"));
     let arranging = (8 * product.steps().next_multiple_of(4)).min(MOST_ARRANGE_THREADS);
-    let head = Head::new("arrange", arranging, signature).shared(MOST_ARRANGE_THREADS / 4);
+    let shared = strands.map_or(MOST_ARRANGE_THREADS / 4, |_| 16 * product.steps());
+    let head = Head::new("arrange", arranging, signature).shared(shared);
     passes.push(Pass::new(
         generator.kernel("product/gemm/arrange", head, context.clone())?,
         Extent::chunked(product.inputs(), 1),
@@ -71,6 +76,9 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
     insert_core(generator, candidate, &mut own)?;
     let signature = (product.take_scales(product.take_weights(scratch(generator))))
         .when(has_experts, |it| product.take_biases(it))
+        .when(strands.is_some() && !has_experts, |it| {
+            it.integer("prefetch_mb", Type::SIGNED)
+        })
         .when(!finishes, take_results);
     let head = Head::new(product.kernel_name(), threads, signature)
         .shared(shared_bytes(candidate, grid_words(&product.formats())));
@@ -83,13 +91,21 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
         let rows = FINISH_THREADS * if product.m > FEW_TOKENS { 2 } else { 1 };
         let (mut own, row_blocks) = with_rows(&context, product, rows)?;
         own.insert("results", &true);
-        let head = Head::new("finish", FINISH_THREADS, take_results(scratch(generator)));
+        let signature = scratch(generator).when(!has_experts, |it| product.take_scales(it));
+        let head = Head::new("finish", FINISH_THREADS, take_results(signature));
         let source = generator.kernel("product/gemm/finish", head, own)?;
         passes.push(Pass::new(source, Extent::chunked(row_blocks, 1)));
     }
     Ok(Rendered {
         main,
-        scratch: by_entries(octet_bytes(product, sums_per_entry), 8),
+        scratch: by_entries(
+            octet_bytes(
+                product,
+                step_bytes(input, strands.is_some()),
+                sums_per_entry,
+            ),
+            8,
+        ),
         ..Rendered::new(candidate, passes)
     })
 }
@@ -136,17 +152,26 @@ fn sorting(generator: &Generator, product: &Product, context: &Context) -> Resul
 /// The most scratch memory that any candidate for a prefill `product` takes.
 pub fn prefill_scratch(product: &Product) -> Extent {
     let is_down = product.operation == Operation::MoeDown;
+    let step = step_bytes(if product.fp4 { Input::Fp4 } else { Input::F16 }, false);
     Extent {
-        per_chunk: octet_bytes(product, usize::from(is_down) * product.matrices[0].n),
+        per_chunk: octet_bytes(product, step, usize::from(is_down) * product.matrices[0].n),
         entries: product.used(),
         chunk: 8,
         spare: product.experts.map_or(0, |_| product.pool()),
     }
 }
 
+/// `sizeof(Octet)`.
+fn step_bytes(input: Input, is_of_a_twin: bool) -> usize {
+    match input {
+        Input::Fp4 => 576,
+        Input::Int8 => 1536,
+        Input::F16 => 2048 + 32 * usize::from(is_of_a_twin),
+    }
+}
+
 /// What `Scratch` takes for each octet.
-fn octet_bytes(product: &Product, sums_per_entry: usize) -> usize {
-    let step = if product.fp4 { 576 } else { 2048 };
+fn octet_bytes(product: &Product, step: usize, sums_per_entry: usize) -> usize {
     let sorting = product.experts.map_or(0, |_| 16 + 3 * 32);
     product.steps() * step + 64 + sorting + 32 * sums_per_entry
 }

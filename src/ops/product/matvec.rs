@@ -25,17 +25,14 @@ struct Takes {
 }
 
 impl Takes {
-    fn new(product: &Product, input: Input) -> Self {
-        let any = |float| {
-            product
-                .matrices
-                .iter()
-                .any(|it| it.format.is_float() == float)
-        };
+    fn new(product: &Product, candidate: &Candidate) -> Self {
+        let precision = variant_of(candidate).precision();
+        let any =
+            |input| (product.matrices.iter()).any(|it| precision.input_of(&it.format) == input);
         Self {
-            int8: any(false) && input == Input::Int8,
-            f16: any(false) && input == Input::F16,
-            f32: any(true),
+            int8: any(Some(Input::Int8)),
+            f16: any(Some(Input::F16)),
+            f32: any(None),
         }
     }
 }
@@ -49,7 +46,7 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
     let (mut context, _) = product.context(generator, candidate)?;
     context.extend(context_of(&json!({
         "bytes_per_step": product.bytes_per_token().div_ceil(product.steps()).min(u32::MAX as usize),
-        "takes": Takes::new(product, variant_of(candidate).input),
+        "takes": Takes::new(product, candidate),
         "staged_bytes": staged_bytes,
         "stages": true,
         "held_quarters": quarters.div_ceil(threads).min(MOST_HELD_QUARTERS),
@@ -100,10 +97,7 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
 
 /// `sizeof(Staged)`, which the template asserts.
 fn staged_bytes(product: &Product, candidate: &Candidate) -> usize {
-    let (takes, columns) = (
-        Takes::new(product, variant_of(candidate).input),
-        candidate.value("columns"),
-    );
+    let (takes, columns) = (Takes::new(product, candidate), candidate.value("columns"));
     let step_bytes = usize::from(takes.int8) * 192 * columns
         + usize::from(takes.f16) * (256 * columns + 32)
         + usize::from(takes.f32) * 576 * columns;

@@ -11,9 +11,6 @@ use crate::ops::{Batch, Constant, Constants, Op, Port, Ports, Target};
 use crate::spec::Operation;
 use crate::tune::Problem;
 
-/// Kernels for this many sequences fill the tensor cores' columns, and serve drafts as they are.
-const FULL_COLUMNS: usize = 8;
-
 /// Its inputs are the activations, then the router's logits if it has experts, and then the
 /// epilogue's operands that are not constants.
 #[derive(Clone)]
@@ -70,6 +67,7 @@ impl Multiply {
             epilogue: self.epilogue.clone(),
             quantized: false,
             prefill: false,
+            widens: false,
             fp4: false,
         }
     }
@@ -138,11 +136,10 @@ impl Op for Multiply {
     }
 
     fn problem(&self, target: &Target) -> Result<Box<dyn Problem>> {
-        let m =
-            (target.with_drafts.filter(|_| target.tokens < FULL_COLUMNS)).unwrap_or(target.tokens);
         let product = Product {
             prefill: target.phase == Phase::Prefill && target.dialect.has_prefill(),
-            ..self.product(m)
+            widens: target.widens,
+            ..self.product(target.tokens)
         };
         Ok(Box::new(product.rounded(target.fp4)))
     }

@@ -32,6 +32,8 @@ pub struct Product {
     pub quantized: bool,
     /// It serves prompts: every kernel for it, whatever `m`, must sum in the same order.
     pub prefill: bool,
+    /// Wide steps will sum in the order of its kernel, so that should have a twin. Not part of its name.
+    pub widens: bool,
     /// Activations are rounded to four bits. See [`Self::in_fp4`].
     pub fp4: bool,
 }
@@ -97,6 +99,7 @@ impl Product {
             epilogue: Epilogue::bare(case.operation),
             quantized: false,
             prefill: false,
+            widens: false,
             fp4: false,
         })
     }
@@ -134,10 +137,16 @@ impl Product {
             Some("needs --activations fp4, which only tune, bench and perplexity take")
         } else if self.fp4 && variant.input != Input::Fp4 {
             Some("takes no 4-bit activations")
-        } else if self.quantized && variant.input != Input::Int8 {
+        } else if self.quantized && (variant.kind, variant.input) != (Kind::Matvec, Input::Int8) {
             Some("takes no quantized activations")
         } else if self.prefill && variant.kind != Kind::Gemm {
             Some("is not of the kind gemm, which prefill needs")
+        } else if self.prefill && variant.twin_of.is_some() {
+            Some("is a twin, which only decode takes")
+        } else if (variant.kind, variant.input) == (Kind::Gemm, Input::Int8)
+            && self.matrices.iter().any(|it| it.format.is_float())
+        {
+            Some("is a gemm of int8, which takes no float weights")
         } else {
             None
         }

@@ -8,7 +8,7 @@ use super::choices::Choices;
 use super::{MatrixShape, Product, Reach};
 use crate::codegen::{TILE_ROWS, round_to_fp4};
 use crate::ir::{Bounded, Scalar};
-use crate::spec::{Format, Input, Kind, Operation, Precision};
+use crate::spec::{Format, Input, Operation, Precision};
 use crate::tune::{Activations, random_blocks, random_values};
 
 /// Weights repeat after this many rows, which keeps the reference cheap for any size of matrix. It
@@ -53,9 +53,16 @@ impl Case {
     pub fn for_tuning(product: &Product) -> Self {
         /// Enough for a second, ragged block of the widest kernel. More would only slow the reference.
         const MOST_CHECKED: usize = 269;
+        /// So a product as long as a vocabulary is checked on fewer tokens, but on this many at least.
+        const MOST_OUTPUTS: usize = 1 << 22;
+        const FEWEST_CHECKED: usize = 35;
+        let affordable = MOST_OUTPUTS / (product.slots() * product.outputs().iter().sum::<usize>());
+        let tokens = product
+            .m
+            .min(affordable.clamp(FEWEST_CHECKED, MOST_CHECKED));
         Self {
             timed_tokens: product.m,
-            ..Self::new(product, product.m.min(MOST_CHECKED), 1.0, 1)
+            ..Self::new(product, tokens, 1.0, 1)
         }
     }
 
@@ -199,15 +206,15 @@ impl Case {
         &self,
         shape: &MatrixShape,
         blocks: &[u8],
-        (kind, input): Precision,
+        precision: Precision,
     ) -> Vec<Vec<Bounded>> {
         let (format, k) = (&shape.format, self.product.k);
         let mut in_fp4;
-        let (activations, tolerance) = match (kind, input) {
-            (Kind::Matvec, _) if format.is_float() => (&self.activations.exact, F32_TOLERANCE),
-            (_, Input::Int8) => (&self.activations.rounded, F32_TOLERANCE),
-            (_, Input::F16) => (&self.activations.exact, F16_TOLERANCE),
-            (_, Input::Fp4) => {
+        let (activations, tolerance) = match precision.input_of(format) {
+            None => (&self.activations.exact, F32_TOLERANCE),
+            Some(Input::Int8) => (&self.activations.rounded, F32_TOLERANCE),
+            Some(Input::F16) => (&self.activations.exact, F16_TOLERANCE),
+            Some(Input::Fp4) => {
                 let gained = self.input.iter().zip(self.gain.iter().cycle());
                 in_fp4 = Vec::from_iter(gained.map(|(value, gain)| value * gain));
                 in_fp4.chunks_mut(k).for_each(round_to_fp4);

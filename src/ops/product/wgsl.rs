@@ -66,7 +66,8 @@ pub fn fits(generator: &Generator, product: &Product, candidate: &Candidate) -> 
 }
 
 pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -> Result<Rendered> {
-    if variant_of(candidate).precision() != (Kind::Matvec, Input::Int8) {
+    let variant = variant_of(candidate);
+    if (variant.kind, variant.input) != (Kind::Matvec, Input::Int8) {
         return Err(Error::Compile(format!(
             "the variant {candidate} is not a matvec of int8, as WGSL cores must be"
         )));

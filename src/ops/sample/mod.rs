@@ -1,6 +1,9 @@
 //! Draws a token from each row of logits. [`crate::sampling`] has the rules and the host's form.
 //! It follows a graph's head, and is no part of the graph.
 
+mod adjust;
+mod logprobs;
+
 use std::fmt;
 
 use fastrand::Rng;
@@ -20,7 +23,27 @@ use crate::tune::{
     Fixture, Key, Problem, SearchSpace, Testbed, Verdict, random_values, write_name,
 };
 
+pub use adjust::{Adjust, AdjustCall, Changes};
+pub use logprobs::{Logprobs, LogprobsCall};
+
+/// The logits that a thread of [`Adjust`] or [`Logprobs`] takes.
+const OWN_TOKENS: usize = 16;
+
+/// Their blocks for one row.
+fn blocks_of(vocabulary: usize) -> usize {
+    vocabulary.div_ceil(Dialect::PORTABLE_THREADS * OWN_TOKENS)
+}
+
+/// They take too little of a step to be worth tuning.
+fn only_candidate(name: &'static str) -> Vec<Candidate> {
+    let axes = [("threads", Dialect::PORTABLE_THREADS)];
+    vec![Candidate::listed(name, &[], &axes)]
+}
+
 const MOST_BLOCKS: usize = 128;
+
+/// Of the sampler's kernel, on one multiprocessor.
+const RESIDENT_THREADS: usize = 1024;
 
 /// Launches of the kernel in one call.
 const PHASES: usize = 6;
@@ -90,14 +113,19 @@ impl Problem for Sample {
             Dialect::Cuda => &[(512, 4), (256, 8), (512, 8), (1024, 8)],
             Dialect::Wgsl => &[(portable, 8), (portable, 16)],
         };
-        let candidate = |&(threads, ahead)| {
-            Candidate::listed("sample", &[], &[("threads", threads), ("ahead", ahead)])
+        // Each block adds a histogram to its row's, so rows take no more blocks than fill the card.
+        let candidate = |&(threads, ahead): &(usize, usize)| {
+            let filling = (space.sms * RESIDENT_THREADS / threads).div_ceil(self.sequences);
+            let blocks = (self.vocabulary.div_ceil(threads * ahead)).min(filling.min(MOST_BLOCKS));
+            let axes = [("threads", threads), ("ahead", ahead), ("blocks", blocks)];
+            Candidate::listed("sample", &[], &axes)
         };
         Ok(sizes.iter().map(candidate).collect())
     }
 
     fn render(&self, generator: &Generator, candidate: &Candidate) -> Result<Rendered> {
-        let [threads, ahead] = ["threads", "ahead"].map(|axis| candidate.value(axis));
+        let [threads, ahead, blocks] =
+            ["threads", "ahead", "blocks"].map(|axis| candidate.value(axis));
         let signature = (generator.signature().read("logits", Type::F32))
             .integer("vocabulary", Type::SIGNED)
             .integer("blocks", Type::SIGNED)
@@ -115,7 +143,6 @@ impl Problem for Sample {
         let head = Head::new("sample", threads, signature).shared(17 << 10);
         let mut source = generator.kernel("sample/sample", head, context_of(&sizes)?)?;
         source.entry_points = vec!["gather".into(), "conclude".into()];
-        let blocks = self.vocabulary.div_ceil(threads * ahead).min(MOST_BLOCKS);
         let pass = |phase| Pass {
             source: source.clone(),
             blocks: Extent::chunked(blocks, 1),

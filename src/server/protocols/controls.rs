@@ -2,14 +2,14 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::sampling::{Adjustments, MOST_ALTERNATIVES};
 use crate::server::parameter::Parameter;
 use crate::server::refusal::{Refusal, Result};
 use crate::server::request::Controls;
-use crate::text::{Adjustments, Constraint, REPETITION_PENALTIES, SamplingChoices};
+use crate::text::{Constraint, REPETITION_PENALTIES, SamplingChoices};
 
 const MOST_STOPS: usize = 64;
 const LONGEST_STOP: usize = 1024;
-const MOST_ALTERNATIVES: i64 = 20;
 const MOST_SAMPLES: i64 = 128;
 
 /// `least` is the lowest limit on tokens that makes sense in the API. `constraint` is from its own
@@ -24,9 +24,15 @@ pub fn controls(body: &Parameter, least: i64, constraint: Option<Constraint>) ->
             (body.at("stop_token_ids")).refusal(&format!("takes at most {MOST_STOPS} tokens"))
         );
     }
+    let limit = limit(body, least)?;
+    let min_tokens = body.at("min_tokens").whole(0..=i64::MAX)?.unwrap_or(0) as usize;
+    if let Some(limit) = limit.filter(|&limit| limit < min_tokens) {
+        let fault = format!("must not exceed the limit of {limit} tokens");
+        return Err(body.at("min_tokens").refusal(&fault));
+    }
     Ok(Controls {
         samples: 1,
-        limit: limit(body, least)?,
+        limit,
         reasoning_budget: reasoning_budget(body)?,
         sampling: SamplingChoices {
             temperature: body.at("temperature").number(0.0..=100.0)?,
@@ -40,6 +46,7 @@ pub fn controls(body: &Parameter, least: i64, constraint: Option<Constraint>) ->
             presence: penalty("presence_penalty")?,
             frequency: penalty("frequency_penalty")?,
             bias: bias(&body.at("logit_bias"))?,
+            min_tokens,
             ..Adjustments::default()
         },
         alternatives: None,
@@ -91,7 +98,9 @@ pub fn samples(body: &Parameter) -> Result<usize> {
 
 /// A number of likeliest tokens to report.
 pub fn alternatives(count: &Parameter) -> Result<Option<usize>> {
-    Ok(count.whole(0..=MOST_ALTERNATIVES)?.map(|it| it as usize))
+    Ok(count
+        .whole(0..=MOST_ALTERNATIVES as i64)?
+        .map(|it| it as usize))
 }
 
 /// `prompt_logprobs`, for which a stream has no place.

@@ -1,8 +1,14 @@
 //! How a token is drawn from logits, and the host's way of doing it.
 
-use std::collections::HashSet;
+mod adjust;
+mod odds;
+
+use std::borrow::Cow;
 
 use crate::error::Error;
+
+pub use adjust::{Adjuster, Adjustments, LOGIT_LIMIT, Shift};
+pub use odds::{MOST_ALTERNATIVES, Odds, OddsQuery};
 
 /// Filters apply in the order of the fields, each to what the one before has left.
 ///
@@ -32,6 +38,76 @@ impl Sampling {
         min_p: 0.0,
         seed: 0,
     };
+}
+
+/// A bit for each token that a grammar allows. Tokens beyond its end are not allowed.
+pub type Mask = Vec<u32>;
+
+/// What a token gets that is not allowed: less than any that is.
+pub const MASKED_LOGIT: f32 = -2.0 * LOGIT_LIMIT;
+
+/// A sequence's masks for one step. A back end asks as late as it can, since they may be waited for.
+pub trait Masks: Sync {
+    /// For the row after so many drafts. With `None`, that row's token will not be used.
+    fn after(&self, drafts: usize) -> Option<&Mask>;
+}
+
+/// How a back end draws one row's token.
+#[derive(Clone, Copy)]
+pub struct Draw<'a> {
+    pub sampling: Sampling,
+    pub adjuster: Option<&'a Adjuster>,
+    pub masks: Option<&'a dyn Masks>,
+    /// The tokens up to the row's own that the adjuster has not accepted.
+    pub drafts: &'a [u32],
+}
+
+impl From<Sampling> for Draw<'_> {
+    fn from(sampling: Sampling) -> Self {
+        Self::first(sampling, None)
+    }
+}
+
+impl<'a> Draw<'a> {
+    /// With no drafts before it.
+    pub fn first(sampling: Sampling, adjuster: Option<&'a Adjuster>) -> Self {
+        Self {
+            sampling,
+            adjuster,
+            masks: None,
+            drafts: &[],
+        }
+    }
+
+    pub fn changes_logits(&self) -> bool {
+        self.adjuster.is_some() || self.masks.is_some()
+    }
+
+    pub fn mask(&self) -> Option<&'a Mask> {
+        self.masks?.after(self.drafts.len())
+    }
+
+    /// Logits that are not finite stay so.
+    pub fn adjusted<'l>(&self, logits: &'l [f32]) -> Cow<'l, [f32]> {
+        let mut adjusted: Cow<[f32]> = match self.adjuster {
+            Some(adjuster) => adjuster.apply(logits, self.drafts).into(),
+            None => logits.into(),
+        };
+        if let Some(mask) = self.mask() {
+            for (token, logit) in adjusted.to_mut().iter_mut().enumerate() {
+                let bits = mask.get(token / 32).unwrap_or(&0);
+                if bits >> (token % 32) & 1 == 0 && logit.is_finite() {
+                    *logit = MASKED_LOGIT;
+                }
+            }
+        }
+        adjusted
+    }
+
+    /// From the model's own `logits` at `position`.
+    pub fn token(&self, logits: &[f32], position: usize) -> u32 {
+        sample_finite(&self.adjusted(logits), &self.sampling, position)
+    }
 }
 
 /// SplitMix64's increment.
@@ -80,17 +156,6 @@ pub fn sample(logits: &[f32], sampling: &Sampling, position: usize) -> u32 {
     let kept = ((0..).zip(scaled))
         .filter(|&(_, logit)| logit >= least && logit.exp() >= sampling.min_p.min(1.0));
     best(kept.map(|(token, logit)| (token, logit + gumbel(draw(key, token.into())))))
-}
-
-/// Divides the positive logits of the tokens `seen`, and multiplies their negative ones.
-pub fn penalize_repeats(logits: &mut [f32], seen: &HashSet<u32>, penalty: f32) {
-    for &token in seen {
-        let logit = &mut logits[token as usize];
-        match *logit > 0.0 {
-            true => *logit /= penalty,
-            false => *logit *= penalty,
-        }
-    }
 }
 
 /// Turns NaN into the least value and -0 into 0, after which `total_cmp` orders as `<` does.

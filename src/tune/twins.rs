@@ -1,0 +1,145 @@
+//! Twins: kernels for other numbers of rows than a chosen one, which round exactly as it does. With
+//! them a step's kernels follow the load, and its results do not.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry::Vacant;
+
+use super::profile::Entry;
+use super::{Contest, Effort, Entrant, Problem, Profile, Tuner};
+use crate::codegen::Candidate;
+use crate::error::Result;
+use crate::kernels::Compiled;
+
+/// How many of the cheapest are timed, and how many for a batch that is slow to time.
+const CONTENDERS: usize = 6;
+const WIDE_CONTENDERS: usize = 3;
+const WIDE: usize = 64;
+
+/// A problem, and the chosen kernel whose order of summation its own must have.
+pub type Pair<'a> = (&'a dyn Problem, &'a Compiled);
+
+enum Contenders {
+    /// The stored winner or, with no effort, the default. With none, no candidate has the order.
+    Settled(Option<Box<Entrant>>),
+    /// One that a profile names is checked like any other.
+    Open(Vec<Entrant>),
+}
+
+impl Contenders {
+    fn entrants(&self) -> &[Entrant] {
+        match self {
+            Self::Settled(entrant) => entrant.as_deref().map_or(&[], std::slice::from_ref),
+            Self::Open(entrants) => entrants,
+        }
+    }
+}
+
+impl Tuner<'_> {
+    /// For each problem, the fastest twin of the kernel beside it, if it has any.
+    pub fn twins(&mut self, pairs: &[Pair]) -> Result<Vec<Option<Compiled>>> {
+        const TASK: &str = "tuning for other batches";
+        let (mut contests, mut indices, mut shipped) = (Vec::new(), HashMap::new(), None);
+        for &(problem, chosen) in pairs {
+            if let Vacant(index) = indices.entry((problem.key(), &chosen.order)) {
+                index.insert(contests.len());
+                let contenders = self.contenders((problem, chosen), &mut shipped)?;
+                contests.push((problem, chosen, contenders));
+            }
+        }
+        let kernels = self.compile(contests.iter().flat_map(|(_, _, it)| it.entrants()));
+        let (mut kernels, mut winners) = (kernels.into_iter(), Vec::new());
+        for (&(problem, chosen, ref contenders), done) in contests.iter().zip(0..) {
+            winners.push(match contenders {
+                Contenders::Settled(None) => None,
+                Contenders::Settled(Some(_)) => kernels.next().transpose()?,
+                Contenders::Open(entrants) => {
+                    self.report.progress(TASK, done, contests.len() as u64);
+                    let candidates = entrants.iter().map(|it| it.candidate.clone());
+                    let entries = candidates.zip(&mut kernels).collect();
+                    let contest = Contest::run(self.testbed(), problem, entries)?;
+                    self.store_winner(problem, &contest, entrants, Some(chosen.order.clone()));
+                    Some(contest.finalists[0].1.clone())
+                }
+            });
+        }
+        if (contests.iter()).any(|(_, _, it)| matches!(it, Contenders::Open(_))) {
+            self.report.progress(TASK, 1, 1);
+            self.keep();
+        }
+        let winner = |(problem, chosen): &Pair| indices[&(problem.key(), &chosen.order)];
+        Ok(pairs.iter().map(|it| winners[winner(it)].clone()).collect())
+    }
+
+    /// They all have the order of `chosen`, so which of them wins changes no bit of a result.
+    /// `shipped` is read when it is first needed.
+    fn contenders(
+        &self,
+        (problem, chosen): Pair,
+        shipped: &mut Option<Option<Profile>>,
+    ) -> Result<Contenders> {
+        let (space, options, order) = (&self.space, self.space.options, &*chosen.order);
+        let candidates = problem.candidates_in_order(space, order)?;
+        let named = |entry: &Entry| -> Option<Candidate> {
+            let candidate = candidates.iter().find(|it| entry.names(it))?;
+            Some(candidate.at(entry.pace))
+        };
+        let pinned = options
+            .pinned
+            .as_ref()
+            .filter(|_| problem.forced(options).is_none());
+        let pinned = pinned.and_then(|it| it.find(problem, Some(order)).or(it.find(problem, None)));
+        let mut known = pinned.and_then(named);
+        if let (Some(entry), None) = (pinned, &known) {
+            self.report.note(&format!(
+                "the tuning file names {entry} for {problem}, which does not sum as its narrowest \
+                 entry does ({order}); choosing again"
+            ));
+        }
+        if options.effort == Effort::Off || candidates.is_empty() {
+            let default = known.or(candidates.first().map(|it| it.at(chosen.pace)));
+            let entrant = default.map(|it| space.enter(problem, it)).transpose()?;
+            return Ok(Contenders::Settled(entrant.map(Box::new)));
+        }
+        if let Some(entry) = self.store.find(problem, Some(order), options)
+            && let Some(candidate) = named(entry)
+            && known.as_ref().is_none_or(|it| entry.names(it))
+        {
+            let entrant = space.enter(problem, candidate)?;
+            if space.digest(problem, &entrant.source) == entry.source {
+                return Ok(Contenders::Settled(Some(entrant.into())));
+            }
+        }
+        if known.is_none() {
+            let profile = match shipped {
+                Some(profile) => profile,
+                None => shipped.insert(self.shipped()?),
+            };
+            known = (profile.as_ref()).and_then(|it| named(it.find(problem, Some(order))?));
+        }
+        let count = if problem.tokens() >= WIDE {
+            WIDE_CONTENDERS
+        } else {
+            CONTENDERS
+        };
+        let count = if options.effort == Effort::Full {
+            3 * count
+        } else {
+            count
+        };
+        // Cost models compare their own variant's configurations better than those of another.
+        let mut others = 0;
+        let is_taken = |&(rank, it): &(usize, &Candidate)| {
+            let is_other = it.name != candidates[0].name;
+            others += usize::from(is_other);
+            rank < count || (is_other && others <= count / 4)
+        };
+        let cheapest = candidates
+            .iter()
+            .enumerate()
+            .filter(is_taken)
+            .map(|(_, it)| it.at(chosen.pace));
+        let wanted = known.map_or_else(|| cheapest.collect(), |it| vec![it]);
+        let entrants = wanted.into_iter().map(|it| space.enter(problem, it));
+        entrants.collect::<Result<_>>().map(Contenders::Open)
+    }
+}

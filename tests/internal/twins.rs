@@ -1,0 +1,73 @@
+//! A twin gives the bits of its matvec.
+
+use super::products::draw_kernels;
+use super::rig::{Rig, shapes_to_draw};
+use crate::ops::product::{Case, ProductFixture};
+use crate::spec::Specs;
+use crate::tune::Fixture;
+
+/// Each `stride`th format, on drawn operations and shapes.
+fn twins_give_the_same_bits(rig: &Rig, stride: usize) {
+    let (checker, mut pairs) = (rig.checker(), Vec::new());
+    for twin in rig.variants().filter(|it| it.twin_of.is_some()) {
+        let matvec = [rig.specs.variant(twin.twin_of.as_ref().unwrap()).unwrap()];
+        for format in rig.specs.formats().iter().step_by(stride) {
+            let count = shapes_to_draw(if stride == 1 { 2 } else { 1 });
+            for (product, wide) in draw_kernels(rig, format, twin, &twin.operations, count) {
+                let (narrow, _) = product.fitting(&rig.generator, &matvec, 4).unwrap();
+                let narrow = narrow.into_iter().find(|it| it.order == wide.order);
+                pairs.extend(narrow.map(|narrow| (product, [narrow, wide])));
+            }
+        }
+    }
+    let has = |axis: &str| pairs.iter().any(|(_, [_, wide])| wide.value(axis) > 1);
+    assert!(has("strands") && pairs.iter().any(|it| it.0.norm) && pairs.len() > 8);
+    let kernels =
+        (pairs.iter()).flat_map(|(product, both)| both.iter().map(move |it| (product, it)));
+    let kernels = Vec::from_iter(
+        checker
+            .compile(kernels)
+            .unwrap()
+            .into_iter()
+            .map(Result::unwrap),
+    );
+    for ((product, candidates), kernels) in pairs.iter().zip(kernels.chunks(2)) {
+        let case = Case::new(product, product.m.min(19), 30.0, 1);
+        let fixture = ProductFixture::new(rig.testbed(), case, &[&kernels[0], &kernels[1]], 0);
+        let fixture = fixture.unwrap();
+        let bits = [0, 1].map(|it| {
+            fixture
+                .check(&kernels[it], &candidates[it])
+                .unwrap()
+                .unwrap()
+        });
+        assert!(bits[0] == bits[1], "{product} as {}", candidates[1]);
+    }
+}
+
+#[test]
+fn twins_give_the_same_bits_in_the_emulator() {
+    twins_give_the_same_bits(&Rig::emulated(), 4);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn twins_give_the_same_bits_on_the_gpu() {
+    twins_give_the_same_bits(&Rig::gpu(), 1);
+}
+
+#[test]
+fn a_matvec_that_is_replaced_loses_its_twin() {
+    let folder = tempfile::tempdir().unwrap();
+    let text = Specs::load(None)
+        .unwrap()
+        .variant("mma")
+        .unwrap()
+        .text
+        .clone();
+    std::fs::create_dir(folder.path().join("variants")).unwrap();
+    let changed = text.replace("floats_alike = true", "");
+    std::fs::write(folder.path().join("variants/mma.toml"), changed).unwrap();
+    let specs = Specs::load(Some(folder.path())).unwrap();
+    assert!(specs.variant("mma_wide").is_err() && specs.variant("dp4a_wide").is_ok());
+}
