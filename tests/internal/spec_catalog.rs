@@ -206,3 +206,18 @@ fn impossible_shapes_are_refused() {
         );
     }
 }
+
+#[test]
+fn a_card_is_held_only_to_a_target_whose_features_it_has() {
+    let specs = Specs::load(None).unwrap();
+    let [ada, hopper] = ["sm_89", "sm_90a"].map(|name| specs.arch(name).unwrap());
+    let held = hopper.clone().hold_to(&ada).unwrap();
+    assert_eq!((&*held.name, held.target()), ("sm_90a", "sm_89"));
+    assert_eq!(
+        (&held.features, held.shared_bytes_per_block),
+        (&ada.features, 101_376)
+    );
+    assert_ne!(held.label(), hopper.label());
+    let refusal = ada.hold_to(&hopper).unwrap_err().to_string();
+    assert!(refusal.contains("dependent_launch"), "{refusal}");
+}

@@ -1,10 +1,13 @@
 //! A twin gives the bits of its matvec.
 
+use std::sync::Mutex;
+
 use super::products::draw_kernels;
-use super::rig::{Rig, shapes_to_draw};
-use crate::ops::product::{Case, ProductFixture};
-use crate::spec::Specs;
-use crate::tune::Fixture;
+use super::rig::{Rig, options, shapes_to_draw};
+use crate::ops::product::{Case, Product, ProductFixture};
+use crate::report::Report;
+use crate::spec::{Operation, ShapeCase, Specs};
+use crate::tune::{Effort, Fixture, Profile, TuneOptions, erased};
 
 /// Each `stride`th format, on drawn operations and shapes.
 fn twins_give_the_same_bits(rig: &Rig, stride: usize) {
@@ -70,4 +73,58 @@ fn a_matvec_that_is_replaced_loses_its_twin() {
     std::fs::write(folder.path().join("variants/mma.toml"), changed).unwrap();
     let specs = Specs::load(Some(folder.path())).unwrap();
     assert!(specs.variant("mma_wide").is_err() && specs.variant("dp4a_wide").is_ok());
+}
+
+#[derive(Default)]
+struct Notes(Mutex<Vec<String>>);
+
+impl Report for Notes {
+    fn note(&self, text: &str) {
+        self.0.lock().unwrap().push(text.into());
+    }
+
+    fn progress(&self, _: &str, _: u64, _: u64) {}
+}
+
+/// Profiles of version 1 may give a weight another order for each width.
+#[test]
+fn a_profiles_narrowest_entry_sets_the_order() {
+    let (rig, folder) = (Rig::emulated(), tempfile::tempdir().unwrap());
+    let entry = |m: usize, variant: &str| {
+        format!(
+            "[[shape]]\nproduct = 'matmul Q4_0 m={m} n=64 k=512'\nvariant = '{variant}'\n\
+             effort = 'quick'\nsource = ''\naxes = {{ slices = 2 }}\n"
+        )
+    };
+    let head = "version = 1\ngpu = ''\narch = ''\ncompiler = ''\n";
+    let path = folder.path().join("old.toml");
+    std::fs::write(&path, [head, &entry(4, "dp4a"), &entry(8, "mma")].concat()).unwrap();
+    let options = TuneOptions {
+        pinned: Some(Profile::read(&path).unwrap()),
+        ..options(Effort::Off)
+    };
+    let products = [1, 4, 8].map(|m| {
+        let shape = ShapeCase {
+            operation: Operation::Matmul,
+            format: "Q4_0".into(),
+            m,
+            n: 64,
+            k: 512,
+            experts: 1,
+            used: 1,
+        };
+        Product::from_case(&shape, &rig.specs).unwrap()
+    });
+    let (notes, problems) = (Notes::default(), erased(&products));
+    let mut tuner = rig.tuner(&options, folder.path());
+    tuner.report = &notes;
+    assert_eq!(tuner.space.anchor(&problems), 1);
+    let (_, anchor) = tuner.choose(&problems[1..2]).unwrap().remove(0);
+    let twin = tuner.twins(&[(problems[2], &anchor)]).unwrap().remove(0);
+    assert_eq!(twin.unwrap().order, "dp4a slices=2");
+    let notes = notes.0.lock().unwrap();
+    assert!(
+        notes.iter().any(|it| it.contains("does not sum as")),
+        "{notes:?}"
+    );
 }

@@ -55,7 +55,8 @@ KERNEL(64, 1) primitives(const uint4* input, u32* output, u32* counter) {
   put(sub_f16x2(a, b));
   put(fma_f16x2(a, b, c));
   put(__float2int_rn(x * y));
-  put(as_bits(sqrtf(fabsf(fminf(x, y))) + fmaxf(x, y) + float(rint(double(y)))));
+  const float size = max_keeping_nan(fabsf(x), fabsf(y)), kept = max_keeping_nan(size, as_float(0x7FC00000));
+  put(as_bits(sqrtf(fabsf(fminf(x, y))) + fmaxf(x, y) + float(rint(double(y))) + (kept != kept ? size : -1)));
 
   // Each identity holds within the approximations' error.
   const float small = as_float(0x3f800000 | w[3] >> 9);
