@@ -68,7 +68,7 @@ fn a_swapped_nibble_is_caught() {
 #[test]
 fn a_missing_scale_is_caught() {
     let (right, wrong) = ("fmaf(a.scale, total, sum)", "total + sum");
-    assert_caught("product/matvec/arithmetic.cuh.tera", right, wrong, "Q4_0");
+    assert_caught("product/int8.cuh.tera", right, wrong, "Q4_0");
 }
 
 #[test]
