@@ -411,7 +411,7 @@ fn bad_model_files_are_named() {
     fs::write(workspace.path("data.gguf"), &whole[..whole.len() - 1]).unwrap();
     let changed = |name, key, value: &str| endless().set(key, value).write(workspace.path(name));
     changed("architecture.gguf", "general.architecture", "mamba");
-    changed("split.gguf", "tokenizer.ggml.pre", "tekken");
+    changed("split.gguf", "tokenizer.ggml.pre", "jais");
     let mut typed = endless();
     typed.tensor("output.weight").kind = Kind::Other(77);
     typed.write(workspace.path("type.gguf"));
@@ -420,7 +420,7 @@ fn bad_model_files_are_named() {
         ("header.gguf", "cut short"),
         ("data.gguf", "cut short"),
         ("architecture.gguf", "mamba"),
-        ("split.gguf", "`tekken`"),
+        ("split.gguf", "`jais`"),
         ("type.gguf", "type 77 (output.weight)"),
     ] {
         let outcome = workspace.kgen(&format!("run {model} -p hi"));

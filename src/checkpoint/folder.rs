@@ -21,9 +21,16 @@ use crate::text_file::read_text;
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
-pub(super) const OPTIONAL_FILES: [&str; 5] = [
+pub(super) const TOKENIZER: &str = "tokenizer.json";
+/// What a folder may have in its place.
+pub(super) const VOCABULARY_FILES: [&str; 4] = [
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+];
+pub(super) const OPTIONAL_FILES: [&str; 4] = [
     "generation_config.json",
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -39,6 +46,9 @@ pub(super) fn open(
     report: &dyn Report,
 ) -> Result<Checkpoint> {
     let has = |file| path.join(file).exists();
+    if has("adapter_config.json") && !has(WEIGHTS) && !has(INDEX) {
+        return Err(bad_file(path, super::ADAPTER));
+    }
     if !has(CONFIG) || !(has(WEIGHTS) || has(INDEX)) {
         let message = format!(
             "a model's folder holds {CONFIG}, and {WEIGHTS} or {INDEX}; for GGUF, name the file \
@@ -196,7 +206,12 @@ fn stated_size(file: &[u8]) -> Option<usize> {
 /// The paths that a model in this folder may be read from.
 pub(super) fn files(path: &Path) -> Vec<PathBuf> {
     let shards = shards(&path.join(INDEX)).unwrap_or_default();
+    let tokenizer = match path.join(TOKENIZER).exists() {
+        true => &[TOKENIZER][..],
+        false => &VOCABULARY_FILES,
+    };
     let names = [CONFIG, WEIGHTS, INDEX].into_iter().chain(OPTIONAL_FILES);
+    let names = names.chain(tokenizer.iter().copied());
     let names = names.chain(shards.iter().map(String::as_str));
     names.map(|name| path.join(name)).collect()
 }

@@ -29,6 +29,20 @@ pub use tensor::Tensor;
 /// The most tensors that are named for one problem. Separate experts may run to many thousands.
 const NAMES_SHOWN: usize = 200;
 
+const ADAPTER: &str = "it is a LoRA adapter, not a model; merge it into its base model first";
+const PROJECTOR: &str = "it is a vision projector, not a language model; name the GGUF that has \
+                         no `mmproj` in its name";
+
+/// What to tell of a GGUF that only goes with a model.
+pub fn other_than_a_model(metadata: &GgufMetadata) -> Result<Option<&'static str>> {
+    let architecture = metadata.string("general.architecture")?;
+    Ok(match (metadata.string("general.type")?, architecture) {
+        (Some("adapter"), _) => Some(ADAPTER),
+        (Some("mmproj"), _) | (_, Some("clip")) => Some(PROJECTOR),
+        _ => None,
+    })
+}
+
 /// A model's settings and tensors. Weights stay in the mapped files until they are read.
 pub struct Checkpoint {
     name: String,

@@ -1,5 +1,8 @@
 //! Matrices whose weights a file holds in another order. They are gathered as they are read.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use super::Tensor;
 use super::tensor::Conversion;
 
@@ -15,17 +18,32 @@ impl Tensor {
         Self::converted(&self.name, self.format.clone(), dims, Columns(self.clone()))
     }
 
-    /// Of a matrix's rows, `first` and every `step`th after it. `step` divides their number.
-    pub fn every_nth_row(&self, first: usize, step: usize) -> Self {
-        let name = format!("{}[{first}::{step}]", self.name);
-        let dims = vec![self.dims[0], self.dims[1] / step];
+    /// The rows `run` of each of a matrix's `groups`, which divide its rows.
+    pub fn rows_of_groups(&self, groups: usize, run: Range<usize>) -> Self {
+        if groups == 1 {
+            return self.slice_rows(run);
+        }
+        let name = format!("{}[{run:?} of each group]", self.name);
+        let dims = vec![self.dims[0], groups * run.len()];
         let rows = Rows {
             source: self.clone(),
-            first,
-            step,
+            run,
+            step: self.dims[1] / groups,
         };
         Self::converted(&name, self.format.clone(), dims, rows)
             .expect("fewer rows of the same length have a size")
+    }
+
+    /// The rows of these matrices, one after the other. `None` unless they share their format and
+    /// the length of their rows.
+    pub fn stacked(matrices: Vec<Self>) -> Option<Self> {
+        let (format, length) = (matrices.first()?.format.clone(), matrices[0].dims[0]);
+        if !(matrices.iter()).all(|it| Arc::ptr_eq(&it.format, &format) && it.dims[0] == length) {
+            return None;
+        }
+        let name = Vec::from_iter(matrices.iter().map(|it| &*it.name)).join(" + ");
+        let dims = vec![length, matrices.iter().map(|it| it.dims[1]).sum()];
+        Self::converted(&name, format, dims, Stack(matrices))
     }
 }
 
@@ -51,16 +69,34 @@ impl Conversion for Columns {
 
 struct Rows {
     source: Tensor,
-    first: usize,
+    run: Range<usize>,
     step: usize,
 }
 
 impl Conversion for Rows {
     fn write_row(&self, row: usize, blocks: &mut [u8]) {
-        blocks.copy_from_slice(&self.source.row(self.first + row * self.step));
+        let (group, place) = (row / self.run.len(), row % self.run.len());
+        blocks.copy_from_slice(&self.source.row(group * self.step + self.run.start + place));
     }
 
     fn release(&self) {
         self.source.release();
+    }
+}
+
+struct Stack(Vec<Tensor>);
+
+impl Conversion for Stack {
+    fn write_row(&self, mut row: usize, blocks: &mut [u8]) {
+        for source in &self.0 {
+            match row.checked_sub(source.dims[1]) {
+                Some(later) => row = later,
+                None => return blocks.copy_from_slice(&source.row(row)),
+            }
+        }
+    }
+
+    fn release(&self) {
+        self.0.iter().for_each(Tensor::release);
     }
 }

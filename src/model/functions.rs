@@ -9,9 +9,13 @@ use super::LONGEST_LIST;
 use super::evaluate::Evaluator;
 use super::fault::Evaluated;
 use super::settings::Setting;
+use crate::checkpoint::Tensor;
+use crate::ir::{Matrix, Weights};
 use crate::ops::Term;
 
 const MISSING: &str = "missing";
+/// Of `ones`, which stands for the weights of a norm.
+const LONGEST_ROW: usize = 1 << 16;
 
 type Function = fn(&Evaluator, &[Term]) -> Evaluated<Term>;
 
@@ -39,8 +43,10 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
         let is_stored = (texts(starts)?.iter()).any(|start| it.tensors.has_any_from(start));
         Ok(Term::Flag(is_stored))
     }),
-    ("range", range),
+    ("range", |_, terms| filled(terms, LONGEST_LIST, f64::from)),
+    ("ones", |_, terms| filled(terms, LONGEST_ROW, |_| 1.0)),
     ("len", len),
+    ("stack", stack),
     ("sum", |_, terms| reduce(terms, 0.0, |a, b| a + b)),
     ("largest", |_, terms| {
         reduce(terms, f64::NEG_INFINITY, f64::max)
@@ -130,16 +136,15 @@ fn only(it: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
     })
 }
 
-fn range(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+/// A vector whose length is the one term.
+fn filled(terms: &[Term], most: usize, element: fn(u32) -> f64) -> Evaluated<Term> {
     let &[Term::Number(count)] = terms else {
         return misfit("a number", terms);
     };
-    if count.fract() != 0.0 || !(0.0..=LONGEST_LIST as f64).contains(&count) {
-        return Err(
-            format!("`range` takes a whole number up to {LONGEST_LIST}, not {count}").into(),
-        );
+    if count.fract() != 0.0 || !(0.0..=most as f64).contains(&count) {
+        return Err(format!("expected a whole number up to {most}, not {count}").into());
     }
-    Ok(Term::Vector((0..count as u32).map(f64::from).collect()))
+    Ok(Term::Vector((0..count as u32).map(element).collect()))
 }
 
 fn len(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
@@ -149,6 +154,28 @@ fn len(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
         [Term::Row(row)] => row.width(),
         _ => return misfit("a vector, a matrix or a row", terms),
     } as f64))
+}
+
+fn stack(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+    let plain = |term: &Term| match term {
+        Term::Weights(it) if it.matrices.len() == 1 && it.bias.is_none() => {
+            Some(it.first().clone())
+        }
+        _ => None,
+    };
+    let parts: Vec<Matrix> = match terms.iter().map(plain).collect() {
+        Some(parts) if !terms.is_empty() => parts,
+        _ => return misfit("single matrices without biases", terms),
+    };
+    let scale = parts[0].scale;
+    let tensor = (parts.iter().all(|it| it.scale == scale))
+        .then(|| Tensor::stacked(parts.into_iter().map(|it| it.tensor).collect()));
+    let tensor = (tensor.flatten())
+        .ok_or("`stack` takes matrices with the same inputs, format and side scale")?;
+    Ok(Term::Weights(Weights {
+        matrices: [Matrix { tensor, scale }].into(),
+        bias: None,
+    }))
 }
 
 fn reduce(terms: &[Term], start: f64, step: fn(f64, f64) -> f64) -> Evaluated<Term> {

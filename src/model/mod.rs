@@ -121,6 +121,9 @@ impl<'c> Inspection<'c> {
             Metadata::Gguf(metadata) => {
                 let key = "general.architecture";
                 let name = metadata.string(key)?.ok_or_else(|| missing(key))?;
+                if let Some(other) = checkpoint::other_than_a_model(metadata)? {
+                    return Err(Error::Model(other.into()));
+                }
                 let model = specs.model_for(FileKind::Gguf, name)?;
                 (model, Stated::Gguf(metadata, name))
             }

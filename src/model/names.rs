@@ -8,7 +8,7 @@ use super::functions::{self, operation_of};
 use crate::error::Result;
 use crate::ops::{Builder, rows};
 use crate::spec::Location;
-use crate::spec::model::{Definition, Layout, Model, Shape, Syntax, TensorSpec};
+use crate::spec::model::{Definition, Model, Shape, Syntax, TensorSpec};
 
 /// Stands for an expert's number in a tensor's name.
 pub const EXPERT: &str = "expert";
@@ -144,15 +144,18 @@ impl<'m> Names<'m> {
         };
         for spelling in &tensor.spellings {
             let fits = match tensor.shape {
-                Shape::Vector(_) => spelling.layout == Layout::default(),
-                Shape::Matrix(_) => !spelling.layout.interleaved,
+                Shape::Vector(_) => !spelling.transposed && spelling.groups.is_none(),
+                Shape::Matrix(_) => spelling.groups.is_none(),
                 Shape::Parts(_) => true,
             };
             if !fits {
-                let message = "only matrices can be transposed, and only `parts` interleaved";
+                let message = "only matrices can be transposed, and only `parts` have groups";
                 return Err(location.error(message));
             }
             self.expression(&spelling.name, place(&[EXPERT]))?;
+            if let Some(groups) = &spelling.groups {
+                self.expression(groups, place(&[]))?;
+            }
         }
         match &tensor.shape {
             Shape::Vector(dims) | Shape::Matrix(dims) => (dims.iter().flatten())

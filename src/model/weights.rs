@@ -10,18 +10,18 @@ use super::names::EXPERT;
 use super::tensors::Dims;
 use crate::ir::{Matrix, Weights};
 use crate::ops::Term;
-use crate::spec::model::{Layout, Shape, Syntax, TensorSpec};
+use crate::spec::model::{Shape, Spelling, Syntax, TensorSpec};
 
 /// Keeps the place of the expert's number, in checkpoints that have a tensor for each expert.
 const EXPERT_MARK: &str = "{expert}";
 
 /// A spelling for the layer at hand.
-struct Stem {
+struct Stem<'m> {
     name: String,
-    layout: Layout,
+    spelling: &'m Spelling,
 }
 
-impl Stem {
+impl Stem<'_> {
     fn of_expert(&self, expert: usize) -> String {
         self.name.replace(EXPERT_MARK, &expert.to_string())
     }
@@ -62,7 +62,7 @@ impl<'m> Evaluator<'m> {
         }))
     }
 
-    fn stems(&mut self, spec: &'m TensorSpec) -> Evaluated<Vec<Stem>> {
+    fn stems(&mut self, spec: &'m TensorSpec) -> Evaluated<Vec<Stem<'m>>> {
         let frame = Frame {
             within: None,
             variables: vec![(EXPERT, Term::Text(EXPERT_MARK.into()))],
@@ -72,13 +72,13 @@ impl<'m> Evaluator<'m> {
             let name = self.join(slice::from_ref(&spelling.name), &frame);
             stems.push(Stem {
                 name: name.map_err(Fault::fatal)?,
-                layout: spelling.layout,
+                spelling,
             });
         }
         Ok(stems)
     }
 
-    fn present<'s>(&self, stems: &'s [Stem]) -> Option<&'s Stem> {
+    fn present<'s>(&self, stems: &'s [Stem<'m>]) -> Option<&'s Stem<'m>> {
         (stems.iter()).find(|stem| self.tensors.has(&self.weight_name(&stem.of_expert(0))))
     }
 
@@ -100,7 +100,7 @@ impl<'m> Evaluator<'m> {
         (dims.iter().map(|it| it.as_ref().map(&mut size).transpose())).collect()
     }
 
-    fn read(&mut self, spec: &'m TensorSpec, stem: &Stem, stems: &[Stem]) -> Evaluated<Term> {
+    fn read(&mut self, spec: &'m TensorSpec, stem: &Stem, stems: &[Stem<'m>]) -> Evaluated<Term> {
         match &spec.shape {
             Shape::Vector(dims) => {
                 let (name, dims) = (self.weight_name(&stem.name), self.dims(dims)?);
@@ -123,8 +123,8 @@ impl<'m> Evaluator<'m> {
         &mut self,
         parts: &[String],
         index: usize,
-        stem: &Stem,
-        own_stems: &[Stem],
+        stem: &Stem<'m>,
+        own_stems: &[Stem<'m>],
     ) -> Evaluated<Weights> {
         let (model, mut shapes) = (self.names.model, Vec::new());
         for part in parts {
@@ -134,24 +134,19 @@ impl<'m> Evaluator<'m> {
         }
         let rows = Vec::from_iter(shapes.iter().filter_map(|dims| dims[1]));
         let (start, total): (usize, usize) = (rows[..index].iter().sum(), rows.iter().sum());
-        let (range, is_interleaved) = (start..start + rows[index], stem.layout.interleaved);
-        if is_interleaved && rows.iter().any(|&count| count != rows[0]) {
-            return Err(format!("parts of {rows:?} rows cannot be interleaved").into());
+        let groups = self.dims(slice::from_ref(&stem.spelling.groups))?[0].unwrap_or(1);
+        if rows.iter().any(|count| !count.is_multiple_of(groups)) {
+            return Err(format!("parts of {rows:?} rows do not make {groups} groups").into());
         }
+        let run = start / groups..(start + rows[index]) / groups;
         shapes[index][1] = Some(total);
         let whole = self.matrices(stem, &shapes[index])?;
         let slice = |whole: &Matrix| Matrix {
-            tensor: match is_interleaved {
-                true => whole.tensor.every_nth_row(index, parts.len()),
-                false => whole.tensor.slice_rows(range.clone()),
-            },
+            tensor: whole.tensor.rows_of_groups(groups, run.clone()),
             scale: whole.scale,
         };
         let matrices: Arc<[Matrix]> = whole.iter().map(slice).collect();
-        let is_own = |row: usize| match is_interleaved {
-            true => row % parts.len() == index,
-            false => range.contains(&(row % total)),
-        };
+        let is_own = |row: usize| run.contains(&(row % (total / groups)));
         let bias = match self.bias(slice::from_ref(stem), &whole, false)? {
             Some(bias) => Some(
                 (0..bias.len())
@@ -170,12 +165,13 @@ impl<'m> Evaluator<'m> {
 
     /// One, or one for each expert.
     fn matrices(&mut self, stem: &Stem, dims: &Dims) -> Evaluated<Arc<[Matrix]>> {
+        let transposed = stem.spelling.transposed;
         if !stem.is_by_expert() {
-            return self.stack(&stem.name, stem.layout, dims).map(Into::into);
+            return self.stack(&stem.name, transposed, dims).map(Into::into);
         }
         let mut matrices = Vec::new();
         for expert in 0..dims.get(2).copied().flatten().unwrap_or(1) {
-            matrices.extend(self.stack(&stem.of_expert(expert), stem.layout, &dims[..2])?);
+            matrices.extend(self.stack(&stem.of_expert(expert), transposed, &dims[..2])?);
         }
         let first = &matrices[0].tensor;
         let mut tensors = matrices.iter().map(|matrix| &matrix.tensor);
@@ -189,13 +185,13 @@ impl<'m> Evaluator<'m> {
     }
 
     /// The matrices of one tensor, with their side scales.
-    fn stack(&mut self, stem: &str, layout: Layout, dims: &Dims) -> Evaluated<Vec<Matrix>> {
+    fn stack(&mut self, stem: &str, transposed: bool, dims: &Dims) -> Evaluated<Vec<Matrix>> {
         let (name, mut stored_dims) = (self.weight_name(stem), dims.to_vec());
-        if layout.transposed {
+        if transposed {
             stored_dims.swap(0, 1);
         }
         let mut tensor = self.tensors.take(&name, &stored_dims, 0.0)?;
-        if layout.transposed {
+        if transposed {
             tensor = tensor.transposed().ok_or_else(|| {
                 format!("{name} has a row for each input, which kgen reads only as plain floats")
             })?;
@@ -221,14 +217,14 @@ impl<'m> Evaluator<'m> {
     /// The bias that lies under any of `stems`.
     fn bias(
         &mut self,
-        stems: &[Stem],
+        stems: &[Stem<'m>],
         matrices: &[Matrix],
         is_needed: bool,
     ) -> Evaluated<Option<Arc<[f32]>>> {
-        let suffixed = |stem: &Stem| {
+        let suffixed = |stem: &Stem<'m>| {
             [".bias", "_bias"].map(|suffix| Stem {
                 name: format!("{}{suffix}", stem.name),
-                layout: stem.layout,
+                spelling: stem.spelling,
             })
         };
         let names = Vec::from_iter(stems.iter().flat_map(suffixed));

@@ -243,7 +243,7 @@ impl<'a> Choice<'a> {
     /// Only if there is room for the end of the reasoning and a token after it.
     fn must_end_reasoning(&self) -> bool {
         let (service, length) = (&self.answer.service, self.tokens.len());
-        let closed = length + service.end_of_reasoning.len();
+        let closed = length + self.answer.request.reply.end_of_reasoning.len();
         (self.controls.reasoning_budget).is_some_and(|budget| length >= budget)
             && self.parser.is_reasoning()
             && !self.stream.is_inside_character()
@@ -252,7 +252,7 @@ impl<'a> Choice<'a> {
     }
 
     fn end_reasoning(&mut self) -> Result<()> {
-        for &token in &self.answer.service.end_of_reasoning {
+        for &token in &self.answer.request.reply.end_of_reasoning {
             self.append(token)?;
         }
         Ok(())

@@ -13,8 +13,8 @@ use super::request::{Chat, Controls, Input, Prompt, Request, ToolMode};
 use super::worker::Command;
 use crate::engine::{Engine, Statistics};
 use crate::text::{
-    CLOSE_THOUGHT, CallSyntax, ChatFormat, Constraint, ControlNames, Grammar, Grammars,
-    InfillFormat, ReplyParser, SamplingChoices, SamplingSettings, TextSettings, Thinking,
+    CallSyntax, ChatFormat, Constraint, ControlNames, Grammar, Grammars, InfillFormat, ReplyParser,
+    ReplySyntax, SamplingChoices, SamplingSettings, TextSettings, Thinking,
 };
 
 /// Of one request's prompts together, or of a text to count, unless the context holds more.
@@ -44,8 +44,6 @@ pub struct Service {
     pub vocabulary: usize,
     pub control_names: ControlNames,
     infill: Option<InfillFormat>,
-    /// Ends reasoning that has used up its budget.
-    pub end_of_reasoning: Vec<u32>,
     /// Indexing a large vocabulary takes a second, so it waits for the first schema.
     grammars: OnceLock<crate::error::Result<Grammars>>,
     pub commands: Sender<Command>,
@@ -78,6 +76,8 @@ pub struct Reply {
     pub is_message: bool,
     pub parser: ReplyParser,
     pub several_calls: bool,
+    /// Ends reasoning that has used up its budget.
+    pub end_of_reasoning: Vec<u32>,
 }
 
 impl Service {
@@ -93,7 +93,6 @@ impl Service {
             vocabulary: engine.vocabulary(),
             control_names: ControlNames::new(tokenizer)?,
             infill: InfillFormat::new(tokenizer)?,
-            end_of_reasoning: tokenizer.encode_at_once(&format!("\n{CLOSE_THOUGHT}"))?,
             model,
             grammars: OnceLock::new(),
             commands,
@@ -112,11 +111,12 @@ impl Service {
         let (prompts, reply, grammar) = match input {
             Input::Chat(chat) => self.prepare_chat(*chat, content)?,
             Input::Prompts(prompts) => {
-                let (thinking, syntax) = (Thinking::No, CallSyntax::Json);
+                let (thinking, syntax) = (Thinking::No, ReplySyntax::from(CallSyntax::Json));
                 let reply = Reply {
                     is_message: false,
                     parser: ReplyParser::new(thinking, syntax, []),
                     several_calls: true,
+                    end_of_reasoning: Vec::new(),
                 };
                 let grammar = content.is_some().then(|| Grammar {
                     thinking,
@@ -195,6 +195,8 @@ impl Service {
                 && matches!(content, None | Some(Constraint::Schema(_))),
             parser: ReplyParser::new(thinking, syntax, &tools),
             several_calls: chat.several_calls && chat.tool_choice.mode != ToolMode::Named,
+            end_of_reasoning: (self.model.text.tokenizer)
+                .encode_at_once(&syntax.end_of_reasoning())?,
         };
         let grammar = is_constrained.then(|| Grammar {
             thinking,
@@ -207,7 +209,7 @@ impl Service {
     }
 
     /// The prompt's text, and how to read the reply to it.
-    pub fn render(&self, chat: &mut Chat) -> Result<(String, Thinking, CallSyntax)> {
+    pub fn render(&self, chat: &mut Chat) -> Result<(String, Thinking, ReplySyntax)> {
         let conversation = &mut chat.conversation;
         // A grammar keeps a required call to its tools, so that prompt and its cache stay as they are.
         match (chat.tool_choice.mode, &chat.tool_choice.only) {

@@ -206,10 +206,19 @@ impl Specs {
         let is_it = |model: &&ModelFile| model.names(kind).iter().any(|it| it == name);
         let model = self.models.iter().find(is_it).ok_or_else(|| {
             let known = self.models.iter().flat_map(|model| model.names(kind));
-            let known = Vec::from_iter(known.cloned()).join(", ");
+            let likeness = |model: &ModelFile| {
+                let each = model
+                    .names(kind)
+                    .iter()
+                    .map(|it| strsim::jaro_winkler(it, name));
+                each.fold(0.0, f64::max)
+            };
+            let nearest = (self.models.iter()).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
             Error::Model(format!(
-                "unknown architecture {name}; kgen runs {known}, and others with a model spec \
-                 under --specs DIR"
+                "unknown architecture {name}; kgen runs {}. To add it, write a model spec under \
+                 --specs DIR, as docs/extending.md shows; by name, the nearest is {}",
+                Vec::from_iter(known.cloned()).join(", "),
+                nearest.map_or("none", |it| &it.location.file)
             ))
         })?;
         model.link(kind, &self.models)

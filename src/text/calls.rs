@@ -1,4 +1,4 @@
-//! Tools, and the ways in which models write calls to them.
+//! Tools, and the calls to them that a reply holds.
 
 use std::iter;
 
@@ -9,10 +9,9 @@ use serde_json::value::RawValue;
 
 use super::json_text::{compact_json, container_length};
 use super::signature::Signature;
+use super::syntax::{CLOSE_CALL, CallSyntax, MISTRAL_ARGUMENTS, MISTRAL_ID, OPEN_CALL};
+use super::tag_call;
 use super::xml_call::{self, CLOSE_FUNCTION, CLOSE_PARAMETER, OPEN_FUNCTION};
-
-pub(super) const OPEN_CALL: &str = "<tool_call>";
-pub(super) const CLOSE_CALL: &str = "</tool_call>";
 
 /// The strictest templates take no id but one of this many letters and digits.
 pub(super) const ID_LENGTH: usize = 9;
@@ -52,51 +51,7 @@ impl Call {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CallSyntax {
-    /// `<tool_call>{"name": …, "arguments": {…}}</tool_call>`
-    Json,
-    /// `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`
-    Xml,
-    /// This marker, then a JSON list of calls to the end of the reply.
-    List(&'static str),
-    /// The whole reply is `{"name": …, "parameters": {…}}`.
-    Bare,
-}
-
-impl CallSyntax {
-    /// The syntax that a chat template teaches its model, if kgen knows it.
-    pub(super) fn of_template(source: &str) -> Option<Self> {
-        let has = |text| source.contains(text);
-        if !has("tools") {
-            None
-        } else if has(OPEN_CALL) && has(OPEN_FUNCTION) {
-            Some(Self::Xml)
-        } else if has(OPEN_CALL) {
-            Some(Self::Json)
-        } else if has("<|tool_call|>") {
-            Some(Self::List("<|tool_call|>"))
-        } else if has("[TOOL_CALLS]") && !has("[ARGS]") {
-            Some(Self::List("[TOOL_CALLS]"))
-        } else {
-            has("ipython").then_some(Self::Bare)
-        }
-    }
-
-    pub(super) fn opener(self) -> Option<&'static str> {
-        match self {
-            Self::Json | Self::Xml => Some(OPEN_CALL),
-            Self::List(marker) => Some(marker),
-            Self::Bare => None,
-        }
-    }
-
-    pub(super) fn closer(self) -> Option<&'static str> {
-        matches!(self, Self::Json | Self::Xml).then_some(CLOSE_CALL)
-    }
-}
-
-/// Reads calls in any syntax, since a model that was taught one slips into the others.
+/// Reads calls in its own syntax, and in JSON and XML, since a model that was taught one slips into those.
 #[derive(Clone)]
 pub(super) struct CallReader {
     pub syntax: CallSyntax,
@@ -113,7 +68,10 @@ impl CallReader {
     /// The calls that `text` starts with, and the length of their text. No closing tag follows it.
     pub fn read_unclosed(&self, text: &str) -> Option<(Vec<Call>, usize)> {
         let (calls, rest) = self.read(text, false)?;
-        if CLOSE_CALL.starts_with(rest.trim()) {
+        if [CLOSE_CALL, self.syntax.closer()]
+            .iter()
+            .any(|it| it.starts_with(rest.trim()))
+        {
             return Some((calls, text.len()));
         }
         // Anything but a line of prose may be the rest of a call that seemed to end early.
@@ -135,7 +93,17 @@ impl CallReader {
                 .flatten();
             let opened = openers.find_map(|opener| next.strip_prefix(opener));
             let next = opened.map_or(next, str::trim_start);
-            if next.starts_with(OPEN_FUNCTION) {
+            let own = match self.syntax {
+                CallSyntax::Tags(tags) if opened.is_some() || !tags.name.open.is_empty() => {
+                    tag_call::read(next, tags, &self.tools, closed)
+                }
+                CallSyntax::Named if opened.is_some() => self.named_call(next),
+                _ => None,
+            };
+            if let Some((call, after)) = own {
+                calls.push(call);
+                rest = after;
+            } else if next.starts_with(OPEN_FUNCTION) {
                 let (call, after) = xml_call::read(next, &self.tools, closed)?;
                 calls.push(call);
                 rest = after;
@@ -148,6 +116,25 @@ impl CallReader {
                 return (!calls.is_empty()).then_some((calls, rest));
             }
         }
+    }
+
+    fn named_call<'a>(&self, text: &'a str) -> Option<(Call, &'a str)> {
+        let (name, mut rest) = text.split_at(text.find('[')?);
+        if let Some(id) = rest.strip_prefix(MISTRAL_ID) {
+            rest = id.trim_start_matches(char::is_alphanumeric);
+        }
+        self.with_arguments(name.trim(), rest.strip_prefix(MISTRAL_ARGUMENTS)?)
+    }
+
+    /// A call of `name` with the JSON object that `text` starts with, and the text after it.
+    pub fn with_arguments<'a>(&self, name: &str, text: &'a str) -> Option<(Call, &'a str)> {
+        let (arguments, rest) = leading_json(text.trim_start())?;
+        Some((self.call(name, arguments)?, rest))
+    }
+
+    fn call(&self, name: &str, arguments: String) -> Option<Call> {
+        let is_offered = self.tools.iter().any(|tool| tool.name == name);
+        (is_offered && arguments.starts_with('{')).then(|| Call::new(name, arguments))
     }
 
     /// With no marker, only its arguments tell a call from an answer that has a name.
@@ -164,8 +151,7 @@ impl CallReader {
                 }
                 Some(arguments) => arguments.into(),
             };
-            let is_offered = self.tools.iter().any(|tool| tool.name == call.name);
-            (is_offered && arguments.starts_with('{')).then(|| Call::new(&call.name, arguments))
+            self.call(&call.name, arguments)
         };
         written.into_iter().map(checked).collect()
     }

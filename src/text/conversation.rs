@@ -5,12 +5,13 @@ use std::cell::Cell;
 use serde_json::{Map, Value, json};
 
 use super::TextSettings;
-use super::calls::{CLOSE_CALL, CallSyntax, OPEN_CALL, Tool};
+use super::calls::Tool;
 use super::controls::{ControlNames, Fragments};
 use super::history::{Clean, PROBE, Support, Turn, cleaned};
 use super::json::spaced;
 use super::renderers::RendererCommand;
-use super::reply::{CLOSE_THOUGHT, OPEN_THOUGHT, Thinking};
+use super::reply::{Piece, ReplyParser, Thinking};
+use super::syntax::{CLOSE_CALL, CallSyntax, Marks, OPEN_CALL, ReplySyntax, THINK};
 use super::template::ChatTemplate;
 use crate::error::{Error, Result};
 
@@ -35,7 +36,7 @@ impl Conversation {
             return false;
         };
         // Otherwise the message has left no place for reasoning.
-        let reasons = content.trim_start().starts_with(OPEN_THOUGHT);
+        let reasons = content.trim_start().starts_with(THINK.open);
         (self.options.entry("enable_thinking")).or_insert(reasons.into());
         self.opening = content;
         true
@@ -44,8 +45,9 @@ impl Conversation {
 
 pub struct ChatFormat {
     template: ChatTemplate,
-    /// `None` if the template teaches no syntax that kgen knows. Then kgen teaches JSON in tags.
-    own_syntax: Option<CallSyntax>,
+    syntax: ReplySyntax,
+    /// False if the template teaches no syntax of calls that kgen knows. Then kgen teaches JSON in tags.
+    knows_tools: bool,
     support: Support,
     /// A template may take other histories when it is given tools.
     support_with_tools: Support,
@@ -55,7 +57,7 @@ pub struct ChatFormat {
 
 impl ChatFormat {
     /// A template that runs away ends the process. Some vocabularies make control tokens of a
-    /// reply's markers; `text` is told to show those.
+    /// reply's markers; `text` is told to show those, and not to stop at them.
     pub fn new(source: &str, text: &mut TextSettings) -> Result<Self> {
         Self::with_renderer(source, text, None)
     }
@@ -67,8 +69,9 @@ impl ChatFormat {
         renderer: Option<RendererCommand>,
     ) -> Result<Self> {
         let template = ChatTemplate::new(source, text.special_tokens.clone(), renderer)?;
-        let own_syntax = CallSyntax::of_template(source)
-            .filter(|&syntax| syntax != CallSyntax::Json || !writes_other_calls(&template));
+        let own_syntax = CallSyntax::of_template(source).filter(|&it| writes_as(&template, it));
+        let calls = own_syntax.unwrap_or(CallSyntax::Json);
+        let with_reasoning = ReplySyntax::with_reasoning(source, calls);
         let support = Support::probe(own_syntax, |messages| probe(&template, messages, false));
         let format = Self {
             support_with_tools: match own_syntax {
@@ -77,24 +80,29 @@ impl ChatFormat {
             },
             support,
             template,
-            own_syntax,
-            reasons: source.contains(OPEN_THOUGHT) || source.contains(CLOSE_THOUGHT),
+            syntax: with_reasoning.unwrap_or(calls.into()),
+            knows_tools: own_syntax.is_some(),
+            reasons: with_reasoning.is_some(),
             controls: ControlNames::new(&text.tokenizer)?,
         };
-        let thought = [OPEN_THOUGHT, CLOSE_THOUGHT].map(Some);
-        let call = [format.syntax().opener(), format.syntax().closer()];
-        for marker in thought.into_iter().chain(call).flatten() {
+        for marker in format.syntax.markers() {
             text.tokenizer.reveal(marker);
+        }
+        if let Some(channels) = format.syntax.channels() {
+            let token = |name: &str| text.tokenizer.named(name);
+            text.stop_tokens
+                .retain(|&it| Some(it) != token(channels.end));
+            (text.stop_tokens).extend(channels.stops.iter().filter_map(|name| token(name)));
         }
         Ok(format)
     }
 
     pub fn knows_tools(&self) -> bool {
-        self.own_syntax.is_some()
+        self.knows_tools
     }
 
-    pub fn syntax(&self) -> CallSyntax {
-        self.own_syntax.unwrap_or(CallSyntax::Json)
+    pub fn syntax(&self) -> ReplySyntax {
+        self.syntax
     }
 
     /// Whether the template has any use for a variable of this name.
@@ -174,23 +182,29 @@ impl ChatFormat {
 
     /// The prompt with the reply's `opening`, and whether reasoning follows it.
     fn opened(&self, mut prompt: String, opening: &str) -> (String, Thinking) {
+        match self.syntax.channels() {
+            Some(_) if opening.is_empty() => return (prompt, Thinking::Maybe),
+            Some(channels) => return (prompt + channels.answer + opening, Thinking::No),
+            None => {}
+        }
+        let Marks { open, close } = self.syntax.thought;
         let end = prompt.trim_end();
-        let has_begun = self.reasons && end.ends_with(OPEN_THOUGHT);
+        let has_begun = self.reasons && end.ends_with(open);
         if opening.is_empty() {
-            let thinking = match self.reasons && !end.ends_with(CLOSE_THOUGHT) {
+            let thinking = match self.reasons && !end.ends_with(close) {
                 _ if has_begun => Thinking::Begun,
                 true => Thinking::Maybe,
                 false => Thinking::No,
             };
             return (prompt, thinking);
         }
-        let reasons = self.reasons && opening.trim_start().starts_with(OPEN_THOUGHT);
+        let reasons = self.reasons && opening.trim_start().starts_with(open);
         match (has_begun, reasons) {
-            (true, true) => prompt.truncate(end.len() - OPEN_THOUGHT.len()),
-            (true, false) => prompt += &format!("\n{CLOSE_THOUGHT}\n\n"),
+            (true, true) => prompt.truncate(end.len() - open.len()),
+            (true, false) => prompt += &format!("\n{close}\n\n"),
             (false, _) => {}
         }
-        let thinking = match reasons && !opening.contains(CLOSE_THOUGHT) {
+        let thinking = match reasons && !opening.contains(close) {
             true => Thinking::Begun,
             false => Thinking::No,
         };
@@ -212,16 +226,30 @@ fn probe(template: &ChatTemplate, messages: Value, with_tools: bool) -> Option<S
     template.render(Map::from_iter(variables)).ok()
 }
 
-/// Some templates put a form of their own between the tags that usually hold JSON.
-fn writes_other_calls(template: &ChatTemplate) -> bool {
+/// Whether the template writes a call in `syntax`. Some put a form of their own between the same tags.
+fn writes_as(template: &ChatTemplate, syntax: CallSyntax) -> bool {
     let function = json!({"name": PROBE, "arguments": {"key": "text"}});
     let call = json!({"id": "123456789", "type": "function", "function": function});
     let messages = json!([
         {"role": "user", "content": "text"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
     ]);
-    probe(template, messages, true)
-        .is_some_and(|prompt| prompt.contains(PROBE) && !prompt.contains(&format!("\"{PROBE}\"")))
+    let Some(prompt) = probe(template, messages, true).filter(|it| it.contains(PROBE)) else {
+        return true;
+    };
+    match syntax {
+        CallSyntax::Json => prompt.contains(&format!("\"{PROBE}\"")),
+        CallSyntax::Tags(_) => {
+            let tool = Tool {
+                name: PROBE.into(),
+                description: String::new(),
+                parameters: Value::Null,
+            };
+            let pieces = ReplyParser::new(Thinking::No, syntax, [tool]).finish(&prompt);
+            pieces.iter().any(|it| matches!(it, Piece::Call(_)))
+        }
+        _ => true,
+    }
 }
 
 fn lesson(tools: &[Value]) -> String {

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::tokenizer::{Pipeline, Spelling};
-use super::{SamplingChoices, SpecialTokens, TextSettings, Tokenizer};
+use super::{SamplingChoices, SpecialTokens, TextSettings, Tokenizer, folder_vocabulary};
 use crate::error::{Error, Result};
 use crate::text_file::read_text;
 
@@ -22,11 +22,17 @@ pub(super) fn load(folder: &Path, model_config: &Value) -> Result<TextSettings> 
         unk_token: special("unk_token"),
         pad_token: special("pad_token"),
     };
-    let tokenizer = tokenizer(
-        &folder.join("tokenizer.json"),
-        special_tokens.bos_token.as_deref(),
-        config["add_bos_token"].as_bool(),
-    )?;
+    let ready = folder.join("tokenizer.json");
+    let mut tokenizer = match ready.exists() {
+        true => ready_tokenizer(&ready)?,
+        false => folder_vocabulary::load(folder, &config, &token_map)?,
+    };
+    let bos_name = special_tokens.bos_token.as_deref();
+    let bos = bos_name.and_then(|name| tokenizer.inner.token_to_id(name));
+    // Some models ask for BOS in their configuration, and others in their post-processor.
+    let framing = (tokenizer.inner.encode_fast("", true)).map_err(damaged(&ready))?;
+    let framed = framing.get_ids().first() == bos.as_ref();
+    tokenizer.bos = bos.filter(|_| framed || config["add_bos_token"] == true);
 
     let mut stop_tokens = token_ids(&generation["eos_token_id"]);
     if stop_tokens.is_empty() {
@@ -49,7 +55,7 @@ pub(super) fn load(folder: &Path, model_config: &Value) -> Result<TextSettings> 
     })
 }
 
-fn tokenizer(path: &Path, bos_name: Option<&str>, add_bos: Option<bool>) -> Result<Tokenizer> {
+fn ready_tokenizer(path: &Path) -> Result<Tokenizer> {
     let mut inner = Pipeline::from_bytes(read_text(path)?).map_err(damaged(path))?;
     // Limits left over from training would cut or pad a prompt without a word.
     inner.with_padding(None);
@@ -60,16 +66,7 @@ fn tokenizer(path: &Path, bos_name: Option<&str>, add_bos: Option<bool>) -> Resu
             path.display()
         ))
     })?;
-    let bos = bos_name.and_then(|name| inner.token_to_id(name));
-    // Some models ask for BOS in their configuration, and others in their post-processor.
-    let framing = inner.encode_fast("", true).map_err(damaged(path))?;
-    let framed = framing.get_ids().first() == bos.as_ref();
-    Ok(Tokenizer {
-        inner,
-        spelling,
-        bos: bos.filter(|_| framed || add_bos == Some(true)),
-        revealed: Vec::new(),
-    })
+    Ok(Tokenizer::new(inner, spelling))
 }
 
 fn sampling(generation: &Value) -> SamplingChoices {
@@ -92,7 +89,7 @@ fn sampling(generation: &Value) -> SamplingChoices {
 }
 
 /// A special token is a string, or an object with its `content`.
-fn token_name(token: &Value) -> Option<String> {
+pub(super) fn token_name(token: &Value) -> Option<String> {
     let name = token.as_str().or_else(|| token["content"].as_str());
     name.map(Into::into)
 }
@@ -122,14 +119,14 @@ fn optional_text(path: &Path) -> Result<Option<String>> {
 }
 
 /// A missing file is null, in which every key is null too.
-fn optional_json(path: &Path) -> Result<Value> {
+pub(super) fn optional_json(path: &Path) -> Result<Value> {
     match optional_text(path)? {
         Some(text) => serde_json::from_str(&text).map_err(damaged(path)),
         None => Ok(Value::Null),
     }
 }
 
-fn damaged<E: Display>(path: &Path) -> impl FnOnce(E) -> Error {
+pub(super) fn damaged<E: Display>(path: &Path) -> impl FnOnce(E) -> Error {
     move |cause| {
         let path = path.display();
         Error::Model(format!("{path} is damaged: {cause}; download it again"))

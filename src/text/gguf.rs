@@ -1,11 +1,10 @@
 //! Text settings from a GGUF's metadata, which holds a vocabulary but no ready tokenizer.
 
 use tokenizers::AddedToken;
-use tokenizers::models::bpe::{BPE, Merges, Vocab};
-use tokenizers::normalizers::{Prepend, Replace, Sequence};
+use tokenizers::models::bpe::{Merges, Vocab};
 
 use super::split::Family;
-use super::tokenizer::{Pipeline, SPACE_MARK, Spelling};
+use super::vocabulary::{ids, listed_merges, merges_by_score};
 use super::{SamplingChoices, SpecialTokens, TextSettings, Tokenizer};
 use crate::checkpoint::GgufMetadata;
 use crate::error::{Error, Result};
@@ -25,6 +24,7 @@ const STOP_NAMES: &[&str] = &[
     "<|endoftext|>",
     "<|end_of_text|>",
     "<end_of_turn>",
+    "<turn|>",
 ];
 
 pub(super) fn load(metadata: &GgufMetadata) -> Result<TextSettings> {
@@ -32,10 +32,11 @@ pub(super) fn load(metadata: &GgufMetadata) -> Result<TextSettings> {
     let build = match model {
         "gpt2" => byte_level,
         "llama" => sentence_piece,
+        "gemma4" => listed_pieces,
         _ => {
             return Err(Error::Model(format!(
                 "unknown tokenizer model `{model}` in tokenizer.ggml.model; kgen knows gpt2 \
-                 (byte-level BPE) and llama (SentencePiece)"
+                 (byte-level BPE), llama (SentencePiece) and gemma4"
             )));
         }
     };
@@ -85,8 +86,9 @@ struct Vocabulary<'a> {
 }
 
 impl Vocabulary<'_> {
-    fn ids(&self) -> Vocab {
-        self.names.iter().cloned().zip(0..).collect()
+    fn merges(&self, ids: &Vocab) -> Result<Merges> {
+        let lines = required("tokenizer.ggml.merges", |key| self.metadata.strings(key))?;
+        listed_merges(lines.iter().map(String::as_str), ids).map_err(damaged)
     }
 
     fn special(&self, role: &str) -> Result<Option<u32>> {
@@ -111,84 +113,59 @@ impl Vocabulary<'_> {
         Ok(bos.filter(|_| wanted.unwrap_or(family_adds_it)))
     }
 
-    /// The tokens that are matched whole, before any splitting.
     fn added_tokens(&self) -> Result<Vec<AddedToken>> {
         let types = self.metadata.integers("tokenizer.ggml.token_type")?;
         let typed = self.names.iter().zip(types.unwrap_or_default());
-        Ok(typed
-            .filter(|(_, kind)| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind))
-            .map(|(name, &kind)| AddedToken::from(name, kind != USER_DEFINED).normalized(false))
-            .collect())
+        // Phi-3's tokens take in the white space after them, for which a GGUF has no key.
+        let strips = self.metadata.string("general.architecture")? == Some("phi3")
+            && self.metadata.string("tokenizer.ggml.model")? == Some("llama");
+        let stripping = |token: AddedToken| {
+            let keeps_space = ["<unk>", "<s>", "<|endoftext|>"].contains(&&*token.content);
+            token.rstrip(strips && !keeps_space)
+        };
+        let whole = typed.filter_map(|(name, &kind)| whole_token(name, kind));
+        Ok(whole.map(stripping).collect())
     }
+}
+
+/// The token, if its type says that it is matched whole, before any splitting.
+pub(super) fn whole_token(name: &str, kind: i64) -> Option<AddedToken> {
+    ([UNKNOWN, CONTROL, USER_DEFINED].contains(&kind))
+        .then(|| AddedToken::from(name, kind != USER_DEFINED).normalized(false))
 }
 
 fn byte_level(vocabulary: &Vocabulary) -> Result<Tokenizer> {
     let metadata = vocabulary.metadata;
     let family = Family::named(required("tokenizer.ggml.pre", |key| metadata.string(key))?)?;
-    let ids = vocabulary.ids();
-    let merges = required("tokenizer.ggml.merges", |key| metadata.strings(key))?
-        .iter()
-        .map(|merge| match merge.split_once(' ') {
-            Some((left, right)) if ids.contains_key(&[left, right].concat()) => {
-                Ok((left.to_owned(), right.to_owned()))
-            }
-            _ => Err(damaged(format!("the merge `{merge}` makes no token"))),
-        })
-        .collect::<Result<Merges>>()?;
-    let model = BPE::builder()
-        .vocab_and_merges(ids, merges)
-        .ignore_merges(family.whole_words);
-    let mut inner = Pipeline::new(model.build().map_err(damaged)?.into());
-    inner.with_pre_tokenizer(Some(family.pre_tokenizer().map_err(damaged)?));
+    let ids = ids(vocabulary.names);
+    let merges = vocabulary.merges(&ids)?;
     Ok(Tokenizer {
-        inner,
-        spelling: Spelling::ByteLevel,
         bos: vocabulary.bos(family.adds_bos)?,
-        revealed: Vec::new(),
+        ..Tokenizer::byte_level(ids, merges, family).map_err(damaged)?
     })
 }
 
 fn sentence_piece(vocabulary: &Vocabulary) -> Result<Tokenizer> {
     let metadata = vocabulary.metadata;
     let scores = required("tokenizer.ggml.scores", |key| metadata.floats(key))?;
-    let ids = vocabulary.ids();
+    let (ids, unknown) = (ids(vocabulary.names), vocabulary.special_name("unknown")?);
     let merges = merges_by_score(vocabulary.names, scores, &ids);
-    let mut model = BPE::builder()
-        .vocab_and_merges(ids, merges)
-        .byte_fallback(true);
-    if let Some(unknown) = vocabulary.special_name("unknown")? {
-        model = model.unk_token(unknown);
-    }
-    let mut steps = vec![Replace::new(" ", SPACE_MARK).map_err(damaged)?.into()];
-    if metadata.boolean("tokenizer.ggml.add_space_prefix")? != Some(false) {
-        steps.push(Prepend::new(SPACE_MARK.into()).into());
-    }
-    let mut inner = Pipeline::new(model.build().map_err(damaged)?.into());
-    let normalizer = Some(Sequence::new(steps));
-    inner.with_normalizer(normalizer).map_err(damaged)?;
+    let space_first = metadata.boolean("tokenizer.ggml.add_space_prefix")? != Some(false);
     Ok(Tokenizer {
-        inner,
-        spelling: Spelling::SentencePiece,
         bos: vocabulary.bos(true)?,
-        revealed: Vec::new(),
+        ..Tokenizer::sentence_piece(ids, merges, unknown, space_first).map_err(damaged)?
     })
 }
 
-/// SentencePiece joins the neighbours that make the token with the best score. That is BPE with a
-/// merge for each way to cut a token in two.
-fn merges_by_score(names: &[String], scores: &[f64], ids: &Vocab) -> Merges {
-    let mut cuts = Vec::new();
-    for (name, score) in names.iter().zip(scores) {
-        let halves = name.char_indices().skip(1).map(|(at, _)| name.split_at(at));
-        let known =
-            halves.filter(|&(left, right)| ids.contains_key(left) && ids.contains_key(right));
-        cuts.extend(known.map(|(left, right)| (score, left, right)));
-    }
-    // Of equal scores SentencePiece takes the leftmost pair, so a run of spaces grows from the left.
-    cuts.sort_by(|a, b| b.0.total_cmp(a.0).then(b.1.len().cmp(&a.1.len())));
-    cuts.into_iter()
-        .map(|(_, left, right)| (left.to_owned(), right.to_owned()))
-        .collect()
+/// SentencePiece's spelling, with a list of merges in place of scores.
+fn listed_pieces(vocabulary: &Vocabulary) -> Result<Tokenizer> {
+    let (ids, unknown) = (ids(vocabulary.names), vocabulary.special_name("unknown")?);
+    let merges = vocabulary.merges(&ids)?;
+    Ok(Tokenizer {
+        // The first files say that the model takes none, but it does.
+        bos: vocabulary.special("bos")?,
+        ..Tokenizer::sentence_piece(ids, merges, unknown, false).map_err(damaged)?
+    })
 }
 
 fn required<T>(key: &str, get: impl FnOnce(&str) -> Result<Option<T>>) -> Result<T> {

@@ -9,10 +9,11 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory, panic_utils};
 use serde_json::{Deserializer, Value};
 
-use super::calls::{CallSyntax, Tool};
+use super::calls::Tool;
 use super::lark::{CLIENT_GRAMMAR, json_rule};
 use super::reply::Thinking;
 use super::schema::{self, Size};
+use super::syntax::ReplySyntax;
 use super::{TextSettings, gbnf};
 use crate::error::{Error, Result};
 
@@ -39,7 +40,7 @@ pub struct Grammar {
     pub thinking: Thinking,
     pub content: Option<Constraint>,
     pub tools: Vec<Tool>,
-    pub syntax: CallSyntax,
+    pub syntax: ReplySyntax,
     pub several_calls: bool,
 }
 
@@ -163,7 +164,7 @@ impl Grammars {
     }
 
     /// `tool` with as much of its schema as can be enforced.
-    fn relaxed(&self, tool: &Tool, syntax: CallSyntax, is_wanted: &dyn Fn() -> bool) -> Tool {
+    fn relaxed(&self, tool: &Tool, syntax: ReplySyntax, is_wanted: &dyn Fn() -> bool) -> Tool {
         let mut alone = Grammar {
             thinking: Thinking::No,
             content: None,

@@ -8,8 +8,9 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::calls::{CLOSE_CALL, CallSyntax, ID_LENGTH, OPEN_CALL, ToolCall};
+use super::calls::{ID_LENGTH, ToolCall};
 use super::json::spaced;
+use super::syntax::{CLOSE_CALL, CallSyntax, OPEN_CALL};
 
 /// Stands where a template insists on a turn that the history lacks. Some refuse an empty one.
 const FILLER: &str = "(no message)";
@@ -44,6 +45,10 @@ pub(super) struct Support {
     several_calls: bool,
     user_after_result: bool,
     result_without_call: bool,
+    /// Under which a message holds its reasoning.
+    reasoning_key: &'static str,
+    /// In a message with calls.
+    content_beside_reasoning: bool,
 }
 
 /// Makes a client's string safe to put in a prompt.
@@ -80,9 +85,12 @@ impl Support {
             several_calls: true,
             user_after_result: true,
             result_without_call: true,
+            reasoning_key: "reasoning_content",
+            content_beside_reasoning: true,
         };
-        // A turn is a letter: system, user, assistant, one call, two calls, or a result. A capital
-        // marks a turn whose text must reach the prompt.
+        // A turn is a letter: system, user, assistant, one call, two calls, a call after a thought, a call
+        // after both a thought and content, or a result. A capital marks a turn whose text must reach
+        // the prompt.
         let takes = |support: Self, turns: &str| {
             let history: Vec<_> = turns.chars().map(probe_turn).collect();
             let marked = turns.chars().filter(char::is_ascii_uppercase).count();
@@ -118,6 +126,14 @@ impl Support {
             support.several_calls = takes(support, "uDrr");
             support.user_after_result = takes(support, "ucrU");
             support.result_without_call = takes(support, "uR");
+            let other = Self {
+                reasoning_key: "thinking",
+                ..support
+            };
+            if !takes(support, "uTr") && takes(other, "uTr") {
+                support = other;
+            }
+            support.content_beside_reasoning = takes(support, "ubr") || !takes(support, "utr");
         }
         support
     }
@@ -230,9 +246,13 @@ impl Support {
             };
             content = content.trim_start().into();
         }
+        let mut reasoning = clean(&message.reasoning);
+        if !self.content_beside_reasoning && !message.calls.is_empty() && !reasoning.is_empty() {
+            append(&mut reasoning, &std::mem::take(&mut content));
+        }
         written["content"] = content.into();
-        if !message.reasoning.is_empty() {
-            written["reasoning_content"] = clean(&message.reasoning).into();
+        if !reasoning.is_empty() {
+            written[self.reasoning_key] = reasoning.into();
         }
         if self.calls && !message.calls.is_empty() {
             let entry = |call: &&ToolCall| {
@@ -256,17 +276,19 @@ fn probe_turn(letter: char) -> Turn {
         name: name.into(),
         arguments: json!({"key": "text"}),
     };
-    let assistant = |content: &str, calls| Turn::Assistant {
-        reasoning: String::new(),
+    let assistant = |reasoning: &str, content: &str, calls| Turn::Assistant {
+        reasoning: reasoning.into(),
         content: content.into(),
         calls,
     };
     match letter.to_ascii_lowercase() {
         's' => Turn::System(text.into()),
         'u' => Turn::User(text.into()),
-        'a' => assistant(text, Vec::new()),
-        'c' => assistant("", vec![call(text)]),
-        'd' => assistant("", vec![call("text"), call(text)]),
+        'a' => assistant("", text, Vec::new()),
+        'c' => assistant("", "", vec![call(text)]),
+        'd' => assistant("", "", vec![call("text"), call(text)]),
+        't' => assistant(text, "", vec![call("text")]),
+        'b' => assistant(text, text, vec![call("text")]),
         _ => Turn::ToolResult {
             call_id: call(text).id,
             content: text.into(),
@@ -318,17 +340,17 @@ impl Message<'_> {
     }
 
     fn absorb(&mut self, next: Self) {
-        for (own, more) in [
-            (&mut self.content, next.content),
-            (&mut self.reasoning, next.reasoning),
-        ] {
-            if !own.is_empty() && !more.is_empty() {
-                *own += "\n\n";
-            }
-            *own += &more;
-        }
+        append(&mut self.content, &next.content);
+        append(&mut self.reasoning, &next.reasoning);
         self.calls.extend(next.calls);
     }
+}
+
+fn append(text: &mut String, paragraph: &str) {
+    if !text.is_empty() && !paragraph.is_empty() {
+        *text += "\n\n";
+    }
+    *text += paragraph;
 }
 
 /// Gives each call a message of its own, which its result follows.

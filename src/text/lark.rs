@@ -4,11 +4,14 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::calls::{CLOSE_CALL, CallSyntax, OPEN_CALL, Tool};
+use super::calls::{ID_LENGTH, Tool};
 use super::grammar::{Constraint, Grammar};
-use super::reply::{CLOSE_THOUGHT, OPEN_THOUGHT, Thinking};
+use super::reply::Thinking;
 use super::schema;
 use super::signature::{Types, listed_values};
+use super::syntax::{
+    CLOSE_CALL, CallSyntax, MISTRAL_ARGUMENTS, MISTRAL_CALL, MISTRAL_ID, OPEN_CALL, Tags, marks,
+};
 
 /// Of all the schemas of one request, as rules.
 const MOST_BYTES: usize = 4 << 20;
@@ -16,7 +19,14 @@ const MOST_BYTES: usize = 4 << 20;
 /// The name under which a client's own grammar joins these rules.
 pub(super) const CLIENT_GRAMMAR: &str = "client";
 
-const END_OF_VALUE: &str = "\n</parameter>\n";
+/// What XML has around a name, a key and a value, as its models lay it out.
+const XML: Tags = Tags {
+    block: marks(OPEN_CALL, CLOSE_CALL),
+    name: marks("<function=", ">"),
+    key: marks("<parameter=", ">"),
+    value: marks("\n", "\n</parameter>"),
+    end: "</function>",
+};
 
 /// Rules in Lark's notation.
 #[derive(Default)]
@@ -24,6 +34,8 @@ struct Rules {
     lines: Vec<String>,
     /// Of the rules, and of the schemas that were read to make them. Many arguments may refer to one.
     bytes: usize,
+    /// The pattern of a string between tags, if a call has one.
+    text_value: Option<String>,
 }
 
 impl Rules {
@@ -40,6 +52,11 @@ impl Rules {
     }
 
     fn json_call(&mut self, tool: &Tool, key: &str) -> String {
+        let head = format!("{{\"name\": {}, \"{key}\": ", literal(&tool.name));
+        format!("{} {} \"}}\"", literal(&head), self.json_arguments(tool))
+    }
+
+    fn json_arguments(&mut self, tool: &Tool) -> String {
         let mut schema = tool.parameters.clone();
         let names_none = schema::listed_keys(&schema, &schema).is_some_and(|it| it.is_empty());
         if let Some(schema) = schema.as_object_mut() {
@@ -49,61 +66,118 @@ impl Rules {
                 schema.insert("additionalProperties".into(), false.into());
             }
         }
-        let head = format!("{{\"name\": {}, \"{key}\": ", literal(&tool.name));
-        format!("{} {} \"}}\"", literal(&head), self.json(&schema, true))
+        self.json(&schema, true)
     }
 
-    fn xml_call(&mut self, tool: &Tool) -> String {
-        let mut call = literal(&format!("<function={}>\n", tool.name));
+    /// Without the tags of its block.
+    fn tagged_call(&mut self, tool: &Tool, tags: &Tags) -> String {
+        let name = literal(&[tags.name.open, &tool.name, tags.name.close].concat());
+        let mut call = format!("{name} {}", gap(tags));
         let required = tool.object()["required"].as_array().into_iter().flatten();
         let required: HashSet<_> = required.filter_map(Value::as_str).collect();
         for (key, schema) in tool.properties() {
             if self.bytes > MOST_BYTES {
                 break;
             }
-            let head = literal(&format!("<parameter={key}>\n"));
-            let value = self.xml_value(tool, schema);
-            let needed = required.contains(key.as_str());
-            call += &format!(" ({head} {value}){}", if needed { "" } else { "?" });
+            let key_tags = [tags.key.open, key, tags.key.close].concat();
+            let head = match tags.value.open.trim() {
+                "" => literal(&(key_tags + tags.value.open)),
+                open => format!("{} {} {}", literal(&key_tags), gap(tags), literal(open)),
+            };
+            let value = self.tagged_value(tool, schema, tags.value.close);
+            let optional = if required.contains(key.as_str()) {
+                ""
+            } else {
+                "?"
+            };
+            call += &format!(" ({head} {value} {}){optional}", gap(tags));
         }
-        call + " \"</function>\""
+        match tags.end {
+            "" => call,
+            end => format!("{call} {}", literal(end)),
+        }
     }
 
-    /// Strings go without quotes, and all else is JSON.
-    fn xml_value(&mut self, tool: &Tool, schema: &Value) -> String {
+    /// Strings go without quotes, and all else is JSON. It takes in `end`.
+    fn tagged_value(&mut self, tool: &Tool, schema: &Value, end: &str) -> String {
         let alternatives = tool.alternatives(schema);
         let types = Types::of(&alternatives);
         self.bytes += (alternatives.iter().map(|it| it.to_string().len())).sum::<usize>();
         if types.any_string {
+            // A closing tag within a value would make the call read as damaged.
+            (self.text_value).get_or_insert_with(|| until(end.trim_start()));
             return "text_value".into();
         }
         if !types.listed_strings {
-            return self.xml_json(tool, schema);
+            return self.tagged_json(tool, schema, end);
         }
-        let spelt =
-            |it: &Value| literal(&(it.as_str().map_or(it.to_string(), Into::into) + END_OF_VALUE));
+        let spelt = |it: &Value| literal(&(it.as_str().map_or(it.to_string(), Into::into) + end));
         let mut choices = Vec::new();
         for schema in alternatives {
             match listed_values(schema) {
                 Some(values) => choices.extend(values.iter().map(spelt)),
-                None => choices.push(self.xml_json(tool, schema)),
+                None => choices.push(self.tagged_json(tool, schema, end)),
             }
         }
         self.add(choices.join(" | "))
     }
 
-    fn xml_json(&mut self, tool: &Tool, schema: &Value) -> String {
+    fn tagged_json(&mut self, tool: &Tool, schema: &Value, end: &str) -> String {
         let refers = schema.to_string().contains("\"$ref\"");
         let mut schema = schema.as_object().cloned().unwrap_or_default();
         for key in ["$defs", "definitions"].into_iter().filter(|_| refers) {
             schema.extend(tool.parameters.get(key).map(|it| (key.into(), it.clone())));
         }
-        format!(
-            "{} {}",
-            self.json(&schema.into(), true),
-            literal(END_OF_VALUE)
-        )
+        format!("{} {}", self.json(&schema.into(), true), literal(end))
     }
+
+    /// One call, with what `syntax` has around each.
+    fn call(&mut self, tool: &Tool, syntax: CallSyntax) -> String {
+        match syntax {
+            CallSyntax::Json | CallSyntax::List(_) => self.json_call(tool, "arguments"),
+            CallSyntax::Bare => self.json_call(tool, "parameters"),
+            CallSyntax::Xml => self.tagged_call(tool, &XML),
+            CallSyntax::Tags(tags) => self.tagged_call(tool, tags),
+            CallSyntax::Named => format!(
+                "{} ({} /[A-Za-z0-9]{{{ID_LENGTH}}}/)? {} {}",
+                literal(&[MISTRAL_CALL, &tool.name].concat()),
+                literal(MISTRAL_ID),
+                literal(MISTRAL_ARGUMENTS),
+                self.json_arguments(tool)
+            ),
+            CallSyntax::Channels(channels) => {
+                let header = [channels.call.open, &tool.name, channels.call.close].concat();
+                let body = match channels.tags {
+                    Some(tags) => in_block(tags, &self.tagged_call(tool, tags)),
+                    None => self.json_arguments(tool),
+                };
+                format!("{} {body}", literal(&header))
+            }
+        }
+    }
+}
+
+/// What stands between two tags. Of the models with a block for each call, only some break the line.
+fn gap(tags: &Tags) -> &'static str {
+    if tags.end.is_empty() {
+        r#""\n"?"#
+    } else {
+        r#""\n""#
+    }
+}
+
+fn in_block(tags: &Tags, calls: &str) -> String {
+    let (open, close) = (literal(tags.block.open), literal(tags.block.close));
+    match tags.end {
+        "" => format!("{open} {calls} {close}"),
+        _ => format!(r#"{open} "\n" {calls} "\n" {close}"#),
+    }
+}
+
+/// A regular expression for any text up to `end`, with that.
+fn until(end: &str) -> String {
+    let end = regex::escape(end).replace('/', r"\/").replace('\n', r"\n");
+    format!("/(?s:.*){end}/")
 }
 
 /// Free white space lets a weak model pad for ever, so JSON is laid out in one way. A lenient rule
@@ -121,55 +195,59 @@ impl Grammar {
     /// `None` if it would be over 4 MiB.
     pub(super) fn lark(&self) -> Option<String> {
         let mut rules = Rules::default();
-        let mut bodies = Vec::from_iter(self.content.as_ref().map(|content| match content {
+        let channels = self.syntax.channels();
+        let content = self.content.as_ref().map(|content| match content {
             Constraint::Schema(schema) => format!("GAP? {}", rules.json(schema, false)),
             Constraint::Choice(texts) => {
                 rules.add(Vec::from_iter(texts.iter().map(|it| literal(it))).join(" | "))
             }
             Constraint::Regex(_) | Constraint::Grammar(_) => format!("@{CLIENT_GRAMMAR}"),
-        }));
+        });
+        let (header, gap) = channels.map_or((String::new(), "GAP?"), |it| (literal(it.answer), ""));
+        let mut bodies = Vec::from_iter(content.map(|content| format!("{header} {content}")));
         if !self.tools.is_empty() {
-            bodies.push(format!("GAP? {}", self.calls(&mut rules)));
+            bodies.push(format!("{gap} {}", self.calls(&mut rules)));
         }
         // Only JSON and calls may start with white space of their own.
         let is_exact = !matches!(self.content, None | Some(Constraint::Schema(_)));
-        let thought = if is_exact { "thought GAP?" } else { "thought" };
+        let thought = format!("thought {}", if is_exact { gap } else { "" });
         let reasoning = match self.thinking {
             Thinking::No => String::new(),
-            Thinking::Maybe => format!("({} {thought})?", literal(OPEN_THOUGHT)),
-            Thinking::Begun => thought.into(),
+            Thinking::Maybe => format!("({} {thought})?", literal(self.syntax.thought.open)),
+            Thinking::Begun => thought,
         };
-        let until = |end: &str| format!("/(?s:.*){}/", end.replace('/', r"\/"));
-        let fixed = [
+        let mut lines = vec![
             format!("start: {reasoning} ({})", bodies.join(" | ")),
             r"GAP: /[ \n]{1,2}/".into(),
-            format!("thought[lazy]: {}", until(CLOSE_THOUGHT)),
-            format!("text_value[lazy]: {}", until(r"\n</parameter>\n")),
+            format!("thought[lazy]: {}", until(self.syntax.thought.close)),
         ];
-        (rules.bytes <= MOST_BYTES).then(|| [&fixed[..], &rules.lines].concat().join("\n"))
+        lines.extend(rules.text_value.map(|it| format!("text_value[lazy]: {it}")));
+        (rules.bytes <= MOST_BYTES).then(|| [lines, rules.lines].concat().join("\n"))
     }
 
     fn calls(&self, rules: &mut Rules) -> String {
-        let each = self.tools.iter().map(|tool| match self.syntax {
-            CallSyntax::Xml => rules.xml_call(tool),
-            CallSyntax::Bare => rules.json_call(tool, "parameters"),
-            CallSyntax::Json | CallSyntax::List(_) => rules.json_call(tool, "arguments"),
-        });
-        let any = each.collect::<Vec<_>>().join(" | ");
-        let call = rules.add(any);
-        let repeated = |item: &str, separator| match self.several_calls {
-            true => format!("{item} ({} {item})*", literal(separator)),
+        let syntax = self.syntax.calls;
+        let any = Vec::from_iter(self.tools.iter().map(|tool| rules.call(tool, syntax)));
+        let call = rules.add(any.join(" | "));
+        let repeated = |item: &str, separator: &str| match self.several_calls {
+            true => format!("{item} ({separator} {item})*"),
             false => item.into(),
         };
-        match self.syntax {
-            CallSyntax::Json | CallSyntax::Xml => {
-                let (open, close) = (literal(OPEN_CALL), literal(&format!("\n{CLOSE_CALL}")));
-                repeated(&format!("{open} \"\\n\" {call} {close}"), "\n")
-            }
+        match syntax {
+            CallSyntax::Json | CallSyntax::Xml => repeated(&in_block(&XML, &call), gap(&XML)),
             CallSyntax::List(marker) => {
-                format!("{} \"[\" {} \"]\"", literal(marker), repeated(&call, ", "))
+                let calls = repeated(&call, &literal(", "));
+                format!("{} \"[\" {calls} \"]\"", literal(marker))
             }
-            CallSyntax::Bare => call,
+            CallSyntax::Named => repeated(&call, ""),
+            CallSyntax::Tags(tags) if tags.end.is_empty() => {
+                repeated(&in_block(tags, &call), gap(tags))
+            }
+            CallSyntax::Tags(tags) => in_block(tags, &repeated(&call, gap(tags))),
+            CallSyntax::Channels(it) if it.tags.is_some() => {
+                repeated(&call, &literal(it.thought.close))
+            }
+            CallSyntax::Bare | CallSyntax::Channels(_) => call,
         }
     }
 }

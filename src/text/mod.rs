@@ -1,14 +1,17 @@
 //! Text in and out of a model: its tokenizer, chat template, stop tokens and sampling defaults.
 
 mod calls;
+mod channel_reply;
 mod controls;
 mod conversation;
 mod folder;
+mod folder_vocabulary;
 mod gbnf;
 mod gguf;
 mod grammar;
 mod history;
 mod infill;
+mod inline_reply;
 mod json;
 mod json_text;
 mod lark;
@@ -22,8 +25,11 @@ mod signature;
 mod split;
 mod stops;
 mod stream;
+mod syntax;
+mod tag_call;
 mod template;
 mod tokenizer;
+mod vocabulary;
 mod watchdog;
 mod words;
 mod xml_call;
@@ -31,7 +37,7 @@ mod xml_call;
 use crate::checkpoint::Metadata;
 use crate::error::Result;
 
-pub use calls::{Call, CallSyntax, Tool, ToolCall};
+pub use calls::{Call, Tool, ToolCall};
 pub use controls::ControlNames;
 pub use conversation::{ChatFormat, Conversation};
 pub use grammar::{Constraint, Grammar, Grammars};
@@ -40,10 +46,13 @@ pub use infill::{Gap, InfillFormat};
 pub use json_text::{compact_json, count_values};
 pub use masks::masks_after;
 pub use renderers::render_for_parent;
-pub use reply::{CLOSE_THOUGHT, Piece, ReplyParser, Thinking};
+pub use reply::{Piece, ReplyParser, Thinking};
 pub use sampling::{REPETITION_PENALTIES, SamplingChoices, SamplingSettings};
 pub use stops::StopStrings;
 pub use stream::TextStream;
+#[cfg(test)]
+pub use syntax::{ATEM, HARMONY, INVOKE_TAGS, KEY_VALUE_TAGS, Marks, Tags};
+pub use syntax::{CallSyntax, ReplySyntax};
 pub use template::SpecialTokens;
 pub use tokenizer::Tokenizer;
 

@@ -1,18 +1,11 @@
 //! Parts a reply, as it arrives, into reasoning, content and tool calls. The parts are the same
 //! however the text was cut up.
 
-use std::mem;
-use std::sync::Arc;
-
-use super::calls::{CLOSE_CALL, Call, CallReader, CallSyntax, OPEN_CALL, Tool};
+use super::calls::{Call, Tool};
+use super::channel_reply::ChannelParser;
+use super::inline_reply::InlineParser;
 use super::signature::Signature;
-use super::xml_call::OPEN_FUNCTION;
-
-pub(super) const OPEN_THOUGHT: &str = "<think>";
-pub const CLOSE_THOUGHT: &str = "</think>";
-
-/// A closing tag may stand inside an argument, so this many are tried as a call's end.
-const MOST_CLOSERS: usize = 64;
+use super::syntax::ReplySyntax;
 
 /// Whether a reply starts with reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,24 +24,73 @@ pub enum Piece {
     Call(Call),
 }
 
+/// What comes after some text of a reply.
 #[derive(Clone, Copy, PartialEq)]
-enum Section {
-    BeforeReasoning,
-    Reasoning,
-    Content,
+pub(super) enum Then {
+    More,
+    /// The model has ended its turn.
+    End,
+    /// A limit has cut the reply short.
+    Cut,
 }
 
-/// The search for the end of the call that the pending text starts with.
-#[derive(Clone, Copy, Default)]
-struct Search {
-    /// The bytes that hold no closing tag but those tried.
-    searched: usize,
-    tried: usize,
+#[derive(Clone)]
+pub struct ReplyParser(Parser);
+
+#[derive(Clone)]
+enum Parser {
+    Inline(InlineParser),
+    Channels(ChannelParser),
+}
+
+impl ReplyParser {
+    pub fn new(
+        thinking: Thinking,
+        syntax: impl Into<ReplySyntax>,
+        tools: impl AsRef<[Tool]>,
+    ) -> Self {
+        let (syntax, tools) = (syntax.into(), tools.as_ref().iter().map(Signature::of));
+        Self(match syntax.channels() {
+            Some(channels) => {
+                Parser::Channels(ChannelParser::new(thinking, channels, tools.collect()))
+            }
+            None => Parser::Inline(InlineParser::new(thinking, syntax, tools.collect())),
+        })
+    }
+
+    /// Whether the text so far ends in reasoning, and not inside a call.
+    pub fn is_reasoning(&self) -> bool {
+        match &self.0 {
+            Parser::Inline(parser) => parser.is_reasoning(),
+            Parser::Channels(parser) => parser.is_reasoning(),
+        }
+    }
+
+    pub fn push(&mut self, text: &str) -> Vec<Piece> {
+        self.take(text, Then::More)
+    }
+
+    /// Takes the last text of a reply that the model has ended. A damaged call comes out as content.
+    pub fn finish(&mut self, text: &str) -> Vec<Piece> {
+        self.take(text, Then::End)
+    }
+
+    /// Takes the last text of a reply that a limit has cut short.
+    pub fn cut(&mut self, text: &str) -> Vec<Piece> {
+        self.take(text, Then::Cut)
+    }
+
+    fn take(&mut self, text: &str, then: Then) -> Vec<Piece> {
+        match &mut self.0 {
+            Parser::Inline(parser) => parser.take(text, then),
+            Parser::Channels(parser) => parser.take(text, then),
+        }
+    }
 }
 
 /// Whether a text starts in some way.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Starts {
+pub(super) enum Starts {
     No,
     /// More text will tell.
     Maybe,
@@ -56,7 +98,7 @@ enum Starts {
 }
 
 /// Whether `text` starts with `words`, each after any white space.
-fn starts(mut text: &str, words: &[&str]) -> Starts {
+pub(super) fn starts(mut text: &str, words: &[&str]) -> Starts {
     for word in words {
         text = text.trim_start();
         match text.strip_prefix(word) {
@@ -66,261 +108,4 @@ fn starts(mut text: &str, words: &[&str]) -> Starts {
         }
     }
     Starts::Yes
-}
-
-#[derive(Clone)]
-pub struct ReplyParser {
-    /// `None` if no tools are offered.
-    reader: Option<Arc<CallReader>>,
-    section: Section,
-    search: Option<Search>,
-    pending: String,
-    /// White space after a marker is layout, and not text.
-    after_marker: bool,
-    /// Calls that end the reasoning so far, and their text. They count only if nothing follows them:
-    /// otherwise the model was just thinking of them.
-    considered: (Vec<Call>, String),
-    has_content: bool,
-    has_called: bool,
-    ended: bool,
-    pieces: Vec<Piece>,
-}
-
-impl ReplyParser {
-    pub fn new(thinking: Thinking, syntax: CallSyntax, tools: impl AsRef<[Tool]>) -> Self {
-        let tools: Vec<_> = tools.as_ref().iter().map(Signature::of).collect();
-        Self {
-            reader: (!tools.is_empty()).then(|| Arc::new(CallReader { syntax, tools })),
-            section: match thinking {
-                Thinking::No => Section::Content,
-                Thinking::Maybe => Section::BeforeReasoning,
-                Thinking::Begun => Section::Reasoning,
-            },
-            search: None,
-            pending: String::new(),
-            after_marker: thinking == Thinking::Begun,
-            considered: Default::default(),
-            has_content: false,
-            has_called: false,
-            ended: false,
-            pieces: Vec::new(),
-        }
-    }
-
-    /// Whether the text so far ends in reasoning, and not inside a call.
-    pub fn is_reasoning(&self) -> bool {
-        self.section == Section::Reasoning && self.search.is_none()
-    }
-
-    pub fn push(&mut self, text: &str) -> Vec<Piece> {
-        self.pending += text;
-        while self.advance() {}
-        mem::take(&mut self.pieces)
-    }
-
-    /// Takes the last text of a reply that the model has ended. A damaged call comes out as content.
-    pub fn finish(&mut self, text: &str) -> Vec<Piece> {
-        self.ended = true;
-        let mut pieces = self.push(text);
-        pieces.extend(self.considered.0.drain(..).map(Piece::Call));
-        pieces
-    }
-
-    /// Takes the last text of a reply that a limit has cut short.
-    pub fn cut(&mut self, text: &str) -> Vec<Piece> {
-        self.ended = true;
-        self.pieces = self.push(text);
-        self.drop_considered();
-        mem::take(&mut self.pieces)
-    }
-
-    /// False if that takes more text.
-    fn advance(&mut self) -> bool {
-        if self.after_marker {
-            self.pending = self.pending.trim_start().into();
-            self.after_marker = self.pending.is_empty();
-        }
-        if let Some(search) = self.search.take() {
-            return self.find_end_of_call(search);
-        }
-        if self.section != Section::BeforeReasoning {
-            return self.emit_until_marker();
-        }
-        match starts(&self.pending, &[OPEN_THOUGHT]) {
-            Starts::Yes => self.enter(Section::Reasoning, OPEN_THOUGHT),
-            Starts::Maybe if !self.ended => return false,
-            _ => self.section = Section::Content,
-        }
-        true
-    }
-
-    fn enter(&mut self, section: Section, marker: &str) {
-        self.pending = self.pending.trim_start()[marker.len()..].into();
-        (self.section, self.after_marker) = (section, true);
-    }
-
-    /// Emits what is known to come before the next marker and the white space that leads to it.
-    /// Tells whether the marker has come.
-    fn emit_until_marker(&mut self) -> bool {
-        if self.section == Section::Content && self.reader.is_none() {
-            self.emit(self.pending.len());
-            return false;
-        }
-        let least = if self.ended {
-            Starts::Yes
-        } else {
-            Starts::Maybe
-        };
-        let first_word = self.pending.len() - self.pending.trim_start().len();
-        let marker = (self.pending.match_indices(['<', '{', '[']))
-            .map(|(at, _)| {
-                (
-                    at,
-                    self.starts_marker(&self.pending[at..], at == first_word),
-                )
-            })
-            .find(|&(_, starts)| starts >= least);
-        let Some((at, starts)) = marker else {
-            let follows_call = self.has_called || !self.considered.0.is_empty();
-            let length = self.pending.trim_end().len();
-            match self.ended && (length > 0 || !follows_call) {
-                true => self.emit(self.pending.len()),
-                false => self.emit(length),
-            }
-            return false;
-        };
-        self.emit(self.pending[..at].trim_end().len());
-        match starts {
-            Starts::Yes if self.pending.trim_start().starts_with(CLOSE_THOUGHT) => {
-                self.enter(Section::Content, CLOSE_THOUGHT);
-            }
-            Starts::Yes => self.search = Some(Search::default()),
-            _ => return false,
-        }
-        true
-    }
-
-    /// Whether `text` starts a call, or the end of the reasoning. `is_first` says that only white
-    /// space is pending before it.
-    fn starts_marker(&self, text: &str, is_first: bool) -> Starts {
-        let is_reasoning = self.section == Section::Reasoning;
-        let mut best = match is_reasoning {
-            true => starts(text, &[CLOSE_THOUGHT]),
-            false => Starts::No,
-        };
-        let Some(reader) = &self.reader else {
-            return best;
-        };
-        for opener in [Some(OPEN_CALL), reader.syntax.opener()]
-            .into_iter()
-            .flatten()
-        {
-            let each = ["{", "[", OPEN_FUNCTION].map(|body| starts(text, &[opener, body]));
-            best = each.into_iter().fold(best, Starts::max);
-        }
-        // Without an opening tag, it takes the name of a tool.
-        let mut named = |head: &[&str], quote: &str| {
-            if starts(text, head) != Starts::No {
-                let each = (reader.tools.iter())
-                    .map(|tool| starts(text, &[head, &[&tool.name, quote]].concat()));
-                best = each.fold(best, Starts::max);
-            }
-        };
-        named(&[OPEN_FUNCTION], ">");
-        let opens_content = !is_reasoning && is_first && !self.has_content;
-        if !is_reasoning {
-            named(&["{", "\"name\"", ":", "\""], "\"");
-        }
-        if opens_content {
-            named(&["[", "{", "\"name\"", ":", "\""], "\"");
-        }
-        if opens_content && reader.syntax == CallSyntax::Bare && text.starts_with('{') {
-            best = Starts::Yes;
-        }
-        best
-    }
-
-    /// Tries each closing tag until the text before it is a call. False if that takes more text.
-    fn find_end_of_call(&mut self, mut search: Search) -> bool {
-        let reader = Arc::clone(self.reader.as_ref().expect("only tools start a search"));
-        let is_reasoning = self.section == Section::Reasoning;
-        // In the midst of prose, JSON is more often an example than a call.
-        let is_doubtful = self.has_content && self.pending.trim_start().starts_with('{');
-        let ends: &[&str] = match (is_reasoning, is_doubtful) {
-            (true, _) => &[CLOSE_CALL, CLOSE_THOUGHT],
-            (_, true) => &[CLOSE_CALL, OPEN_CALL],
-            _ => &[CLOSE_CALL],
-        };
-        let first_end = |pending: &str| match find_any(pending, 0, ends) {
-            Some((at, CLOSE_CALL)) => at + CLOSE_CALL.len(),
-            Some((at, _)) => pending[..at].trim_end().len(),
-            None => pending.len(),
-        };
-        let calls = loop {
-            match find_any(&self.pending, search.searched, ends) {
-                Some((at, CLOSE_CALL)) => {
-                    (search.searched, search.tried) = (at + CLOSE_CALL.len(), search.tried + 1);
-                    let calls = reader.read_closed(&self.pending[..at]);
-                    let is_last = is_reasoning || is_doubtful || search.tried == MOST_CLOSERS;
-                    if calls.is_some() || is_last {
-                        break calls.map(|calls| (calls, search.searched));
-                    }
-                }
-                None if !self.ended => {
-                    let unsearched = self.pending.len().saturating_sub(CLOSE_CALL.len());
-                    let unsearched = self.pending.floor_char_boundary(unsearched);
-                    search.searched = search.searched.max(unsearched);
-                    self.search = Some(search);
-                    return false;
-                }
-                _ if is_doubtful => break None,
-                Some((at, _)) => break reader.read_unclosed(self.pending[..at].trim_end()),
-                None => break reader.read_unclosed(&self.pending),
-            }
-        };
-        match calls {
-            None => self.emit(first_end(&self.pending)),
-            Some((calls, length)) if is_reasoning => {
-                self.considered.0.extend(calls);
-                self.considered.1.extend(self.pending.drain(..length));
-            }
-            Some((calls, length)) => {
-                self.drop_considered();
-                self.pending.drain(..length);
-                self.pieces.extend(calls.into_iter().map(Piece::Call));
-                self.has_called = true;
-            }
-        }
-        true
-    }
-
-    fn emit(&mut self, length: usize) {
-        if length == 0 {
-            return;
-        }
-        self.drop_considered();
-        let text = self.pending.drain(..length).collect();
-        self.has_content |= self.section == Section::Content;
-        self.pieces.push(match self.section {
-            Section::Content => Piece::Content(text),
-            _ => Piece::Reasoning(text),
-        });
-    }
-
-    fn drop_considered(&mut self) {
-        let (calls, text) = mem::take(&mut self.considered);
-        if !calls.is_empty() {
-            self.pieces.push(Piece::Reasoning(text));
-        }
-    }
-}
-
-/// The first of `tags` from the byte `from` on, and where it starts.
-fn find_any<'t>(text: &str, from: usize, tags: &[&'t str]) -> Option<(usize, &'t str)> {
-    text[from..].match_indices('<').find_map(|(at, _)| {
-        let tag = tags
-            .iter()
-            .find(|&tag| text[from + at..].starts_with(tag))?;
-        Some((from + at, *tag))
-    })
 }

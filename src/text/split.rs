@@ -16,6 +16,8 @@ pub(super) struct Family {
     patterns: &'static [&'static str],
     /// A word that is in the vocabulary is one token, whatever the merges would make of it.
     pub whole_words: bool,
+    /// Text is first put in Unicode's composed form, NFC.
+    pub composes: bool,
     /// For files that do not say.
     pub adds_bos: bool,
 }
@@ -44,19 +46,51 @@ const DEEPSEEK3: &[&str] = &[
         r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     ),
 ];
+const DEEPSEEK_CODER: &[&str] = &[
+    r"[\r\n]",
+    r"\s?\p{L}+",
+    r"\s?\p{P}+",
+    "[\u{800}-\u{9FA5}\u{AC00}-\u{D7FF}]+",
+    r"\p{N}",
+];
+
+/// A word ends where a capital follows a small letter. `$ending` may close it.
+macro_rules! by_case {
+    ($ending:literal, $digits:literal) => {
+        concat!(
+            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+            $ending,
+            r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+            $ending,
+            "|",
+            $digits,
+            r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        )
+    };
+}
+const GPT4O: &str = by_case!("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}");
+const TEKKEN: &str = by_case!("", r"\p{N}");
 
 const FAMILIES: &[Family] = &[
     Family::new(&["gpt-2", "phi-2", "mellum"], &[GPT2]),
     Family::new(&["smollm", "refact", "starcoder"], &[r"\p{N}", GPT2]),
-    Family::new(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]),
-    Family::new(&["qwen35"], &[QWEN35]),
+    Family::new(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]).composing(),
+    Family::new(&["qwen35"], &[QWEN35]).composing(),
+    Family::new(&["laguna"], &[r"\n+", QWEN2]),
+    Family::new(&["gpt-4o", "llama4", "minimax-m2"], &[GPT4O]),
+    Family::new(&["deepseek-coder"], DEEPSEEK_CODER),
     Family::new(&["deepseek-v3"], DEEPSEEK3),
-    Family::new(&["dbrx", "smaug-bpe"], &[LLAMA3]),
-    Family {
-        whole_words: true,
-        adds_bos: true,
-        ..Family::new(&["llama-bpe", "llama3", "llama-v3", "falcon3"], &[LLAMA3])
-    },
+    Family::new(&["dbrx", "smaug-bpe", "chatglm-bpe"], &[LLAMA3]),
+    Family::new(&["glm4", "glm5"], &[LLAMA3]).with_whole_words(),
+    Family::new(
+        &["llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"],
+        &[LLAMA3],
+    )
+    .with_whole_words()
+    .with_bos(),
+    Family::new(&["tekken", "pixtral"], &[TEKKEN])
+        .with_whole_words()
+        .with_bos(),
 ];
 
 impl Family {
@@ -65,8 +99,24 @@ impl Family {
             names,
             patterns,
             whole_words: false,
+            composes: false,
             adds_bos: false,
         }
+    }
+
+    const fn with_whole_words(mut self) -> Self {
+        self.whole_words = true;
+        self
+    }
+
+    const fn composing(mut self) -> Self {
+        self.composes = true;
+        self
+    }
+
+    const fn with_bos(mut self) -> Self {
+        self.adds_bos = true;
+        self
     }
 
     pub fn named(name: &str) -> Result<&'static Self> {

@@ -51,6 +51,15 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
+    pub(super) fn new(inner: Pipeline, spelling: Spelling) -> Self {
+        Self {
+            inner,
+            spelling,
+            bos: None,
+            revealed: Vec::new(),
+        }
+    }
+
     /// The tokens of a whole prompt. The names of special tokens in it become those tokens.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.encode_start(text, usize::MAX)
@@ -117,9 +126,10 @@ impl Tokenizer {
         control.map(|token| token.content.as_str())
     }
 
-    /// Makes the control token of this name, if there is one, show in an answer.
-    pub(super) fn reveal(&mut self, name: &str) {
-        self.revealed.extend(self.inner.token_to_id(name));
+    /// Makes the control tokens whose names are part of `marker` show in an answer.
+    pub(super) fn reveal(&mut self, marker: &str) {
+        let hidden = Vec::from_iter(self.hidden_tokens_in(marker));
+        self.revealed.extend(hidden);
     }
 
     /// The first token that the two name differently. Padding that only one names does not count.

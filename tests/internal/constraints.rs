@@ -13,18 +13,18 @@ use crate::text::{
     CallSyntax, Constraint, Grammar, Grammars, TextStream, Thinking, Tool, masks_after,
 };
 
-fn content(constraint: Constraint) -> Grammar {
+pub fn content(constraint: Constraint) -> Grammar {
     Grammar {
         thinking: Thinking::No,
         content: Some(constraint),
         tools: Vec::new(),
-        syntax: CallSyntax::Json,
+        syntax: CallSyntax::Json.into(),
         several_calls: false,
     }
 }
 
 /// A required call of `write`, with these `parameters`.
-fn call(syntax: CallSyntax, parameters: Value) -> Grammar {
+pub fn call(syntax: CallSyntax, parameters: Value) -> Grammar {
     Grammar {
         thinking: Thinking::No,
         content: None,
@@ -32,7 +32,7 @@ fn call(syntax: CallSyntax, parameters: Value) -> Grammar {
             parameters,
             ..tools().remove(0)
         }],
-        syntax,
+        syntax: syntax.into(),
         several_calls: false,
     }
 }
@@ -58,7 +58,7 @@ fn allows(matcher: &Matcher, text: &str) -> bool {
 }
 
 #[track_caller]
-fn assert_language(grammar: Grammar, allowed: &[&str], barred: &[&str]) {
+pub fn assert_language(grammar: Grammar, allowed: &[&str], barred: &[&str]) {
     let matcher = compile(grammar).unwrap();
     for text in allowed {
         assert!(allows(&matcher, text), "{text:?} is barred");
@@ -78,7 +78,7 @@ fn babble(grammar: Grammar, seed: u64) -> String {
         ..GREEDY
     };
     let (mut matcher, mut last) = (matcher.unwrap(), None);
-    let wishes = b"<think>a</think>\n<tool_call>\n</parameter>\n\"}  "
+    let wishes = b"<think>a</think>\n<tool_call>\n</parameter>\n</arg_value>\"}  "
         .iter()
         .cycle();
     let (mut stream, mut said) = (TextStream::message(&text.tokenizer), String::new());

@@ -100,7 +100,10 @@ fn a_template_shows_its_syntax() {
         ("<tool_call>", None),
     ] {
         let format = chat_model(words).1;
-        assert_eq!(format.knows_tools().then(|| format.syntax()), expected);
+        assert_eq!(
+            format.knows_tools().then(|| format.syntax().calls),
+            expected
+        );
     }
 }
 

@@ -6,7 +6,9 @@ use serde_json::{Map, Value, json};
 
 use super::replies::{SYNTAXES, parse_with};
 use super::rig::shapes_to_draw;
-use crate::text::{CallSyntax, ReplyParser, Thinking, Tool};
+use crate::text::{
+    ATEM, CallSyntax, HARMONY, KEY_VALUE_TAGS, Marks, ReplyParser, Tags, Thinking, Tool,
+};
 
 const FUNCTIONS: [(&str, [&str; 2]); 2] = [("save", ["path", "text"]), ("find", ["what", "where"])];
 /// Each argument's value is made of one of these, which no tag has.
@@ -60,7 +62,31 @@ fn write(calls: &[Value], syntax: CallSyntax, gap: &str) -> String {
         Vec::from_iter(calls.iter().map(body)).join(between)
     };
     let tagged = |body| format!("<tool_call>\n{body}\n</tool_call>");
+    let in_tags = |tags: &Tags, call: &Value| {
+        let around = |marks: Marks, text: &str| [marks.open, text, marks.close].concat();
+        let argument = |(key, value): (&String, &Value)| {
+            around(tags.key, key) + &around(tags.value, value.as_str().unwrap()) + gap
+        };
+        let arguments = String::from_iter(call[1].as_object().unwrap().iter().map(argument));
+        let body = around(tags.name, call[0].as_str().unwrap()) + gap + &arguments + tags.end;
+        around(tags.block, &body)
+    };
+    let name = |call: &Value| call[0].as_str().unwrap().to_owned();
     match syntax {
+        CallSyntax::Named => each(
+            &|call| format!("[TOOL_CALLS]{}[ARGS]{}", name(call), call[1]),
+            "",
+        ),
+        CallSyntax::Tags(tags) => each(&|call| in_tags(tags, call), gap),
+        CallSyntax::Channels(channels) => {
+            let message = |call: &Value| {
+                let body = channels
+                    .tags
+                    .map_or(call[1].to_string(), |it| in_tags(it, call));
+                [channels.call.open, &name(call), channels.call.close, &body].concat()
+            };
+            each(&message, channels.thought.close)
+        }
         CallSyntax::Json => each(&|call| tagged(json(call)), "\n"),
         CallSyntax::Xml => each(&|call| tagged(xml(call)), "\n"),
         CallSyntax::List(marker) => format!("{marker}[{}]", each(&json, ", ")),
@@ -87,11 +113,12 @@ fn for_each_reply(check: impl Fn(&[Value], &str, &mut dyn FnMut(&str) -> Vec<Val
         for (syntax, gap) in SYNTAXES
             .map(|it| (it, "\n"))
             .into_iter()
-            .chain([(CallSyntax::Xml, "")])
+            .chain([CallSyntax::Xml, CallSyntax::Tags(&KEY_VALUE_TAGS)].map(|it| (it, "")))
+            .chain([&HARMONY, &ATEM].map(|it| (CallSyntax::Channels(it), "\n")))
         {
             let text = write(&calls, syntax, gap);
-            assert_eq!(read(&text, syntax, Thinking::No, rng), calls, "{text}");
-            for thinking in [Thinking::No, Thinking::Begun] {
+            assert_eq!(read(&text, syntax, Thinking::Maybe, rng), calls, "{text}");
+            for thinking in [Thinking::Maybe, Thinking::Begun] {
                 check(&calls, &text, &mut |text| read(text, syntax, thinking, rng));
             }
         }

@@ -16,6 +16,7 @@ mod drafts;
 mod emulator;
 mod engine;
 mod expressions;
+mod families;
 mod files;
 mod hosted;
 mod hostile;
@@ -50,8 +51,10 @@ mod spec_variant;
 mod state;
 #[path = "../support/mod.rs"]
 mod support;
+mod syntaxes;
 mod text;
 mod tune;
 mod twins;
+mod vocabularies;
 mod wgsl;
 mod wgsl_library;

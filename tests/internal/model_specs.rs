@@ -63,7 +63,9 @@ fn every_built_in_family_runs_tiny_from_each_kind_of_file() {
     }
     assert_eq!(
         drafting,
-        ["qwen35", "qwen35moe", "step35"].map(|it| [it; 2]).concat()
+        ["glm4moe", "qwen35", "qwen35moe", "qwen3next", "step35"]
+            .map(|it| [it; 2])
+            .concat()
     );
 }
 

@@ -312,7 +312,7 @@ fn bad_gguf_settings_name_their_cause() {
     }
     assert_error(
         plan_of(support::llama().set("general.architecture", "mamba")),
-        "unknown architecture mamba; kgen runs gemma3, gpt-oss, granite, granitemoe, llama",
+        "unknown architecture mamba; kgen runs gemma3, glm4moe, gpt-oss, granite, granitemoe",
     );
     let unscaled = plan_of(support::granite_moe().set("granitemoe.logit_scale", 0.0));
     assert_error(unscaled, "logit scale is missing");

@@ -2,10 +2,21 @@
 
 use serde_json::{Value, json};
 
-use crate::text::{CallSyntax, Piece, ReplyParser, StopStrings, Thinking, Tool};
+use crate::text::{
+    CallSyntax, INVOKE_TAGS, KEY_VALUE_TAGS, Piece, ReplyParser, StopStrings, Thinking, Tool,
+};
 
 pub const LIST: CallSyntax = CallSyntax::List("<|tool_call|>");
-pub const SYNTAXES: [CallSyntax; 4] = [CallSyntax::Json, CallSyntax::Xml, LIST, CallSyntax::Bare];
+/// All whose replies have no headers.
+pub const SYNTAXES: [CallSyntax; 7] = [
+    CallSyntax::Json,
+    CallSyntax::Xml,
+    LIST,
+    CallSyntax::Bare,
+    CallSyntax::Named,
+    CallSyntax::Tags(&KEY_VALUE_TAGS),
+    CallSyntax::Tags(&INVOKE_TAGS),
+];
 
 pub fn tools() -> Vec<Tool> {
     let tool = |name: &str, parameters| Tool {
@@ -60,7 +71,7 @@ fn cuts(text: &str) -> impl Iterator<Item = Vec<&str>> {
 }
 
 #[track_caller]
-fn assert_parses(thinking: Thinking, syntax: CallSyntax, text: &str, expected: Value) {
+pub fn assert_parses(thinking: Thinking, syntax: CallSyntax, text: &str, expected: Value) {
     for parts in cuts(text) {
         assert_eq!(parse(thinking, syntax, &parts), expected, "{parts:?}");
     }
@@ -177,7 +188,10 @@ fn calls_are_read_as_models_really_write_them() {
             1,
         ),
     ] {
-        for syntax in SYNTAXES {
+        for syntax in SYNTAXES
+            .into_iter()
+            .filter(|&it| it != CallSyntax::Tags(&INVOKE_TAGS))
+        {
             assert_parses(
                 Thinking::No,
                 syntax,

@@ -27,7 +27,7 @@ fn spell(bytes: impl AsRef<[u8]>) -> String {
 }
 
 /// Tokens 0 to 255 are the bytes, and each merge makes one more.
-fn byte_level_vocabulary(merges: &[(&[u8], &[u8])]) -> (Vec<String>, Vec<String>) {
+pub fn byte_level_vocabulary(merges: &[(&[u8], &[u8])]) -> (Vec<String>, Vec<String>) {
     let mut names: Vec<_> = (0..=255).map(|byte| spell([byte])).collect();
     names.extend(merges.iter().map(|(a, b)| spell(a) + &spell(b)));
     let merges = merges.iter().map(|(a, b)| spell(a) + " " + &spell(b));
@@ -89,7 +89,7 @@ fn pieces(mut stream: TextStream, tokens: &[u32]) -> Vec<String> {
     pieces
 }
 
-fn refusal<T>(result: Result<T>) -> String {
+pub fn refusal<T>(result: Result<T>) -> String {
     result.err().expect("it must be refused").to_string()
 }
 
@@ -165,31 +165,6 @@ fn a_damaged_file_in_a_folder_is_named() {
     for name in ["tokenizer.json", "generation_config.json"] {
         let error = refusal(folder(&[(name, json!("{\"cut"))]));
         assert!(error.contains(&format!("{name} is damaged")), "{error}");
-    }
-}
-
-#[test]
-fn split_patterns_differ_by_family() {
-    // Each merge applies only where the split pattern leaves its halves in one word.
-    let merges: [(&[u8], &[u8]); 5] = [
-        (b"1", b"2"),
-        (b"3", b"4"),
-        (b"(", b"a"),
-        (b"'", b"S"),
-        (b"e", b"\xCC"),
-    ];
-    for (family, expected) in [
-        ("gpt-2", &[256, 257][..]),
-        ("smollm", &[]),
-        ("refact", &[]),
-        ("llama-bpe", &[256, 258, 259]),
-        ("qwen2", &[258, 259]),
-        ("qwen35", &[258, 259, 260]),
-    ] {
-        let tokenizer = load(&byte_level_gguf(family, &merges)).unwrap().tokenizer;
-        let mut tokens = tokenizer.encode("1234(a'S e\u{301}").unwrap();
-        tokens.retain(|&token| token >= 256);
-        assert_eq!(tokens, expected, "{family}");
     }
 }
 
@@ -282,7 +257,7 @@ fn a_gguf_tokenizer_that_cannot_be_built_says_why() {
     let changed = |key, value: support::Value| refusal(load(support::llama().set(key, value)));
     for (key, value, cause) in [
         ("tokenizer.ggml.model", "bert".into(), "model `bert`"),
-        ("tokenizer.ggml.pre", "tekken".into(), "pattern `tekken`"),
+        ("tokenizer.ggml.pre", "viking".into(), "pattern `viking`"),
         ("tokenizer.ggml.model", "llama".into(), "ggml.scores"),
         ("tokenizer.ggml.merges", vec!["q z"].into(), "`q z`"),
         ("tokenizer.ggml.eos_token_id", 900_u32.into(), "is 900"),

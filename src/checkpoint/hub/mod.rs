@@ -18,7 +18,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::folder::{self, CONFIG, INDEX, OPTIONAL_FILES, WEIGHTS};
+use super::folder::{self, CONFIG, INDEX, OPTIONAL_FILES, TOKENIZER, VOCABULARY_FILES, WEIGHTS};
 use super::shards::ShardName;
 use crate::error::{Error, Result};
 use crate::report::Report;
@@ -188,6 +188,11 @@ impl<'a> Snapshot<'a> {
         self.require(CONFIG)?;
         for file in OPTIONAL_FILES {
             self.fetch(file)?;
+        }
+        if self.fetch(TOKENIZER)?.is_none() {
+            for file in VOCABULARY_FILES {
+                self.fetch(file)?;
+            }
         }
         if wanted == Wanted::Model && self.fetch(WEIGHTS)?.is_none() {
             let index = self.fetch(INDEX)?.ok_or_else(|| self.missing(WEIGHTS))?;

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use toml::{Spanned, Value};
 
 use super::syntax::{self, Statement, Syntax};
-use super::{Definition, FileKind, Keys, Layout, Shape, Spelling};
+use super::{Definition, FileKind, Keys, Shape, Spelling};
 use crate::error::Result;
 use crate::spec::Location;
 use crate::spec::source::{Entries, Formula, Source, in_file_order};
@@ -89,7 +89,7 @@ struct RawTensor {
 #[derive(Deserialize)]
 #[serde(
     untagged,
-    expecting = "expected a name, a table of `name`, `transposed` and `interleaved`, or a list of \
+    expecting = "expected a name, a table of `name`, `transposed` and `groups`, or a list of \
                  these"
 )]
 enum RawSpellings {
@@ -105,8 +105,7 @@ enum RawSpelling {
         name: String,
         #[serde(default)]
         transposed: bool,
-        #[serde(default)]
-        interleaved: bool,
+        groups: Option<String>,
     },
 }
 
@@ -249,18 +248,12 @@ impl RawSpellings {
             Self::One(one) => std::slice::from_ref(one),
         };
         let checked = |raw: &RawSpelling| match *raw {
-            RawSpelling::Plain(ref name) => Spelling::new(name, Layout::default()),
+            RawSpelling::Plain(ref name) => Spelling::new(name, false, None),
             RawSpelling::Arranged {
                 ref name,
                 transposed,
-                interleaved,
-            } => {
-                let layout = Layout {
-                    transposed,
-                    interleaved,
-                };
-                Spelling::new(name, layout)
-            }
+                ref groups,
+            } => Spelling::new(name, transposed, groups.as_deref()),
         };
         list.iter().map(checked).collect()
     }

@@ -75,15 +75,10 @@ pub enum Shape {
 #[derive(Clone, Debug)]
 pub struct Spelling {
     pub name: Syntax,
-    pub layout: Layout,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Layout {
     /// A row for each input, not for each output.
     pub transposed: bool,
-    /// The parts' rows take turns.
-    pub interleaved: bool,
+    /// The rows come in this many groups, each with its share of every part.
+    pub groups: Option<Syntax>,
 }
 
 impl FileKind {
@@ -99,12 +94,17 @@ impl FileKind {
 }
 
 impl Spelling {
-    fn new(name: &str, layout: Layout) -> Result<Self, String> {
+    fn new(name: &str, transposed: bool, groups: Option<&str>) -> Result<Self, String> {
         let name = match name.strip_prefix('/') {
             Some(whole) => Syntax::text(whole)?,
             None => Syntax::text(&format!("{{layer_prefix}}{name}"))?,
         };
-        Ok(Self { name, layout })
+        let groups = groups.map(Syntax::expression).transpose()?;
+        Ok(Self {
+            name,
+            transposed,
+            groups,
+        })
     }
 }
 
@@ -188,7 +188,7 @@ impl Model {
                 location: location.clone(),
                 shape: shape.clone(),
                 spellings: Vec::from_iter(match kind {
-                    FileKind::Gguf => Spelling::new(name, Layout::default()).ok(),
+                    FileKind::Gguf => Spelling::new(name, false, None).ok(),
                     FileKind::Safetensors => None,
                 }),
                 needs_bias: false,

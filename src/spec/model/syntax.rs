@@ -64,6 +64,10 @@ impl Syntax {
         }
     }
 
+    pub(super) fn expression(text: &str) -> Parsed {
+        Parser::whole(&tokens(text)?, conditional)
+    }
+
     /// Expressions with commas between them.
     pub(super) fn list(text: &str) -> Parsed<Vec<Self>> {
         Parser::whole(&tokens(text)?, |parser| {
