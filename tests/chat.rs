@@ -20,12 +20,14 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// The editor turns bracketed paste on once it takes keys one by one.
 const READY: &str = "\x1b[?2004h";
 
-/// The prompt is the last message, so that a long chat costs nothing. The message `show` is refused
-/// with the whole chat in it: each message of the user's or the system's, and each answer's presence.
+/// The prompt is the system's message and the last, so that a long chat costs nothing. The message
+/// `show` is refused with the whole chat in it: each message of the user's or the system's, and each
+/// answer's presence.
 const TEMPLATE: &str = "{% if messages[-1].content == 'show' %}{% set it = namespace(all=[]) %}\
     {% for m in messages[:-1] %}\
     {% set it.all = it.all + [m.content | length > 0 if m.role == 'assistant' else m.content] %}\
     {% endfor %}{{ raise_exception('chat=' ~ it.all | tojson ~ '=end') }}{% endif %}\
+    {% if messages[0].role == 'system' %}{{ messages[0].content }}{% endif %}\
     {% if messages[-1].content == 'slow' %}{{ 'x' * 60000 }}{% endif %}\
     {{ messages[-1].content[:20] }}";
 
@@ -236,7 +238,7 @@ fn ctrl_c_stops_an_answer_and_keeps_the_chat() {
 fn a_full_context_drops_the_oldest_turns_and_a_message_that_cannot_fit_drops_none() {
     // Each of the user's or the system's digits is a token, and answers take none.
     let (start, _) = TEMPLATE
-        .split_once("{% if messages[-1].content == 'slow'")
+        .split_once("{% if messages[0].role")
         .unwrap();
     let rest = "{% for m in messages if m.role != 'assistant' %}{{ m.content }}{% endfor %}";
     let (command, folder) = kgen(&format!("{start}{rest}"), "-n 8 --ctx 64 --system 00");

@@ -125,8 +125,8 @@ fn a_fault_in_a_spec_or_its_vector_is_named_with_its_line() {
 fn a_wrong_kernel_is_shrunk() {
     let template = include_str!("../templates/cuda/product/matvec/arithmetic.cuh.tera");
     let wrong = template.replace(
-        "fmaf(a.scale, total, sum)",
-        "group == 5 ? sum : fmaf(a.scale, total, sum)",
+        "dot<F>(g, a, x.grids, sum)",
+        "group == 5 ? sum : dot<F>(g, a, x.grids, sum)",
     );
     let workspace = Workspace::with(&[(
         "s/templates/cuda/product/matvec/arithmetic.cuh.tera",
