@@ -237,9 +237,7 @@ fn ctrl_c_stops_an_answer_and_keeps_the_chat() {
 #[test]
 fn a_full_context_drops_the_oldest_turns_and_a_message_that_cannot_fit_drops_none() {
     // Each of the user's or the system's digits is a token, and answers take none.
-    let (start, _) = TEMPLATE
-        .split_once("{% if messages[0].role")
-        .unwrap();
+    let (start, _) = TEMPLATE.split_once("{% if messages[0].role").unwrap();
     let rest = "{% for m in messages if m.role != 'assistant' %}{{ m.content }}{% endfor %}";
     let (command, folder) = kgen(&format!("{start}{rest}"), "-n 8 --ctx 64 --system 00");
     let log = folder.path().join("log");

@@ -3,11 +3,9 @@
 #![cfg(unix)]
 
 mod support;
+mod workspace;
 
-use std::fs;
-use std::process::Command;
-
-use tempfile::TempDir;
+use workspace::{Workspace, assert_has, printed};
 
 const TUTORIAL: &str = include_str!("../docs/tutorial.md");
 const SPEC: &str = "my-specs/formats/nf3.toml";
@@ -20,51 +18,6 @@ fn blocks(language: &str) -> impl Iterator<Item = &'static str> {
 
 fn spec() -> &'static str {
     blocks("toml").next().unwrap()
-}
-
-struct Workspace(TempDir);
-
-impl Workspace {
-    fn with(files: &[(&str, &str)]) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        for (path, text) in files {
-            let path = folder.path().join(path);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, text).unwrap();
-        }
-        Self(folder)
-    }
-
-    /// With any card hidden, and with a cache that outlives the test.
-    fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_kgen"));
-        command
-            .args(line.split_whitespace().skip(1))
-            .arg("--offline");
-        command.env("KGEN_CACHE", env!("CARGO_TARGET_TMPDIR"));
-        command.env("CUDA_VISIBLE_DEVICES", "").current_dir(&self.0);
-        command
-    }
-
-    #[track_caller]
-    fn expect(&self, line: &str, status: i32) -> String {
-        printed(&mut self.command(line), status)
-    }
-}
-
-#[track_caller]
-fn printed(command: &mut Command, status: i32) -> String {
-    let output = command.output().unwrap();
-    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    assert_eq!(output.status.code(), Some(status), "{text}");
-    text
-}
-
-#[track_caller]
-fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no {part:?} in:\n{text}");
-    }
 }
 
 #[test]

@@ -525,7 +525,7 @@ fn export_writes_a_header_and_kernels_that_follow_the_tuning_file() {
     };
     let read = |file: &str| fs::read_to_string(workspace.path(file)).unwrap();
     export("--op matmul").failed(1, "--arch sm_90a");
-    export("--arch sm_120a --variant matmul=fp4").failed(1, "needs --activations fp4");
+    export("--arch sm_120a --variant matmul=fp4").failed(1, "and --activations fp4");
     for operation in ["gate_up", "moe_gate_up", "moe_down", "moe_matmul"] {
         let outcome = export(&format!("--arch sm_80 --op {operation}")).succeeded();
         let files = outcome.noted("exporting the defaults").stdout;

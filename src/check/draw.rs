@@ -13,7 +13,7 @@ use crate::ops::product::{
 };
 use crate::spec::{Format, Input, Kind, Operation, Variant};
 
-pub type ShapeChoices = [u16; 26];
+pub type ShapeChoices = [u16; 28];
 pub type ValueChoices = [u16; 3];
 
 /// What a draw leaves as it is.
@@ -22,6 +22,81 @@ pub struct Subject {
     pub format: Arc<Format>,
     pub variant: Arc<Variant>,
     pub operation: Operation,
+    pub size: Size,
+}
+
+/// What is as large as in real models. It is one thing at a time, so that a case stays quick.
+#[derive(Clone, Debug)]
+pub enum Size {
+    Small,
+    LongRows,
+    ManyRows,
+    ManyExperts,
+    ManyTokens,
+    /// Long rows and many of them, for a variant that takes nothing less.
+    Large,
+    Exactly(Box<Product>),
+}
+
+/// What a size draws from.
+struct Ranges {
+    tokens: &'static [usize],
+    longest: usize,
+    tallest: usize,
+    experts: &'static [usize],
+    used: &'static [usize],
+    sms: &'static [usize],
+}
+
+impl Ranges {
+    fn of(size: &Size, kind: Kind) -> Self {
+        let (tokens, fewest, longest, tallest): (&[_], &[_], _, _) = match kind {
+            Kind::Matvec => (&[1, 1, 1, 2, 5, 8, 11, 19], &[1, 1, 1, 2], 2400, 150),
+            Kind::Gemm => (&[2, 5, 11, 19, 33, 40, 70, 135], &[2, 3], 1100, 280),
+        };
+        let least = Self {
+            tokens: fewest,
+            longest: 256,
+            tallest: 40,
+            experts: &[2, 9],
+            used: &[1, 2],
+            sms: &[3, 84, 132, 170],
+        };
+        match size {
+            Size::Small | Size::Exactly(_) => Self {
+                tokens,
+                longest,
+                tallest,
+                experts: &[2, 9, 40, 257, 288],
+                used: &[1, 2, 3, 8, 8],
+                // Few, so that small matrices give a block several tiles.
+                sms: &[1, 2, 3, 4, 5],
+            },
+            Size::LongRows => Self {
+                longest: 32_768,
+                ..least
+            },
+            Size::ManyRows => Self {
+                tallest: 70_000,
+                ..least
+            },
+            Size::ManyExperts => Self {
+                tokens: &[11],
+                experts: &[288, 512],
+                used: &[8, 10],
+                ..least
+            },
+            Size::ManyTokens => Self {
+                tokens: &[64, 256, 300, 512],
+                ..least
+            },
+            Size::Large => Self {
+                longest: 8192,
+                tallest: 8192,
+                ..least
+            },
+        }
+    }
 }
 
 struct Picker<'a>(std::slice::Iter<'a, u16>);
@@ -95,20 +170,25 @@ fn epilogue(
 
 /// A ragged shape with any fusions. One time in three, a second matrix has another format. Every
 /// pick is made whatever the others give, so that each choice keeps its meaning.
-fn product(subject: &Subject, others: &[Arc<Format>], pick: &mut Picker) -> Product {
+fn product(
+    subject: &Subject,
+    ranges: &Ranges,
+    others: &[Arc<Format>],
+    pick: &mut Picker,
+) -> Product {
     let (operation, format) = (subject.operation, &subject.format);
     let fp4 = subject.variant.input == Input::Fp4;
-    let (widths, longest, tallest) = match subject.variant.kind {
-        Kind::Matvec => ([1, 1, 1, 2, 5, 8, 11, 19], 2400, 150),
-        Kind::Gemm => ([2, 5, 11, 19, 33, 40, 70, 135], 1100, 280),
-    };
-    let m = pick.one_of(&widths);
-    let k = 1 + pick.below(longest);
-    let rows = [tallest, 40, 40].map(|most| 1 + pick.below(most));
+    let m = pick.one_of(ranges.tokens);
+    let k = 1 + pick.below(ranges.longest);
+    let rows = [ranges.tallest, 40, 40].map(|most| 1 + pick.below(most));
+    // Real sizes are round, and a variant may require that.
+    let k = k.next_multiple_of(pick.one_of(&[32, 32, 32, 32, 32, 32, 256, 1024]));
+    let unit = pick.one_of(&[1, 1, 1, 1, 1, 1, 1, 128]);
+    let rows = rows.map(|n| n.next_multiple_of(unit));
     let parts = 1 + pick.below(3);
     let (is_mixed, other) = (pick.below(3) == 2 && !fp4, pick.one_of(others));
     let biases = [(); 3].map(|()| pick.below(3) == 2);
-    let count = pick.one_of(&[2, 9, 40, 257, 288]);
+    let count = pick.one_of(ranges.experts);
     let router = Router {
         sigmoid: pick.flag(),
         biased: pick.flag(),
@@ -121,7 +201,7 @@ fn product(subject: &Subject, others: &[Arc<Format>], pick: &mut Picker) -> Prod
         && matches!(operation, Operation::MoeGateUp | Operation::MoeDown);
     let experts = ExpertShape {
         count,
-        used: pick.one_of(&[1, 2, 3, 8, 8]).min(count),
+        used: pick.one_of(ranges.used).min(count),
         routing,
     };
     let norm = pick.flag();
@@ -143,7 +223,7 @@ fn product(subject: &Subject, others: &[Arc<Format>], pick: &mut Picker) -> Prod
         bias: !shared && biases[index],
     };
     let matrices: Vec<_> = rows.into_iter().enumerate().map(matrix).collect();
-    let mut k = k.next_multiple_of(32);
+    let mut k = k;
     while matrices.iter().any(|it| it.format.row_bytes(k).is_none()) {
         k += 32;
     }
@@ -171,9 +251,20 @@ impl Checker<'_> {
         choices: &ShapeChoices,
     ) -> Result<(Product, Option<Candidate>)> {
         let pick = &mut Picker(choices.iter());
-        let product = product(subject, self.specs.formats(), pick);
-        // Few multiprocessors, so that small matrices give a block several tiles.
-        let sms = 1 + pick.below(5);
+        let (product, sms) = match &subject.size {
+            Size::Exactly(product) => {
+                let fp4 = subject.variant.input == Input::Fp4;
+                (
+                    product.clone().rounded(fp4),
+                    self.generator.arch().typical_sms,
+                )
+            }
+            size => {
+                let ranges = Ranges::of(size, subject.variant.kind);
+                let product = product(subject, &ranges, self.specs.formats(), pick);
+                (product, pick.one_of(ranges.sms))
+            }
+        };
         let variants = std::slice::from_ref(&subject.variant);
         let (candidates, _) = product.fitting(self.generator, variants, sms)?;
         let candidate = (!candidates.is_empty()).then(|| pick.one_of(&candidates));
@@ -191,6 +282,11 @@ pub struct Values {
 }
 
 impl Values {
+    /// Peaks would hide a fault in a few of a long row's values.
+    pub fn without_peaks([tokens, _, seed]: ValueChoices) -> ValueChoices {
+        [tokens, 0, seed]
+    }
+
     pub fn draw(product: &Product, choices: &ValueChoices) -> Self {
         let mut pick = Picker(choices.iter());
         Self {

@@ -19,7 +19,8 @@ use crate::tune::{Fixture, Problem, Testbed};
 
 #[cfg(test)]
 pub use draw::{ShapeChoices, ValueChoices};
-pub use draw::{Subject, Values};
+pub use draw::{Size, Subject, Values};
+pub use fuzz::Draw;
 #[cfg(test)]
 pub use model::check_fusion;
 pub use model::check_model;

@@ -6,13 +6,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use clap::Args;
-use fastrand::Rng;
 
 use super::Session;
+use super::check_products::{Fuzzing, Pairing};
 use super::console::print_line;
 use super::gpu::{Gpu, GpuFlag};
-use super::load::arch_misfit;
-use crate::check::{Checker, Subject, check_model};
+use super::load::{arch_misfit, positive};
+use super::selection::{SELECTION, Selection};
+use super::shapes::{ActivationArgs, ShapeArgs};
+use crate::check::{Checker, check_model};
 use crate::device::{Card, find_adapter, open_emulator};
 use crate::error::{Error, Result};
 use crate::jit::cache_folder;
@@ -20,27 +22,57 @@ use crate::model;
 use crate::ops::Graph;
 use crate::report::{Report, Silent};
 use crate::spec::model::ModelFile;
-use crate::spec::{Additions, Arch, Format, Specs, Variant};
+use crate::spec::{Additions, Arch, Format, Input, Specs, Variant};
 use crate::tune::{Effort, TuneOptions};
-
-/// Each pair of a format and a variant gets one kernel, or more until there are so many in all.
-const FEWEST_KERNELS: usize = 20;
 
 #[derive(Args)]
 pub struct CheckArgs {
     /// Formats, variants and model specs to check [default: what --specs adds or overrides, else all]
     #[arg(value_name = "NAME")]
     names: Vec<String>,
+    /// A variant to check, such as `"vsm2 warps=8"`; may be repeated
+    #[arg(long, value_name = SELECTION)]
+    variant: Vec<String>,
+    /// Kernels for each format under each variant [default: enough for 20 in all]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    cases: Option<usize>,
+    /// The number of the first case
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u32,
     /// Whose kernels are checked
     #[arg(long, value_enum, default_value_t = GpuFlag::Cuda)]
     device: GpuFlag,
     /// Hold the kernels to this target's features and limits, such as sm_89
     #[arg(long, value_name = "ARCH")]
     arch: Option<String>,
+    #[command(flatten)]
+    activations: ActivationArgs,
+    #[command(flatten)]
+    shapes: ShapeArgs,
 }
 
-/// A format, and the variants to try it under.
-type Pairing = (Arc<Format>, Vec<Arc<Variant>>);
+impl CheckArgs {
+    /// The start of a command that opens the same specs and the same device.
+    fn replay(&self, folder: Option<&Path>) -> Vec<String> {
+        let flags = [
+            ("--specs", folder.map(|it| it.display().to_string())),
+            (
+                "--device",
+                (self.device == GpuFlag::Wgpu).then(|| "wgpu".into()),
+            ),
+            ("--arch", self.arch.clone()),
+            ("--shapes", self.shapes.shapes.clone()),
+            ("--shape", self.shapes.shape.map(|it| it.to_string())),
+        ];
+        let given = flags
+            .into_iter()
+            .filter_map(|(flag, value)| Some([flag.into(), value?]));
+        ["kgen".into(), "check".into()]
+            .into_iter()
+            .chain(given.flatten())
+            .collect()
+    }
+}
 
 pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Result<()> {
     let Session { specs, report, .. } = session;
@@ -52,14 +84,54 @@ pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Resu
     if (arch.iter()).any(|it| it.is_wgsl() != (args.device == GpuFlag::Wgpu)) {
         return Err(arch_misfit());
     }
-    let (pairings, models) = match folder {
-        Some(folder) if args.names.is_empty() => {
+    let (named, mut models) = Named::parse(specs, args)?;
+    let is_about_products = args.shapes.given() || args.activations.fp4();
+    let mut pairings = match folder {
+        _ if !named.is_empty() => named.pairings(specs, args.device),
+        _ if !models.is_empty() && !is_about_products => Vec::new(),
+        Some(folder) if !is_about_products => {
             let added = Additions::read(folder)?;
-            let models = added.models.iter().map(|name| specs.model_file(name));
-            let models = heirs_of(specs, &models.collect::<Result<Vec<_>>>()?)?;
-            (touched_by(specs, &added, args.device), models)
+            let files = added.models.iter().map(|name| specs.model_file(name));
+            models = heirs_of(specs, &files.collect::<Result<Vec<_>>>()?)?;
+            touched_by(specs, &added, args.device)
         }
-        _ => named(specs, &args.names, args.device)?,
+        _ => {
+            models.extend(specs.models().iter().filter(|_| !is_about_products));
+            named.pairings(specs, args.device)
+        }
+    };
+    if args.activations.fp4() {
+        if let Some(other) = named.variants.iter().find(|it| it.input != Input::Fp4) {
+            return Err(Error::Usage(format!(
+                "{} takes no 4-bit activations; drop --activations fp4",
+                other.name
+            )));
+        }
+        for (_, variants) in &mut pairings {
+            variants.retain(|it| it.input == Input::Fp4);
+        }
+    }
+    let shapes = &args.shapes;
+    let operation = shapes.op.or(named
+        .variants
+        .iter()
+        .find_map(|it| match it.operations[..] {
+            [only] if shapes.shape.is_some() => Some(only),
+            _ => None,
+        }));
+    let products = match shapes.shape.is_some() || shapes.shapes.is_some() {
+        true => Some(shapes.products_in(session, &named.formats, operation)?),
+        false => None,
+    };
+    let fuzzing = Fuzzing {
+        pairings: &pairings,
+        named_formats: &named.formats,
+        named_variants: &named.variants,
+        operation,
+        products: products.as_deref(),
+        cases: args.cases,
+        seed: args.seed,
+        replay: args.replay(folder),
     };
     let graphs = tiny_graphs(specs, &models)?;
     let formats = Vec::from_iter(pairings.iter().map(|(format, _)| format.clone()));
@@ -82,7 +154,7 @@ pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Resu
         report,
     };
     checker.prepare(&formats)?;
-    fuzz(&checker, &pairings)?;
+    fuzzing.run(&checker)?;
     let options = TuneOptions {
         effort: Effort::Off,
         retune: false,
@@ -132,69 +204,25 @@ fn heirs_of<'s>(specs: &'s Specs, parents: &[&ModelFile]) -> Result<Vec<&'s Mode
     }
 }
 
-fn fuzz(checker: &Checker, pairings: &[Pairing]) -> Result<()> {
-    let pairs: usize = pairings.iter().map(|(_, variants)| variants.len()).sum();
-    let rounds = FEWEST_KERNELS.div_ceil(pairs.max(1));
-    let rng = &mut Rng::with_seed(0);
-    // For each variant, its refusal for as long as it has run nothing.
-    let mut refusals: BTreeMap<String, (Arc<Variant>, Option<Error>)> = BTreeMap::new();
-    for (index, (format, variants)) in pairings.iter().enumerate() {
-        checker.embedding(format)?;
-        let mut subjects = Vec::new();
-        for variant in variants {
-            let operations = variant.operations.iter().cycle().skip(index * rounds);
-            subjects.extend(operations.take(rounds).map(|&operation| Subject {
-                format: format.clone(),
-                variant: variant.clone(),
-                operation,
-            }));
-        }
-        let outcomes = checker.fuzz(&subjects, rng)?;
-        let count = outcomes.iter().filter(|it| it.is_none()).count();
-        print_line(format!(
-            "{}: ok in the embedding and {count} products",
-            format.name
-        ))?;
-        for (Subject { variant, .. }, refusal) in subjects.into_iter().zip(outcomes) {
-            if !matches!(refusals.get(&variant.name), Some((_, None))) {
-                refusals.insert(variant.name.clone(), (variant, refusal));
-            }
-        }
-    }
-    // A variant may be meant for other formats or cards than those at hand.
-    let tried_all = pairings.len() == checker.specs.formats().len();
-    let arch = &checker.device.info().arch;
-    for (variant, refusal) in refusals.into_values() {
-        let Some(refusal) = refusal else { continue };
-        match variant.features.iter().find(|it| !arch.has(it)) {
-            Some(feature) => print_line(format!(
-                "the variant {} is not run, as {} lacks {feature}",
-                variant.name, arch.name
-            ))?,
-            None if tried_all => return Err(refusal),
-            None => print_line(format!("{}: not run: {refusal}", variant.name))?,
-        }
-    }
-    Ok(())
-}
-
 fn open_device(session: &Session, flag: GpuFlag, arch: Option<Arch>) -> Result<Gpu<'_>> {
     if flag == GpuFlag::Wgpu {
         let adapter = Gpu::on_adapter(session, &find_adapter(true)?, arch.as_ref())?;
         (session.report).note(&format!("checking on {}", adapter.card.info().name));
         return Ok(adapter);
     }
-    let Err(error) = Card::probe() else {
-        let gpu = Gpu::open(session, arch.as_ref())?;
-        session
-            .report
-            .note(&format!("checking on {}", gpu.card.info().name));
-        return Ok(gpu);
+    let can_hold = |own: Arch| arch.as_ref().is_none_or(|it| own.hold_to(it).is_ok());
+    let cause = match Card::probe() {
+        Ok(_) if can_hold(Card::supported(&session.specs)?) => {
+            let gpu = Gpu::open(session, arch.as_ref())?;
+            (session.report).note(&format!("checking on {}", gpu.card.info().name));
+            return Ok(gpu);
+        }
+        Ok(card) => format!("{} lacks features of that --arch", card.name),
+        Err(error) => error.to_string(),
     };
-    let error = error.to_string();
-    let cause = error.lines().next().unwrap_or_default();
     (session.report).note(&format!(
-        "no GPU found, so checking in the emulator: {cause}"
+        "no GPU can run the kernels, so checking in the emulator: {}",
+        cause.lines().next().unwrap_or_default()
     ));
     // Hopper has every feature but for 4-bit activations.
     let arch = arch.map_or_else(|| session.specs.arch_for((9, 0)), Ok)?;
@@ -209,44 +237,62 @@ fn variants_of(specs: &Specs, flag: GpuFlag) -> &[Arc<Variant>] {
     }
 }
 
-/// The named formats under the named variants, and the named model specs. Naming only formats or
-/// only variants means all of the other kind, and naming nothing means everything.
-fn named<'s>(
-    specs: &'s Specs,
-    names: &[String],
-    flag: GpuFlag,
-) -> Result<(Vec<Pairing>, Vec<&'s ModelFile>)> {
-    let (mut formats, mut variants, mut models) = (Vec::new(), Vec::new(), Vec::new());
-    for name in names {
-        match (
-            specs.format(name),
-            specs.variant(name),
-            specs.model_file(name),
-        ) {
-            (Ok(format), ..) => formats.push(format),
-            (_, Ok(variant), _) if variant.is_wgsl() != (flag == GpuFlag::Wgpu) => {
-                let device = if variant.is_wgsl() { "wgpu" } else { "cuda" };
-                return Err(Error::Usage(format!("{name} needs --device {device}")));
+/// What the user has asked for by name.
+#[derive(Default)]
+struct Named {
+    formats: Vec<Arc<Format>>,
+    variants: Vec<Arc<Variant>>,
+}
+
+impl Named {
+    /// With the named model specs.
+    fn parse<'s>(specs: &'s Specs, args: &CheckArgs) -> Result<(Self, Vec<&'s ModelFile>)> {
+        let (mut named, mut models) = (Self::default(), Vec::new());
+        let format = (args.shapes.format.as_ref()).filter(|it| !it.eq_ignore_ascii_case("all"));
+        named
+            .formats
+            .extend(format.map(|it| specs.format(it)).transpose()?);
+        for name in &args.names {
+            match (
+                specs.format(name),
+                Selection::parse(specs, name),
+                specs.model_file(name),
+            ) {
+                (Ok(format), ..) => named.formats.push(format),
+                (_, Ok(selection), _) => named.variants.push(selection.variant),
+                (.., Ok(family)) if family.kinds().next().is_some() => models.push(family),
+                (.., Ok(parent)) => models.extend(heirs_of(specs, &[parent])?),
+                (_, Err(error), _) if name.contains([' ', '=']) => return Err(error),
+                (Err(a), Err(b), Err(c)) => return Err(Error::Usage(format!("{a}\n{b}\n{c}"))),
             }
-            (_, Ok(variant), _) => variants.push(variant),
-            (.., Ok(family)) if family.kinds().next().is_some() => models.push(family),
-            (.., Ok(parent)) => models.extend(heirs_of(specs, &[parent])?),
-            (Err(a), Err(b), Err(c)) => return Err(Error::Usage(format!("{a}\n{b}\n{c}"))),
         }
+        for text in &args.variant {
+            named.variants.push(Selection::parse(specs, text)?.variant);
+        }
+        let is_misplaced = |it: &&Arc<Variant>| it.is_wgsl() != (args.device == GpuFlag::Wgpu);
+        if let Some(variant) = named.variants.iter().find(is_misplaced) {
+            let device = if variant.is_wgsl() { "wgpu" } else { "cuda" };
+            return Err(Error::Usage(format!(
+                "{} needs --device {device}",
+                variant.name
+            )));
+        }
+        Ok((named, models))
     }
-    if names.is_empty() {
-        models.extend(specs.models());
-    } else if formats.is_empty() && variants.is_empty() {
-        return Ok((Vec::new(), models));
+
+    fn is_empty(&self) -> bool {
+        self.formats.is_empty() && self.variants.is_empty()
     }
-    if formats.is_empty() {
-        formats = specs.formats().to_vec();
+
+    /// Naming none of a kind means all of it.
+    fn pairings(&self, specs: &Specs, flag: GpuFlag) -> Vec<Pairing> {
+        fn or_all<'a, T>(named: &'a [T], all: &'a [T]) -> &'a [T] {
+            if named.is_empty() { all } else { named }
+        }
+        let variants = or_all(&self.variants, variants_of(specs, flag));
+        let formats = or_all(&self.formats, specs.formats()).iter();
+        formats.map(|it| (it.clone(), variants.to_vec())).collect()
     }
-    if variants.is_empty() {
-        variants = variants_of(specs, flag).to_vec();
-    }
-    let pairings = formats.into_iter().map(|format| (format, variants.clone()));
-    Ok((pairings.collect(), models))
 }
 
 /// The pairs whose kernels a folder can change. Any template but a core may reach them all.

@@ -3,14 +3,13 @@
 use std::fmt::Display;
 
 use clap::Args;
-use fastrand::Rng;
 
 use super::console::print_line;
 use super::gpu::Gpu;
 use super::load::{Device, DeviceArgs, Loader};
 use super::{MODEL_HELP, Session};
 use crate::backend::gpu::{Comparison, compare_with_cpu};
-use crate::check::{Checker, Subject};
+use crate::check::{Checker, Draw, Size, Subject};
 use crate::cpu::simd::Simd;
 use crate::device::{Card, adapters, find_adapter};
 use crate::error::{Error, Result};
@@ -118,13 +117,19 @@ fn try_cache() -> Result<String> {
 /// Each variant in each of its operations, with the formats taking turns.
 fn try_kernels(session: &Session, gpu: &Gpu) -> Result<String> {
     let (specs, info) = (&session.specs, gpu.card.info());
-    let (mut subjects, mut formats) = (Vec::new(), specs.formats().iter().cycle());
+    let (mut draws, mut formats) = (Vec::new(), specs.formats().iter().cycle());
     for variant in specs.variants_for(&info.arch) {
         for (&operation, format) in variant.operations.iter().zip(&mut formats) {
-            subjects.push(Subject {
-                format: format.clone(),
-                variant: variant.clone(),
-                operation,
+            let (format, variant, size) = (format.clone(), variant.clone(), Size::Small);
+            draws.push(Draw {
+                subject: Subject {
+                    format,
+                    variant,
+                    operation,
+                    size,
+                },
+                seed: draws.len() as u64,
+                advice: "Update the driver, or use --device cpu".into(),
             });
         }
     }
@@ -134,9 +139,7 @@ fn try_kernels(session: &Session, gpu: &Gpu) -> Result<String> {
         generator: &gpu.generator,
         report: &Silent,
     };
-    let refusals = (checker.fuzz(&subjects, &mut Rng::with_seed(0))).map_err(|error| {
-        Error::Device(format!("{error}\nUpdate the driver, or use --device cpu"))
-    })?;
+    let refusals = checker.fuzz(&draws)?;
     match refusals.iter().filter(|it| it.is_none()).count() {
         0 => Err(Error::Device(format!("no variant runs on {}", info.name))),
         count => Ok(format!(

@@ -7,16 +7,16 @@ use clap::Args;
 
 use super::Session;
 use super::console::print_line;
-use super::gpu::{Gpu, TuningArgs};
+use super::gpu::{Gpu, TuningArgs, compiler_without_card};
 use super::output::prepare_output;
-use super::shapes::ShapeArgs;
+use super::shapes::{ActivationArgs, ShapeArgs};
 use crate::codegen::{Candidate, Generator};
-use crate::device::{Card, find_adapter};
+use crate::device::{Card, find_adapter, validate_wgsl};
 use crate::error::{Error, Result};
 use crate::ops::product::Product;
 use crate::report::Report;
 use crate::spec::Arch;
-use crate::tune::{Problem, SearchSpace, TuneOptions, erased};
+use crate::tune::{Effort, Problem, SearchSpace, TuneOptions, erased};
 use crate::whole_file::write_whole;
 
 #[derive(Args)]
@@ -28,6 +28,8 @@ pub struct ExportArgs {
     #[arg(long, value_name = "ARCH")]
     arch: Option<String>,
     #[command(flatten)]
+    activations: ActivationArgs,
+    #[command(flatten)]
     shapes: ShapeArgs,
     #[command(flatten)]
     tuning: TuningArgs,
@@ -36,10 +38,14 @@ pub struct ExportArgs {
 pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
     prepare_output(Some(&args.out))?;
     let specs = &session.specs;
-    let options = args.tuning.resolve(specs)?;
     let arch = args.arch.as_deref().map(|name| specs.arch(name));
-    let (mut products, mut seen) = (args.shapes.products(session, "35b")?, HashSet::new());
+    let products = args.shapes.products(session, "35b")?;
+    let (mut products, mut seen) = (
+        args.activations.round(products, &session.report),
+        HashSet::new(),
+    );
     products.retain(|it| seen.insert(it.key()));
+    let options = args.tuning.resolve(specs, &products)?;
     let (generator, candidates) = match (arch.transpose()?, Card::probe()) {
         (None, Err(error)) => {
             return Err(Error::Device(format!(
@@ -49,13 +55,13 @@ pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
         (Some(arch), _) if arch.is_wgsl() => {
             match find_adapter(false).and_then(|it| Gpu::on_adapter(session, &it, Some(&arch))) {
                 Ok(gpu) => timed(gpu, &options, &products)?,
-                Err(_) => untimed(session, &arch, &options, &products)?,
+                Err(_) => untimed(session, &arch, options, &products)?,
             }
         }
         (Some(arch), probe)
             if !(probe.as_ref()).is_ok_and(|it| it.capability == arch.capability) =>
         {
-            untimed(session, &arch, &options, &products)?
+            untimed(session, &arch, options, &products)?
         }
         _ => timed(Gpu::open(session, None)?, &options, &products)?,
     };
@@ -92,7 +98,7 @@ fn timed(
 fn untimed(
     session: &Session,
     arch: &Arch,
-    options: &TuneOptions,
+    mut options: TuneOptions,
     products: &[Product],
 ) -> Result<(Generator, Vec<Candidate>)> {
     let choices = match &options.pinned {
@@ -100,20 +106,30 @@ fn untimed(
         None => "the defaults; --tuning takes a file from `kgen tune --out`".into(),
     };
     session.report.note(&format!(
-        "there is no {} card here, so nothing is timed or checked: exporting {choices}",
+        "there is no {} card here, so nothing is timed or run: exporting {choices}",
         arch.name
     ));
     let generator = Generator::new(&session.specs, arch)?;
+    options.effort = Effort::Off;
     let space = SearchSpace {
         specs: &session.specs,
         generator: &generator,
-        options,
+        options: &options,
         sms: arch.typical_sms,
     };
-    let choose = |product: &Product| match space.pinned(product, &session.report)? {
-        Some(entrant) => Ok(entrant.candidate),
-        None => Ok(product.candidates(&space)?.remove(0)),
-    };
-    let candidates = products.iter().map(choose).collect::<Result<_>>()?;
+    let chosen = products.iter().map(|it| space.untimed(it, &session.report));
+    let chosen = chosen.collect::<Result<Vec<_>>>()?;
+    let sources = Vec::from_iter(chosen.iter().flat_map(|it| it.source.kernels()));
+    if arch.is_wgsl() {
+        sources.into_iter().try_for_each(validate_wgsl)?;
+    } else if let Ok(compiler) = compiler_without_card(session, false) {
+        let cubins = compiler.compile(&sources, arch, &session.report);
+        cubins.into_iter().try_for_each(|it| it.map(drop))?;
+    } else {
+        (session.report).note(
+            "the kernels are not compiled, since NVRTC is absent; `kgen tune --arch` installs it",
+        );
+    }
+    let candidates = chosen.into_iter().map(|it| it.candidate).collect();
     Ok((generator, candidates))
 }

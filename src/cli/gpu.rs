@@ -1,18 +1,21 @@
 //! The tuning flags, and the card that they apply to.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use clap::{Args, ValueEnum};
 
 use super::Session;
+use super::selection::{SELECTION, Selection};
 use crate::codegen::Generator;
 use crate::device::{Adapter, Card, Device, Limited, Tracer};
-use crate::error::{Error, Result};
-use crate::jit::cache_folder;
+use crate::error::Result;
+use crate::jit::{Compiler, CompilerOptions, cache_folder};
 use crate::kernels::{measure_bandwidth, measure_pinned_bandwidth};
+use crate::ops::product::Product;
 use crate::report::Report;
-use crate::spec::{Arch, Operation, Specs};
+use crate::spec::{Arch, Specs};
 use crate::tune::{Effort, Profile, SearchSpace, Store, TuneOptions, Tuner};
 
 #[derive(Args)]
@@ -21,8 +24,8 @@ pub struct EffortArgs {
     /// How hard to look for the fastest kernels
     #[arg(long, value_enum, default_value_t = Effort::Quick)]
     tune: Effort,
-    /// Use only this variant for an operation (matmul, gate_up, moe_gate_up, moe_down or moe_matmul); may be repeated
-    #[arg(long, value_name = "OP=NAME")]
+    /// Use only this variant, such as `vsm2`, `moe_down=dp4a` or `"dp4a slices=8"`; may be repeated
+    #[arg(long, value_name = SELECTION)]
     variant: Vec<String>,
 }
 
@@ -40,35 +43,33 @@ pub struct TuningArgs {
 }
 
 impl EffortArgs {
-    pub fn resolve(&self, specs: &Specs) -> Result<TuneOptions> {
-        let force = |text: &String| {
-            let (operation, name) = text.split_once('=').ok_or_else(|| {
-                Error::Usage(format!(
-                    "--variant takes OP=NAME, such as moe_gate_up=vsm, not `{text}`"
-                ))
-            })?;
-            let operation: Operation = operation.trim().parse()?;
-            Ok((
-                operation,
-                super::shapes::variant_for(specs, name.trim(), operation)?,
-            ))
-        };
+    /// A variant that is given with no operation must have a part in `products`, if there are any.
+    pub fn resolve(&self, specs: &Specs, products: &[Product]) -> Result<TuneOptions> {
+        let mut forced = BTreeMap::new();
+        for text in &self.variant {
+            let selection = Selection::parse(specs, text)?;
+            if selection.operation.is_none() {
+                selection.expect_among(specs, products)?;
+            }
+            let variant = selection.variant;
+            forced.extend(variant.operations.iter().map(|&it| (it, variant.clone())));
+        }
         Ok(TuneOptions {
             effort: self.tune,
             retune: false,
             pinned: None,
             fp4: false,
-            forced: self.variant.iter().map(force).collect::<Result<_>>()?,
+            forced,
         })
     }
 }
 
 impl TuningArgs {
-    pub fn resolve(&self, specs: &Specs) -> Result<TuneOptions> {
+    pub fn resolve(&self, specs: &Specs, products: &[Product]) -> Result<TuneOptions> {
         Ok(TuneOptions {
             retune: self.retune,
             pinned: self.tuning.as_deref().map(Profile::read).transpose()?,
-            ..self.effort.resolve(specs)?
+            ..self.effort.resolve(specs, products)?
         })
     }
 }
@@ -78,6 +79,16 @@ impl TuningArgs {
 pub enum GpuFlag {
     Cuda,
     Wgpu,
+}
+
+/// For when no card will load its cubins. `may_install` allows a download.
+pub fn compiler_without_card(session: &Session, may_install: bool) -> Result<Compiler> {
+    let options = CompilerOptions {
+        cache: cache_folder()?,
+        offline: session.offline || !may_install,
+        driver_major: None,
+    };
+    Compiler::open(&options, &session.report)
 }
 
 /// An open card, with templates for its architecture.
@@ -136,7 +147,10 @@ impl<'a> Gpu<'a> {
 
     pub fn tuner<'b>(&'b self, options: &'b TuneOptions) -> Tuner<'b> {
         let (info, report) = (self.card.info(), &self.session.report);
-        if let Some(pinned) = options.pinned.as_ref().filter(|it| it.gpu != info.name) {
+        if options.pinned.is_some() && options.standing().is_none() {
+            report.note("the tuning file was made with no card, so its shapes are tuned here");
+        }
+        if let Some(pinned) = options.standing().filter(|it| it.gpu != info.name) {
             report.note(&format!(
                 "the tuning file was made on {}, not on {}",
                 pinned.gpu, info.name

@@ -184,7 +184,7 @@ impl DeviceArgs {
             device,
             options: TuneOptions {
                 fp4: self.activations == ActivationsFlag::Fp4,
-                ..self.tuning.resolve(&session.specs)?
+                ..self.tuning.resolve(&session.specs, &[])?
             },
             threads: self.threads.map(usize::from),
             gpu_memory: self.gpu_memory,

@@ -7,6 +7,7 @@ mod bench_test;
 mod cache;
 mod chat;
 mod check;
+mod check_products;
 mod console;
 mod doctor;
 mod editor;
@@ -21,12 +22,15 @@ mod output;
 mod perplexity;
 mod pinned;
 mod quantize;
+mod ranking;
 mod run;
 mod sampling;
+mod selection;
 mod serve;
 mod shapes;
 mod signals;
 mod speaker;
+mod specs;
 mod tokenize;
 mod tune;
 
@@ -77,7 +81,7 @@ enum Command {
     Serve(serve::ServeArgs),
     /// Time every candidate kernel for each shape, and store the winners
     Tune(tune::TuneArgs),
-    /// Print the CUDA or WGSL source of a kernel
+    /// Print a kernel as CUDA, WGSL, PTX or machine code
     Gen(generate::GenArgs),
     /// Write tuned kernels as CUDA files with C headers, or as WGSL
     Export(export::ExportArgs),
@@ -91,6 +95,8 @@ enum Command {
     Bench(bench::BenchArgs),
     /// Validate specs, and test their kernels against the reference
     Check(check::CheckArgs),
+    /// List, print or copy the built-in specs and templates
+    Specs(specs::SpecsArgs),
     /// Encode a model's weights in another format
     Quantize(quantize::QuantizeArgs),
     /// Measure how well a model predicts a text, and how far it is from another model
@@ -182,6 +188,9 @@ fn execute(command_line: CommandLine) -> Result<()> {
         report: Console::new(),
         files: RefCell::default(),
     };
+    for warning in session.specs.warnings() {
+        session.report.note(&format!("warning: {warning}"));
+    }
     match command_line.command {
         Command::Run(args) => run::run(&session, &args),
         Command::Serve(args) => serve::serve(&session, &args),
@@ -193,6 +202,7 @@ fn execute(command_line: CommandLine) -> Result<()> {
         Command::Tokenize(args) => tokenize::tokenize(&session, &args),
         Command::Bench(args) => bench::bench(&session, &args),
         Command::Check(args) => check::check(&session, &args, command_line.specs.as_deref()),
+        Command::Specs(args) => specs::specs(&args),
         Command::Quantize(args) => quantize::quantize(&session, &args),
         Command::Perplexity(args) => perplexity::perplexity(&session, &args),
         Command::Doctor(args) => doctor::doctor(&session, &args),

@@ -1,5 +1,6 @@
 //! The flags that name bare operations: a shape set, or one format and shape.
 
+use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -8,10 +9,11 @@ use clap::Args;
 use super::Session;
 use super::load::positive;
 use crate::error::{Error, Result};
-use crate::ops::product::Product;
+use crate::ops::product::{Product, note_fp4};
 use crate::report::Report;
+use crate::spec::{Format, Operation, ShapeCase, Specs};
 use crate::spec::{LONGEST_ROW, MOST_ROWS, MOST_TOKENS};
-use crate::spec::{Operation, ShapeCase, Specs, Variant};
+use crate::tune::erased;
 
 /// An expert operation named on the command line has this many experts, and uses this many.
 const EXPERTS: (usize, usize) = (256, 8);
@@ -41,26 +43,80 @@ impl FromStr for Shape {
     }
 }
 
+impl fmt::Display for Shape {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{},{},{}", self.m, self.n, self.k)
+    }
+}
+
 #[derive(Args)]
+pub struct ActivationArgs {
+    /// With fp4, NVFP4 weights meet 4-bit activations on sm_120a, which costs accuracy
+    #[arg(long, value_parser = ["int8", "fp4"], default_value = "int8")]
+    activations: String,
+}
+
+impl ActivationArgs {
+    pub fn fp4(&self) -> bool {
+        self.activations == "fp4"
+    }
+
+    pub fn round(&self, products: Vec<Product>, report: &dyn Report) -> Vec<Product> {
+        let products = Vec::from_iter(products.into_iter().map(|it| it.rounded(self.fp4())));
+        if self.fp4() {
+            note_fp4(&erased(&products), report);
+        }
+        products
+    }
+}
+
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Shapes")]
 pub struct ShapeArgs {
     /// A named set of shapes: 35b, step37, targets, or one from --specs
     #[arg(long, value_name = "SET", conflicts_with_all = ["format", "shape", "op"])]
-    shapes: Option<String>,
+    pub shapes: Option<String>,
     /// The weights' format, or `all`
-    #[arg(long, value_name = "F", requires = "shape")]
-    format: Option<String>,
+    #[arg(long, value_name = "F")]
+    pub format: Option<String>,
     /// Tokens, output rows and row length
-    #[arg(long, value_name = "M,N,K", requires = "format")]
-    shape: Option<Shape>,
+    #[arg(long, value_name = "M,N,K")]
+    pub shape: Option<Shape>,
     /// The operation of --shape: matmul, gate_up, moe_gate_up, moe_down or moe_matmul [default: matmul]
-    #[arg(long, value_name = "OP", requires = "shape")]
-    op: Option<Operation>,
+    #[arg(long, value_name = "OP")]
+    pub op: Option<Operation>,
 }
 
 impl ShapeArgs {
     pub fn given(&self) -> bool {
-        self.shapes.is_some() || self.shape.is_some()
+        self.shapes.is_some() || self.shape.is_some() || self.format.is_some() || self.op.is_some()
+    }
+
+    /// The set's products, or the one shape in each of `formats`. With none, that is in all that fit it.
+    pub fn products_in(
+        &self,
+        session: &Session,
+        formats: &[Arc<Format>],
+        op: Option<Operation>,
+    ) -> Result<Vec<Product>> {
+        match self.shape {
+            Some(shape) if !formats.is_empty() => (formats.iter())
+                .map(|it| {
+                    product_of(
+                        &session.specs,
+                        op.unwrap_or(Operation::Matmul),
+                        &it.name,
+                        shape,
+                    )
+                })
+                .collect(),
+            _ => Self {
+                format: Some("all".into()),
+                op,
+                ..self.clone()
+            }
+            .products(session, ""),
+        }
     }
 
     pub fn products(&self, session: &Session, default_set: &str) -> Result<Vec<Product>> {
@@ -79,6 +135,9 @@ impl ShapeArgs {
                 Ok(products)
             }
             (Some(format), Some(shape)) => Ok(vec![product_of(specs, operation, format, shape)?]),
+            _ if self.shapes.is_none() && self.given() => Err(Error::Usage(
+                "one product needs both --format F and --shape M,N,K".into(),
+            )),
             _ => {
                 let set = specs.shapes(self.shapes.as_deref().unwrap_or(default_set))?;
                 session
@@ -93,12 +152,7 @@ impl ShapeArgs {
     }
 }
 
-pub fn product_of(
-    specs: &Specs,
-    operation: Operation,
-    format: &str,
-    shape: Shape,
-) -> Result<Product> {
+fn product_of(specs: &Specs, operation: Operation, format: &str, shape: Shape) -> Result<Product> {
     let Shape { m, n, k } = shape;
     let format = specs.format(format)?;
     let unit = format.block_values.max(32);
@@ -126,23 +180,4 @@ pub fn product_of(
         },
         specs,
     )
-}
-
-/// The variant called `name`, which must offer `operation`.
-pub fn variant_for(specs: &Specs, name: &str, operation: Operation) -> Result<Arc<Variant>> {
-    let variant = specs.variant(name)?;
-    if variant.operations.contains(&operation) {
-        return Ok(variant);
-    }
-    let offering = specs
-        .variants()
-        .iter()
-        .chain(specs.wgsl_variants())
-        .filter(|it| it.operations.contains(&operation));
-    let names: Vec<&str> = offering.map(|it| it.name.as_str()).collect();
-    Err(Error::Usage(format!(
-        "{} is no variant of {operation}, which has {}",
-        variant.name,
-        names.join(", ")
-    )))
 }

@@ -5,6 +5,7 @@ mod decoder;
 mod dialect;
 mod fp4;
 mod layout;
+mod origins;
 mod pace;
 mod passes;
 mod signature;
@@ -37,6 +38,8 @@ pub struct Generator {
     tera: Tera,
     arch: Arch,
     prelude: String,
+    /// The user's templates, whose lines are marked.
+    own_files: Vec<String>,
 }
 
 impl Generator {
@@ -53,13 +56,24 @@ impl Generator {
             Dialect::Cuda => (specs.templates().iter(), "prelude.cuh.tera"),
             Dialect::Wgsl => (specs.shaders().iter(), "prelude.wgsl.tera"),
         };
-        tera.add_raw_templates(templates.map(|(name, text)| (name, hide_tag_lines(text))))
-            .map_err(template_error)?;
+        let mut own_files = Vec::new();
+        let prepared = templates.map(|(name, text)| match specs.own_template(arch, name) {
+            Some(file) => {
+                own_files.push(file.clone());
+                (
+                    name,
+                    hide_tag_lines(&origins::mark(own_files.len() - 1, text)),
+                )
+            }
+            None => (name, hide_tag_lines(text)),
+        });
+        tera.add_raw_templates(prepared).map_err(template_error)?;
 
         let mut generator = Self {
             tera,
             arch: arch.clone(),
             prelude: String::new(),
+            own_files,
         };
         let features: serde_json::Map<_, _> = (arch.features.iter())
             .map(|feature| (feature.clone(), true.into()))
@@ -103,6 +117,11 @@ impl Generator {
     }
 
     pub fn render(&self, template: &str, context: &Context) -> Result<String> {
+        Ok(origins::unmark(self.render_part(template, context)?, &self.own_files).0)
+    }
+
+    /// For the context of another template, which needs its marks.
+    pub fn render_part(&self, template: &str, context: &Context) -> Result<String> {
         self.tera.render(template, context).map_err(template_error)
     }
 
@@ -114,7 +133,8 @@ impl Generator {
         context.insert("threads", &head.threads);
         context.insert("shared_bytes", &head.shared_bytes);
         context.insert("parameters", &parameters);
-        let body = self.render(&template, &context)?;
+        let (body, origins) =
+            origins::unmark(self.render_part(&template, &context)?, &self.own_files);
         if self.dialect() == Dialect::Cuda && !body.contains(&format!("({parameters}) {{\n")) {
             return Err(Error::Compile(format!(
                 "the kernel of {template} must take `({{{{ parameters }}}})`; start again from kgen's own"
@@ -122,6 +142,7 @@ impl Generator {
         }
         Ok(Source {
             body,
+            origins,
             prelude: self.prelude.clone(),
             entry_points: vec![head.name.clone()],
             name: head.name,

@@ -1,6 +1,7 @@
 //! One rendered kernel.
 
 use super::Signature;
+use super::origins::Origins;
 
 /// The compiler gets `prelude` followed by `body`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -10,6 +11,7 @@ pub struct Source {
     /// The hardware primitives, which the emulator replaces.
     pub prelude: String,
     pub body: String,
+    pub origins: Origins,
     pub signature: Signature,
     pub threads: u32,
     /// All its shared memory, which `shared_memory<T>()` gives.
@@ -38,6 +40,7 @@ impl Source {
             name: name.into(),
             prelude,
             body,
+            origins: Origins::new(),
             signature: Signature::new(super::Dialect::Cuda),
             threads: threads as u32,
             shared_bytes,
@@ -65,6 +68,7 @@ impl Source {
             body: format!(
                 "{stopwatch}{helpers}u64* times,{opening}  Stopwatch stopwatch(times);\n{kernel}"
             ),
+            origins: Origins::new(),
             ..self.clone()
         }
     }

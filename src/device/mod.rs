@@ -26,7 +26,7 @@ pub use timeline::{Span, Tracer};
 #[cfg(all(test, feature = "wgpu"))]
 pub use webgpu::preference;
 #[cfg(feature = "wgpu")]
-pub use webgpu::{Adapter, adapters, find_adapter};
+pub use webgpu::{Adapter, adapters, find_adapter, validate_wgsl};
 
 /// An emulated card of a few multiprocessors, whose compiled kernels are kept under `cache`.
 #[cfg(unix)]

@@ -166,7 +166,7 @@ fn choose(newest: u32, options: &CompilerOptions, report: &dyn Report) -> Result
         .map_err(|error| missing(format!("installing it failed: {error}")))
 }
 
-fn toolkits() -> Vec<PathBuf> {
+pub(super) fn toolkits() -> Vec<PathBuf> {
     let named = ["CUDA_HOME", "CUDA_PATH"]
         .into_iter()
         .filter_map(env::var_os)

@@ -2,6 +2,7 @@
 
 mod cache;
 mod contents;
+mod disassemble;
 mod files;
 mod locate;
 mod nvrtc;
@@ -21,6 +22,7 @@ use crate::report::Report;
 use crate::spec::Arch;
 use cache::Entry;
 
+pub use disassemble::disassemble;
 pub use files::{cache_folder, digest, profile_name};
 pub use locate::{LOADER_VARIABLE, find_or_install, install_pinned};
 pub use nvrtc::Nvrtc;
@@ -132,6 +134,17 @@ impl Compiler {
             .collect()
     }
 
+    /// It is not cached.
+    pub fn ptx(&self, source: &Source, arch: &Arch) -> Result<String> {
+        let ptx = self.nvrtc.ptx(source, arch);
+        ptx.map_err(|log| Error::Compile(self.complaint(source, arch, &log)))
+    }
+
+    fn complaint(&self, source: &Source, arch: &Arch, log: &str) -> String {
+        let (version, name, arch) = (self.version(), &source.name, &arch.name);
+        format!("{version} cannot compile {name} for {arch}:\n{log}")
+    }
+
     fn build_all(
         &self,
         jobs: &[(&Entry, &Source)],
@@ -172,10 +185,8 @@ impl Compiler {
     }
 
     fn build(&self, entry: &Entry, source: &Source, arch: &Arch, report: &dyn Report) -> Outcome {
-        let output = self.nvrtc.compile(source, arch).map_err(|log| {
-            let (version, name, arch) = (self.version(), &source.name, &arch.name);
-            format!("{version} cannot compile {name} for {arch}:\n{log}")
-        })?;
+        let output =
+            (self.nvrtc.compile(source, arch)).map_err(|log| self.complaint(source, arch, &log))?;
         let cubin = Cubin {
             image: output.image,
             path: entry.path.clone(),

@@ -59,11 +59,36 @@ impl Nvrtc {
         options
     }
 
-    /// Fails with NVRTC's log.
+    /// Fails with NVRTC's log, as [`Self::ptx`] does.
     pub fn compile(&self, source: &Source, arch: &Arch) -> Result<Output, String> {
+        match self.run(source, arch, cubin)? {
+            (image, _) if image.is_empty() => {
+                Err("it gave no cubin; the architecture must be named sm_*".into())
+            }
+            (image, log) => Output::new(image, &log),
+        }
+    }
+
+    pub fn ptx(&self, source: &Source, arch: &Arch) -> Result<String, String> {
+        let (text, _) = self.run(source, arch, result::get_ptx)?;
+        let text = String::from_utf8_lossy(bytemuck::cast_slice(&text));
+        Ok(text.trim_end_matches('\0').into())
+    }
+
+    /// What `take` gets from the compiled program, and the log.
+    fn run<T>(
+        &self,
+        source: &Source,
+        arch: &Arch,
+        take: unsafe fn(sys::nvrtcProgram) -> Result<T, NvrtcError>,
+    ) -> Result<(T, String), String> {
         let terminated = |text: String| CString::new(text).map_err(|error| error.to_string());
-        let text = terminated(format!("{}\n{}", source.prelude, source.body))?;
-        let name = terminated(format!("{}.cu", source.name))?;
+        let (preamble, file) = (
+            format!("{}\n", source.prelude),
+            format!("{}.cu", source.name),
+        );
+        let text = terminated(format!("{preamble}{}", source.body))?;
+        let name = terminated(file.clone())?;
         // cudarc would panic at a zero byte in an option.
         let options = self.options(arch).into_iter().map(terminated);
         let options = options.collect::<Result<Vec<_>, _>>()?;
@@ -73,17 +98,16 @@ impl Nvrtc {
         // SAFETY: the strings outlive the program, which is used between its creation and its
         // destruction, by this thread alone.
         let (image, log) = unsafe {
-            let image = result::compile_program(program, &options).and_then(|()| cubin(program));
+            let image = result::compile_program(program, &options).and_then(|()| take(program));
             let log = result::get_program_log(program).unwrap_or_default();
             result::destroy_program(program).ok();
             (image, log)
         };
 
         let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
-        let log = log.trim_end_matches(['\0', '\n']);
+        let log = source.cite(log.trim_end_matches(['\0', '\n']), &file, &preamble);
         match image {
-            Ok(image) if !image.is_empty() => Output::new(image, log),
-            Ok(_) => Err("it gave no cubin; the architecture must be named sm_*".into()),
+            Ok(image) => Ok((image, log)),
             Err(NvrtcError(sys::nvrtcResult::NVRTC_ERROR_INVALID_OPTION)) => Err(format!(
                 "{log}\nA newer card needs a newer NVRTC: set CUDA_HOME to a toolkit that knows it."
             )),

@@ -30,6 +30,7 @@ const OWN_FEATURES: [&str; 2] = ["wgmma", "fp4_mma"];
 
 /// What Turing offers, and no later card has offered less.
 const SAFE_SHARED_BYTES: usize = 64 * 1024;
+const SAFE_THREADS: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Arch {
@@ -42,6 +43,7 @@ pub struct Arch {
     pub shared_bytes_per_block: usize,
     /// Multiprocessors of a typical card, for when none is present.
     pub typical_sms: usize,
+    pub threads_per_multiprocessor: usize,
     /// What its compiler needs beyond the variants' estimates of a thread's registers.
     pub extra_registers: u8,
     /// The target whose features and limits it has in place of its own.
@@ -56,6 +58,7 @@ struct RawArch {
     features: Vec<Spanned<String>>,
     shared_bytes_per_block: Spanned<u32>,
     typical_sms: Spanned<u32>,
+    threads_per_multiprocessor: Option<Spanned<u32>>,
     #[serde(default)]
     extra_registers: u8,
 }
@@ -83,6 +86,8 @@ impl Arch {
             features: read_features(&source, &raw.features)?,
             shared_bytes_per_block: positive(&raw.shared_bytes_per_block)?,
             typical_sms: positive(&raw.typical_sms)?,
+            threads_per_multiprocessor: (raw.threads_per_multiprocessor.as_ref())
+                .map_or(Ok(SAFE_THREADS), positive)?,
             extra_registers: raw.extra_registers,
             held_to: None,
         })
@@ -103,6 +108,19 @@ impl Arch {
             held_to: (target.name != self.name).then(|| target.name.clone()),
             ..self
         })
+    }
+
+    /// An estimate of the share of a multiprocessor's threads that a kernel's blocks can take.
+    pub fn occupancy(&self, threads: usize, registers: usize, shared_bytes: usize) -> f64 {
+        /// The driver keeps this much shared memory for each block.
+        const RESERVED: usize = 1024;
+        const REGISTERS: usize = 1 << 16;
+        const MOST_BLOCKS: usize = 32;
+        let blocks = (self.threads_per_multiprocessor / threads)
+            .min(REGISTERS / (threads * registers.max(1).next_multiple_of(8)))
+            .min((self.shared_bytes_per_block + RESERVED) / (shared_bytes + RESERVED))
+            .min(MOST_BLOCKS);
+        (blocks * threads) as f64 / self.threads_per_multiprocessor as f64
     }
 
     /// The name of the target whose features it has.
@@ -127,6 +145,7 @@ impl Arch {
             features: features.into_iter().map(str::to_owned).collect(),
             shared_bytes_per_block: shared_bytes,
             typical_sms: 32,
+            threads_per_multiprocessor: SAFE_THREADS,
             extra_registers: 0,
             held_to: None,
         }
@@ -176,6 +195,7 @@ impl Arch {
                 .cloned()
                 .collect(),
             typical_sms: self.typical_sms,
+            threads_per_multiprocessor: SAFE_THREADS,
             extra_registers: self.extra_registers,
             held_to: None,
         }

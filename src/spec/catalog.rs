@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::arch::WGSL;
-use super::files::{File, Folder, Layer};
+use super::files::{File, Folder, Layer, stray_folders};
 use super::model::{FileKind, Model, ModelFile};
 use super::source::Source;
 use super::{Arch, Format, ShapeSet, Variant};
@@ -26,6 +26,10 @@ pub struct Specs {
     models: Vec<ModelFile>,
     templates: BTreeMap<String, String>,
     shaders: BTreeMap<String, String>,
+    /// The files of those templates that a folder has brought.
+    own_templates: BTreeMap<String, String>,
+    own_shaders: BTreeMap<String, String>,
+    warnings: Vec<String>,
 }
 
 impl Specs {
@@ -68,6 +72,7 @@ impl Specs {
                 return Err(variant.core_location.error(message));
             }
         }
+        let mut warnings = extra.map_or_else(Vec::new, stray_folders);
         if let [built_in, own] = &Vec::from_iter(layers())[..] {
             let cores = |wgsl| {
                 variants
@@ -84,8 +89,24 @@ impl Specs {
                 .filter(|it| is_own(it) || own.templates.contains_key(&it.core));
             let changed = Vec::from_iter(changed.map(|it| Some(it.name.clone())));
             variants.retain(|it| is_own(it) || !changed.contains(&it.twin_of));
+            for variant in variants.iter().filter(|it| is_own(it)) {
+                let texts = if variant.is_wgsl() {
+                    &shaders
+                } else {
+                    &templates
+                };
+                let is_read = |name: &str| texts.values().any(|text| reads_value(text, name));
+                warnings.extend(variant.rules.unread(is_read));
+            }
         }
+        let own_labels = |folder: fn(&Layer) -> &Folder| {
+            let files = layers().skip(1).flat_map(folder);
+            BTreeMap::from_iter(files.map(|(path, file)| (path.clone(), file.label.clone())))
+        };
         Ok(Self {
+            own_templates: own_labels(|it| &it.templates),
+            own_shaders: own_labels(|it| &it.shaders),
+            warnings,
             formats,
             built_in_formats,
             has_own_variants: layers().skip(1).any(|layer| !layer.variants.is_empty()),
@@ -97,6 +118,11 @@ impl Specs {
             models,
             templates,
         })
+    }
+
+    /// What is likely a slip in the folder, though the specs are valid.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     pub fn format(&self, name: &str) -> Result<Arc<Format>> {
@@ -233,6 +259,14 @@ impl Specs {
     pub fn shaders(&self) -> &BTreeMap<String, String> {
         &self.shaders
     }
+
+    /// The file of a template for `arch`, unless it is built in.
+    pub fn own_template(&self, arch: &Arch, path: &str) -> Option<&String> {
+        match arch.is_wgsl() {
+            true => self.own_shaders.get(path),
+            false => self.own_templates.get(path),
+        }
+    }
 }
 
 /// What a folder of specs adds or overrides.
@@ -272,6 +306,21 @@ pub(super) fn find_named<'a, T>(
         .iter()
         .find(|item| name_of(item).eq_ignore_ascii_case(name))
         .ok_or_else(|| unknown(kind, name, items.iter().map(name_of)))
+}
+
+/// `known` is not empty.
+pub(super) fn nearest<'a>(name: &str, known: &[&'a str]) -> &'a str {
+    let likeness = |it: &&str| strsim::jaro_winkler(it, name);
+    let best = (known.iter().copied()).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    best.unwrap_or_default()
+}
+
+/// Whether `template` may read this value of a variant. One that indexes them may read any.
+fn reads_value(template: &str, name: &str) -> bool {
+    let wanted = format!("values.{name}");
+    let mut rests = template.split(&wanted).skip(1);
+    let goes_on = |it: char| it.is_ascii_alphanumeric() || it == '_';
+    rests.any(|rest| !rest.starts_with(goes_on)) || template.contains("{{ values[")
 }
 
 fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Error {

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use include_dir::{Dir, DirEntry, include_dir};
 
+use super::catalog::nearest;
 use super::source::Location;
 use crate::error::{Error, Result};
 use crate::text_file::plain;
@@ -85,6 +86,47 @@ impl Layer {
         }
         Ok(layer)
     }
+
+    pub fn into_files(self) -> impl Iterator<Item = File> {
+        let specs = [
+            self.formats,
+            self.variants,
+            self.models,
+            self.archs,
+            self.shapes,
+        ];
+        (specs.into_iter().chain([self.templates, self.shaders])).flat_map(Folder::into_values)
+    }
+}
+
+/// A warning for each folder under `root` that [`Layer::read`] passes over.
+pub(super) fn stray_folders(root: &Path) -> Vec<String> {
+    let kinds = [
+        "formats",
+        "variants",
+        "models",
+        "archs",
+        "shapes",
+        "templates",
+    ];
+    let mut warnings = Vec::new();
+    for (parent, known) in [
+        (root, &kinds[..]),
+        (&root.join("templates"), &["cuda", "wgsl"]),
+    ] {
+        for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+            let (path, name) = (entry.path(), entry.file_name());
+            let name = name.to_string_lossy();
+            if path.is_dir() && !is_litter(&name) && !known.contains(&&*name) {
+                warnings.push(format!(
+                    "kgen does not read {}; the nearest folder that it reads is {}",
+                    path.display(),
+                    nearest(&name, known)
+                ));
+            }
+        }
+    }
+    warnings
 }
 
 /// Hidden files and editors' backups.

@@ -2,6 +2,7 @@
 //! `docs/specs.md` is its reference.
 
 mod arch;
+mod built_in;
 mod catalog;
 mod decode;
 mod expr;
@@ -20,6 +21,7 @@ mod variant;
 mod vector;
 
 pub use arch::Arch;
+pub use built_in::BuiltIn;
 pub use catalog::{Additions, Specs};
 pub use expr::{BinaryOp, Expr};
 pub use format::{Code, Field, FieldKind, Format, Piece, Stored};

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::catalog::nearest;
 use super::source::{Entries, Formula, Location, Source, in_file_order};
 use super::{Configuration, Expr, Facts, GemmFacts, Kind};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 const MAX_COMBINATIONS: usize = 1 << 16;
 /// Bounds the search's recursion.
@@ -22,9 +23,11 @@ const DEFAULTS: [(&str, i64); 5] = [
     ("resident", 1),
     ("inline", 1),
     ("core_bytes", 0),
-    // A variant with no estimate is tried, but is never the default.
-    ("cost", i32::MAX as i64),
+    ("cost", NO_COST),
 ];
+
+/// A variant with no estimate is tried, but is never the default.
+pub(super) const NO_COST: i64 = i32::MAX as i64;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,12 +38,12 @@ pub(super) struct RawRequirement {
 
 /// The axes and then the derived values, in file order. Each requirement stands right after the
 /// last name that it uses, so that it guards whatever follows.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Rules {
     steps: Vec<Step>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum Step {
     Choose { name: String, choices: Vec<i64> },
     Derive { name: String, value: Term },
@@ -61,7 +64,7 @@ type Values<'a> = BTreeMap<&'a str, i64>;
 /// A combination, or the reason why it is rejected.
 type Outcome<'a> = Result<Configuration, &'a str>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Term {
     expression: Expr,
     location: Location,
@@ -147,6 +150,51 @@ impl Rules {
             steps.insert(place, Step::Require { that, because });
         }
         Ok(Self { steps })
+    }
+
+    /// Leaves `axis` only this one of its values.
+    pub fn fix(&mut self, variant: &str, axis: &str, value: i64) -> Result<()> {
+        let mut known = Vec::new();
+        for step in &mut self.steps {
+            let Step::Choose { name, choices } = step else {
+                continue;
+            };
+            if name == axis && choices.contains(&value) {
+                *choices = vec![value];
+                return Ok(());
+            }
+            known.push(format!("{name} = {choices:?}"));
+        }
+        Err(Error::Usage(format!(
+            "{variant} has no {axis}={value}; its axes are {}",
+            known.join(", ")
+        )))
+    }
+
+    /// A warning for each derived value that no expression uses, unless kgen or a template reads it.
+    pub fn unread(&self, is_in_template: impl Fn(&str) -> bool) -> Vec<String> {
+        let is_used = |name: &str| {
+            self.steps.iter().any(|step| match step {
+                Step::Derive { value: term, .. } | Step::Require { that: term, .. } => {
+                    term.expression.names().contains(&name)
+                }
+                Step::Choose { .. } => false,
+            })
+        };
+        let read = [&REQUIRED[..], &DEFAULTS.map(|it| it.0), &["strands"]].concat();
+        let warning = |step: &Step| match step {
+            Step::Derive { name, value }
+                if !(read.contains(&&**name) || is_used(name) || is_in_template(name)) =>
+            {
+                let message = format!(
+                    "nothing reads `{name}`; the nearest name that kgen reads is `{}`",
+                    nearest(name, &read)
+                );
+                Some(value.location.error(message).to_string())
+            }
+            _ => None,
+        };
+        self.steps.iter().filter_map(warning).collect()
     }
 
     pub fn search(&self, facts: &Facts, report: &mut dyn FnMut(Outcome)) -> Result<()> {

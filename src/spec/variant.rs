@@ -10,7 +10,7 @@ use toml::Spanned;
 use super::Format;
 use super::arch::{WGSL, read_features};
 use super::catalog::find_named;
-use super::rules::{RawRequirement, Rules};
+use super::rules::{NO_COST, RawRequirement, Rules};
 use super::source::{Entries, Formula, Location, Source};
 use crate::error::{Error, Result};
 
@@ -103,7 +103,7 @@ impl Precision {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Variant {
     pub name: String,
     pub kind: Kind,
@@ -119,8 +119,10 @@ pub struct Variant {
     pub features: Vec<String>,
     /// The spec as it was written.
     pub text: String,
+    /// The axes that a user has set, as ` axis=value` each.
+    pub fixed: String,
     pub(super) core_location: Location,
-    rules: Rules,
+    pub(super) rules: Rules,
 }
 
 #[derive(Deserialize)]
@@ -186,6 +188,7 @@ impl Variant {
             floats_alike: raw.floats_alike || kind == Kind::Gemm,
             twin_of: raw.twin_of.map(Spanned::into_inner),
             text: text.to_owned(),
+            fixed: String::new(),
             name: source.name(&raw.name)?,
             summary: source.one_line(&raw.summary)?,
             operations: raw.operations.into_inner(),
@@ -194,6 +197,19 @@ impl Variant {
             features: read_features(&source, &raw.features)?,
             rules: Rules::new(&source, &raw.name, kind, axes, derived, &raw.require)?,
         })
+    }
+
+    /// Sets an axis, from a word such as `warps=8`.
+    pub fn fix(&mut self, word: &str) -> Result<()> {
+        let setting = word.split_once('=');
+        let Some((axis, Ok(value))) = setting.map(|(axis, value)| (axis, value.parse())) else {
+            return Err(Error::Usage(format!(
+                "after a variant's name come its axes, as in `dp4a slices=8`, and `{word}` is none"
+            )));
+        };
+        self.rules.fix(&self.name, axis, value)?;
+        self.fixed += &format!(" {axis}={value}");
+        Ok(())
     }
 
     pub fn is_wgsl(&self) -> bool {
@@ -244,9 +260,10 @@ impl Variant {
         let reasons = Vec::from_iter(reasons.map(|reason| reason.to_string()));
         match self.rules.last_among(&reasons) {
             Some((location, because)) if !tried.iter().any(is_met) => location.error(format!(
-                "none of the shapes tried meets this requirement ({because})"
+                "none of the shapes tried meets this requirement ({because}); --shape names one"
             )),
-            _ => (self.core_location).error("every shape tried needs too much shared memory"),
+            _ => (self.core_location)
+                .error("every shape tried needs too much shared memory; --shape names one"),
         }
     }
 }
@@ -309,4 +326,11 @@ pub struct Configuration {
     /// The axes and the derived values. `threads`, `rows`, `slices`, `columns`, `resident`,
     /// `inline`, `core_bytes` and `cost` are always among them.
     pub values: BTreeMap<String, i64>,
+}
+
+impl Configuration {
+    /// In nanoseconds, if its spec has an estimate.
+    pub fn cost(&self) -> Option<i64> {
+        self.values.get("cost").copied().filter(|&it| it != NO_COST)
+    }
 }

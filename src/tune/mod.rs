@@ -25,7 +25,7 @@ pub use in_model::TimedModel;
 use in_model::{Finalist, Rematch};
 pub use problem::{Fixture, Key, Problem, Testbed, Verdict, write_name};
 use profile::Entry;
-pub use profile::{Profile, Store};
+pub use profile::{ONLY, Profile, Store};
 pub use search_space::{Effort, Entrant, SearchSpace, TuneOptions};
 pub use synthetic::{Activations, random_blocks, random_values};
 

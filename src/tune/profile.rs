@@ -8,7 +8,7 @@ use include_dir::{Dir, include_dir};
 use serde::{Deserialize, Serialize};
 
 use super::in_model::{Finalist, Rematch};
-use super::{Contest, Effort, Problem, TrialResult, TuneOptions};
+use super::{Contest, Effort, Entrant, Problem, SearchSpace, TrialResult, TuneOptions};
 use crate::codegen::{Candidate, Pace};
 use crate::device::DeviceInfo;
 use crate::error::{Error, Result};
@@ -18,6 +18,9 @@ use crate::text_file::read_text;
 use crate::whole_file::write_whole;
 
 const VERSION: u32 = 1;
+
+/// Starts the restriction to a variant with some axes set, which would else read as an order of summation.
+pub const ONLY: &str = "only";
 
 static SHIPPED: Dir = include_dir!("$CARGO_MANIFEST_DIR/specs/profiles");
 
@@ -67,7 +70,6 @@ impl Entry {
         forced: Option<String>,
         source: String,
     ) -> Self {
-        let winner = &contest.winner().candidate;
         let timings = contest
             .trials
             .iter()
@@ -79,15 +81,24 @@ impl Entry {
                 TrialResult::Dropped(_) => None,
             });
         Self {
-            product: problem.to_string(),
-            computes: problem.detail(),
-            variant: winner.name.clone(),
             forced,
             effort,
-            source,
-            axes: winner.configuration.axes.iter().cloned().collect(),
-            pace: winner.pace,
             microseconds: timings.collect(),
+            ..Self::untimed(problem, &contest.winner().candidate, source)
+        }
+    }
+
+    fn untimed(problem: &dyn Problem, choice: &Candidate, source: String) -> Self {
+        Self {
+            product: problem.to_string(),
+            computes: problem.detail(),
+            variant: choice.name.clone(),
+            forced: None,
+            effort: Effort::Off,
+            source,
+            axes: choice.configuration.axes.iter().cloned().collect(),
+            pace: choice.pace,
+            microseconds: BTreeMap::new(),
             step_microseconds: BTreeMap::new(),
         }
     }
@@ -132,6 +143,29 @@ impl Profile {
             compiler: device.compiler.clone(),
             entries: Vec::new(),
         }
+    }
+
+    /// Choices that were made with no card.
+    pub fn untimed(
+        space: &SearchSpace,
+        compiler: String,
+        choices: &[(&dyn Problem, Entrant)],
+    ) -> Self {
+        let entry = |(problem, it): &(&dyn Problem, Entrant)| {
+            Entry::untimed(*problem, &it.candidate, space.digest(*problem, &it.source))
+        };
+        Self {
+            version: VERSION,
+            gpu: "no card".into(),
+            arch: space.generator.arch().label(),
+            compiler,
+            entries: choices.iter().map(entry).collect(),
+        }
+    }
+
+    /// False for what [`Self::untimed`] made.
+    pub fn is_timed(&self) -> bool {
+        self.entries.is_empty() || self.entries.iter().any(|it| it.effort > Effort::Off)
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -262,7 +296,7 @@ impl Store {
         for entry in &mut self.fresh.entries {
             entry
                 .forced
-                .take_if(|it| *it == entry.variant && !it.contains(' '));
+                .take_if(|it| *it == entry.variant || it.split(' ').next() == Some(ONLY));
         }
         self.fresh
     }

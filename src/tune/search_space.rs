@@ -29,11 +29,18 @@ pub struct TuneOptions {
     pub effort: Effort,
     /// Ignore the stored results.
     pub retune: bool,
-    /// Choices that stand whatever the effort.
+    /// Choices that stand whatever the effort, if they were timed.
     pub pinned: Option<Profile>,
     pub forced: BTreeMap<Operation, Arc<Variant>>,
     /// Activations are rounded to four bits wherever the weights allow it.
     pub fp4: bool,
+}
+
+impl TuneOptions {
+    /// The pinned choices, unless they are only defaults and there is effort to do better.
+    pub fn standing(&self) -> Option<&Profile> {
+        (self.pinned.as_ref()).filter(|it| self.effort == Effort::Off || it.is_timed())
+    }
 }
 
 /// A candidate with its source.
@@ -82,9 +89,17 @@ impl SearchSpace<'_> {
         Ok(entrants)
     }
 
+    /// What serves where nothing is timed: the tuning file's choice, or else the default.
+    pub fn untimed(&self, problem: &dyn Problem, report: &dyn Report) -> Result<Entrant> {
+        match self.pinned(problem, report)? {
+            Some(entrant) => Ok(entrant),
+            None => Ok(self.shortlist(problem, report)?.swap_remove(0)),
+        }
+    }
+
     /// The tuning file's choice, unless a variant is forced. Says why, if it has none to give.
     pub fn pinned(&self, problem: &dyn Problem, report: &dyn Report) -> Result<Option<Entrant>> {
-        if self.options.pinned.is_none() || problem.forced(self.options).is_some() {
+        if self.options.standing().is_none() || problem.forced(self.options).is_some() {
             return Ok(None);
         }
         let Some(entry) = self.pinned_entry(problem) else {
@@ -105,10 +120,7 @@ impl SearchSpace<'_> {
     }
 
     fn pinned_entry(&self, problem: &dyn Problem) -> Option<&Entry> {
-        let (pinned, restriction) = (
-            self.options.pinned.as_ref()?,
-            problem.restriction(self.options),
-        );
+        let (pinned, restriction) = (self.options.standing()?, problem.restriction(self.options));
         (pinned.find(problem, restriction.as_deref())).or(pinned.find(problem, None))
     }
 

@@ -84,8 +84,7 @@ impl Tuner<'_> {
             Some(candidate.at(entry.pace))
         };
         let pinned = options
-            .pinned
-            .as_ref()
+            .standing()
             .filter(|_| problem.forced(options).is_none());
         let pinned = pinned.and_then(|it| it.find(problem, Some(order)).or(it.find(problem, None)));
         let mut known = pinned.and_then(named);

@@ -20,6 +20,7 @@ pub fn arch(capability: (u32, u32)) -> Arch {
         features: Vec::new(),
         shared_bytes_per_block: 48 << 10,
         typical_sms: 4,
+        threads_per_multiprocessor: 1024,
         extra_registers: 0,
         held_to: None,
     }

@@ -1,21 +1,30 @@
 //! Templates from a user's folder: faults that the property test must catch, and a new variant.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::mem::discriminant;
+use std::rc::Rc;
 
+use super::emulator::Emulator;
 use super::products::{check_all, draw_kernels, failures};
 use super::rig::{Rig, options};
-use crate::spec::Specs;
+use crate::check::{Draw, Size};
+use crate::spec::{Input, Specs};
 use crate::tune::Effort;
 
 /// The emulator, under a folder of specs that holds these paths and texts.
 fn rig_with(files: &[(&str, &str)]) -> Rig {
+    Rig::emulated_with(specs_with(files))
+}
+
+fn specs_with(files: &[(&str, &str)]) -> Specs {
     let folder = tempfile::tempdir().unwrap();
     for (path, text) in files {
         let path = folder.path().join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text).unwrap();
     }
-    Rig::emulated_with(Specs::load(Some(folder.path())).unwrap())
+    Specs::load(Some(folder.path())).unwrap()
 }
 
 /// Replays the very kernels that `every_format_and_variant` draws for `format`, until one fails.
@@ -71,6 +80,76 @@ fn a_missing_scale_is_caught() {
     assert_caught("product/int8.cuh.tera", right, wrong, "Q4_0");
 }
 
+/// Faults in what all variants share, each of which only one size can show.
+const AT_REAL_SIZES: [(&str, &str, &str); 5] = [
+    (
+        "layout.cuh.tera",
+        "i64(step) * STEP_BYTES",
+        "i64(step % 32) * STEP_BYTES",
+    ),
+    (
+        "product/matvec/job.cuh.tera",
+        "Core core(first,",
+        "Core core(first % 2048,",
+    ),
+    (
+        "product/gemm/weights.cuh.tera",
+        "u64(row / 16)",
+        "u64(row % 2048 / 16)",
+    ),
+    (
+        "product/matvec/job.cuh.tera",
+        "[shared.routing.ids[slot]]",
+        "[shared.routing.ids[slot] - (shared.routing.ids[slot] == 287)]",
+    ),
+    (
+        "product/gemm/job.cuh.tera",
+        "[job.expert]",
+        "[job.expert - (job.expert == 287)]",
+    ),
+];
+
+#[test]
+fn faults_in_long_rows_late_rows_and_the_last_expert_are_caught_in_every_variant() {
+    let mut texts = BTreeMap::new();
+    let built_in = Specs::load(None).unwrap();
+    for (template, right, wrong) in AT_REAL_SIZES {
+        let path = format!("templates/cuda/{template}");
+        let text: &mut String = texts
+            .entry(path)
+            .or_insert(built_in.templates()[template].clone());
+        assert!(text.contains(right), "{template} no longer has `{right}`");
+        *text = text.replace(right, wrong);
+    }
+    let files = Vec::from_iter(texts.iter().map(|(path, text)| (&**path, &**text)));
+    for variant in built_in.variants() {
+        let (specs, is_fp4) = (specs_with(&files), variant.input == Input::Fp4);
+        let arch = specs
+            .arch(if is_fp4 { "sm_120a" } else { "sm_90a" })
+            .unwrap();
+        let rig = Rig::new(specs, Rc::new(Emulator::new(arch, 4)));
+        let (checker, format) = (rig.checker(), rig.specs.format("NVFP4").unwrap());
+        for size in [
+            Size::LongRows,
+            Size::ManyRows,
+            Size::ManyExperts,
+            Size::ManyTokens,
+        ] {
+            let draws = (0..70).map(|it| Draw::numbered(&format, variant, None, it));
+            let mut draws =
+                draws.filter(|it| discriminant(&it.subject.size) == discriminant(&size));
+            match size {
+                Size::ManyTokens => assert!(!checker.finds_fault(&draws.next().unwrap())),
+                _ => assert!(
+                    draws.any(|it| checker.finds_fault(&it)),
+                    "{} passed with {size:?}",
+                    variant.name
+                ),
+            }
+        }
+    }
+}
+
 #[test]
 fn the_audit_names_the_first_operation_that_differs() {
     let template = "delta_net/step.cu.tera";
@@ -86,9 +165,9 @@ fn the_audit_names_the_first_operation_that_differs() {
     );
 }
 
-/// The first block in `language` of the manual's page on extending kgen.
+/// The first block in `language` of the manual's page on variants.
 fn from_the_manual(language: &str) -> &'static str {
-    let (_, rest) = include_str!("../../docs/extending.md")
+    let (_, rest) = include_str!("../../docs/variants.md")
         .split_once(&format!("```{language}"))
         .unwrap();
     rest.split_once("```").unwrap().0

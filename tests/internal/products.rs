@@ -9,7 +9,7 @@ use proptest::sample::select;
 use proptest::strategy::ValueTree;
 
 use super::rig::{Rig, runner, shapes_to_draw};
-use crate::check::{ShapeChoices, Subject, ValueChoices, Values};
+use crate::check::{Draw, ShapeChoices, Size, Subject, ValueChoices, Values};
 use crate::codegen::Candidate;
 use crate::ops::product::Product;
 use crate::spec::{Format, Kind, Operation, Variant};
@@ -33,6 +33,7 @@ pub fn draw_kernels(
             format,
             variant,
             operation,
+            size: Size::Small,
         };
         let (product, candidate) = rig.checker().draw(&subject, &choices).unwrap();
         Some((product, candidate?))
@@ -101,6 +102,37 @@ fn every_format_and_variant(rig: &Rig, stride: usize) {
 fn every_format_and_variant_matches_the_reference_in_the_emulator() {
     // wgmma is slow to emulate, and shares its decoders with mma.sync.
     every_format_and_variant(&Rig::emulated(), 4);
+}
+
+/// Seven cases in a row have each size. The variants take different formats.
+fn every_variant_at_real_sizes(rig: &Rig) {
+    let names = ["Q4_K", "IQ3_S", "Q8_0", "NVFP4", "Q6_K"];
+    for (variant, name) in rig.variants().zip(names.iter().cycle()) {
+        let format = rig.specs.format(name).unwrap();
+        let numbers = 0..7 * shapes_to_draw(1) as u32;
+        let mut draws =
+            Vec::from_iter(numbers.map(|it| Draw::numbered(&format, variant, None, it)));
+        draws.retain(|it| !matches!(it.subject.size, Size::Small));
+        let refusals = rig
+            .checker()
+            .fuzz(&draws)
+            .unwrap_or_else(|it| panic!("{it}"));
+        assert!(
+            refusals.len() >= 3 && refusals.iter().all(Option::is_none),
+            "{refusals:?}"
+        );
+    }
+}
+
+#[test]
+fn every_variant_matches_the_reference_at_real_sizes_in_the_emulator() {
+    every_variant_at_real_sizes(&Rig::emulated());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_variant_matches_the_reference_at_real_sizes_on_the_gpu() {
+    every_variant_at_real_sizes(&Rig::gpu());
 }
 
 #[test]

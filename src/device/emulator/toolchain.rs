@@ -83,7 +83,7 @@ impl Toolchain {
         })
     }
 
-    /// The body is kept beside its object, and the lines that errors name are that file's.
+    /// The body is kept beside its object, and errors name that file's lines or a user's template's.
     pub fn load(&self, source: &Source) -> Result<Library> {
         let text = format!("{}\nEXPORT_KERNEL({})\n", source.body, source.name);
         let stem = format!("{:.100}-{}", source.name, digest(&[text.as_bytes()]));
@@ -101,10 +101,12 @@ impl Toolchain {
             write_unsynced(&file, text.as_bytes())?;
             let mut compile = command(&format!("{} {KERNEL_FLAGS}", self.command));
             compile.arg("-include").arg(self.folder.join("twin.h"));
-            compile.arg(file).arg(self.folder.join("runtime.so"));
+            compile.arg(&file).arg(self.folder.join("runtime.so"));
             // The process has the C library already, and linking it takes longer than compiling.
             compile.args(cfg!(target_os = "linux").then_some("-nostdlib"));
-            build(&mut compile, &object)?;
+            build(&mut compile, &object).map_err(|error| {
+                Error::Compile(source.cite(&error.to_string(), &file.to_string_lossy(), ""))
+            })?;
         }
         mark_used(&object);
         open(&object)

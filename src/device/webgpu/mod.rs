@@ -26,6 +26,7 @@ use shader::Shader;
 #[cfg(test)]
 pub use open::preference;
 pub use open::{adapters, find_adapter};
+pub use shader::validate_wgsl;
 
 /// A long list is submitted in parts, since a system resets a GPU that one keeps for seconds.
 const LAUNCHES_AT_ONCE: usize = 32;

@@ -24,6 +24,30 @@ pub struct Form {
     pub pipelines: Vec<wgpu::ComputePipeline>,
 }
 
+/// Parses and validates a kernel as wgpu would, with no adapter.
+pub fn validate_wgsl(source: &Source) -> Result<()> {
+    use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
+    let text = source.to_module();
+    let failed = |log| {
+        fault(
+            source,
+            &text,
+            &format!("{} is not valid WGSL:\n{log}", source.name),
+        )
+    };
+    let module = wgpu::naga::front::wgsl::parse_str(&text);
+    let module = module.map_err(|error| failed(error.emit_to_string(&text)))?;
+    let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
+    info.map(drop)
+        .map_err(|error| failed(error.emit_to_string(&text)))
+}
+
+/// `text` is the module that `log` is about.
+fn fault(source: &Source, text: &str, log: &str) -> Error {
+    let preamble = text.strip_suffix(&source.body).unwrap_or_default();
+    Error::Compile(source.cite(log, "wgsl", preamble))
+}
+
 impl Shader {
     pub fn new(context: &Context, source: &Source) -> Result<Self> {
         let table = (!source.table.is_empty())
@@ -69,14 +93,14 @@ impl Shader {
         }
         let text = self.source.link(bindings, window_bytes);
         let form = context.attempt(&format!("compile {name}"), || {
-            self.compile(&context.device, text, &kinds)
+            self.compile(&context.device, &text, &kinds)
         });
-        let form = Arc::new(form.map_err(|error| Error::Compile(error.to_string()))?);
+        let form = Arc::new(form.map_err(|error| fault(&self.source, &text, &error.to_string()))?);
         forms.insert(bindings.to_vec(), form.clone());
         Ok(form)
     }
 
-    fn compile(&self, device: &wgpu::Device, text: String, kinds: &[BufferBindingType]) -> Form {
+    fn compile(&self, device: &wgpu::Device, text: &str, kinds: &[BufferBindingType]) -> Form {
         let label = Some(self.source.name.as_str());
         let descriptor = wgpu::ShaderModuleDescriptor {
             label,

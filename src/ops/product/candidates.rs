@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::kernels::Compiled;
 use crate::report::Report;
 use crate::spec::{Kind, Variant};
-use crate::tune::{Effort, Fixture, Key, Problem, SearchSpace, Testbed, TuneOptions};
+use crate::tune::{Effort, Fixture, Key, ONLY, Problem, SearchSpace, Testbed, TuneOptions};
 
 /// Experts for one token. A lane of one warp describes each.
 pub const MOST_SLOTS: usize = 32;
@@ -134,7 +134,10 @@ impl Problem for Product {
     }
 
     fn restriction(&self, options: &TuneOptions) -> Option<String> {
-        let forced = self.forced(options).map(|it| it.name.clone());
+        let forced = self.forced(options).map(|it| match it.fixed.is_empty() {
+            true => it.name.clone(),
+            false => format!("{ONLY} {}{}", it.name, it.fixed),
+        });
         forced.or(self.widens.then(|| "any with a twin".into()))
     }
 
@@ -219,7 +222,7 @@ impl Product {
                 true => variant.unmet(&facts).join(", or "),
                 false => "it needs too much shared memory".to_owned(),
             };
-            obstacles.push(format!("{}: {obstacle}", variant.name));
+            obstacles.push(format!("{}{}: {obstacle}", variant.name, variant.fixed));
             for configuration in configurations {
                 let candidate = Candidate {
                     name: variant.name.clone(),
@@ -332,7 +335,7 @@ pub(super) fn insert_core(
     candidate: &Candidate,
     context: &mut Context,
 ) -> Result<()> {
-    let core = (generator.render(&variant_of(candidate).core, context)).map_err(|error| {
+    let core = (generator.render_part(&variant_of(candidate).core, context)).map_err(|error| {
         Error::Compile(format!("the variant {candidate} does not render: {error}"))
     })?;
     context.insert("core", core.trim_end());

@@ -37,7 +37,8 @@ impl Choices {
             },
         };
         let mut choices = Self {
-            bias: (0..count).map(|_| 0.2 * rng.f32()).collect(),
+            // The last has the largest, so that the table's end is reached.
+            bias: (1..count).map(|_| 0.2 * rng.f32()).chain([0.2]).collect(),
             ..Self::default()
         };
         for token in 0..tokens {

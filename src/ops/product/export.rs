@@ -105,13 +105,14 @@ impl Generator {
 pub fn export_name(product: &Product) -> String {
     let (matrix, experts) = (&product.matrices[0], product.experts);
     format!(
-        "kgen_{}_{}_m{}_n{}_k{}{}",
+        "kgen_{}_{}_m{}_n{}_k{}{}{}",
         product.operation,
         matrix.format.name.to_lowercase(),
         product.m,
         matrix.n,
         product.k,
-        experts.map_or(String::new(), |it| format!("_{}of{}", it.used, it.count))
+        experts.map_or(String::new(), |it| format!("_{}of{}", it.used, it.count)),
+        if product.fp4 { "_fp4" } else { "" }
     )
 }
 

@@ -134,7 +134,7 @@ impl Product {
         if !variant.operations.contains(&self.operation) {
             Some("lacks this operation")
         } else if !self.fp4 && variant.input == Input::Fp4 {
-            Some("needs --activations fp4, which only tune, bench and perplexity take")
+            Some("needs NVFP4 weights and --activations fp4")
         } else if self.fp4 && variant.input != Input::Fp4 {
             Some("takes no 4-bit activations")
         } else if self.quantized && (variant.kind, variant.input) != (Kind::Matvec, Input::Int8) {
