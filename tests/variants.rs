@@ -173,6 +173,17 @@ fn candidates_are_ranked_by_cost_with_their_geometry() {
 }
 
 #[test]
+fn a_profile_is_written_though_nobody_reads_the_listing() {
+    let workspace = Workspace::with(&[]);
+    let line = "kgen tune --arch sm_80 --format Q4_0 --shape 1,64,512 --tune off --out p.toml";
+    printed(
+        workspace.command(line).stdout(std::io::pipe().unwrap().1),
+        0,
+    );
+    assert_has(&read(&workspace, "p.toml"), &["[[shape]]"]);
+}
+
+#[test]
 fn a_compilers_message_cites_the_templates_line() {
     let shape = "--specs s --arch sm_90a --format Q4_0 --shape 1,64,256 --variant plain";
     for (change, place) in [

@@ -22,12 +22,19 @@ const LINE_INTERVAL: Duration = Duration::from_secs(3);
 
 static DIVERTED: AtomicBool = AtomicBool::new(false);
 
+static HAS_OUTPUT_FILE: AtomicBool = AtomicBool::new(false);
+
 /// Set by Ctrl-C in a chat, where it stops the answer and not the command.
 pub static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Sends to stderr what would go to stdout, which from now on carries only an output file.
 pub fn divert_stdout() {
     DIVERTED.store(true, Ordering::Relaxed);
+}
+
+/// A file is the command's result, so a reader of stdout that stops listening must not end the work.
+pub fn outlast_stdout() {
+    HAS_OUTPUT_FILE.store(true, Ordering::Relaxed);
 }
 
 /// Much of what kgen prints comes from a model's files, and must not drive the terminal.
@@ -55,9 +62,11 @@ fn print_exactly(text: &str) -> Result<()> {
         return Ok(());
     }
     let mut stdout = io::stdout().lock();
-    write!(stdout, "{text}")
-        .and_then(|()| stdout.flush())
-        .map_err(Error::io("write to", Path::new(STDOUT)))
+    let written = write!(stdout, "{text}").and_then(|()| stdout.flush());
+    match written.map_err(Error::io("write to", Path::new(STDOUT))) {
+        Err(error) if is_closed_stdout(&error) && HAS_OUTPUT_FILE.load(Ordering::Relaxed) => Ok(()),
+        outcome => outcome,
+    }
 }
 
 pub fn print_line(text: impl Display) -> Result<()> {

@@ -65,7 +65,6 @@ pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
         }
         _ => timed(Gpu::open(session, None)?, &options, &products)?,
     };
-    let mut paths = Vec::new();
     for (product, candidate) in products.iter().zip(&candidates) {
         let files = if generator.arch().is_wgsl() {
             generator.export_wgsl(product, candidate)?
@@ -78,11 +77,10 @@ pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
         for (name, text) in files {
             let path = args.out.join(name);
             write_whole(&path, text.as_bytes())?;
-            paths.push(path);
+            print_line(path.display())?;
         }
     }
-    // Last, because a closed stdout ends the command as a success.
-    paths.iter().try_for_each(|path| print_line(path.display()))
+    Ok(())
 }
 
 fn timed(

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io, process};
 
-use super::console::divert_stdout;
+use super::console::{divert_stdout, outlast_stdout};
 use super::signals::{ENDING, catch};
 use crate::error::{Error, Result};
 use crate::whole_file::discard_unfinished;
@@ -23,6 +23,7 @@ pub fn prepare_output(out: Option<&Path>) -> Result<()> {
     if receives(out, io::stdout()) {
         divert_stdout();
     }
+    outlast_stdout();
     catch(ENDING, |number| {
         discard_unfinished();
         process::exit(128 + number);

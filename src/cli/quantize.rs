@@ -7,7 +7,7 @@ use clap::Args;
 use regex::Regex;
 
 use super::Session;
-use super::console::{is_closed_stdout, print_line};
+use super::console::print_line;
 use super::output::{prepare_output, spare_inputs};
 use crate::checkpoint::{Metadata, hub_config};
 use crate::error::{Error, Result};
@@ -143,13 +143,10 @@ impl Table {
         self.line([name, format, &bits, &rms, &relative])
     }
 
-    /// The file is the result, so a reader that stops listening must not end the work.
     fn line(&self, [name, format, bits, rms, relative]: [&str; 5]) -> Result<()> {
         let width = self.name_width;
-        let line = format!("{name:width$}  {format:8}  {bits:>11}  {rms:>9}  {relative:>8}");
-        match print_line(line) {
-            Err(error) if is_closed_stdout(&error) => Ok(()),
-            outcome => outcome,
-        }
+        print_line(format!(
+            "{name:width$}  {format:8}  {bits:>11}  {rms:>9}  {relative:>8}"
+        ))
     }
 }
