@@ -153,6 +153,88 @@ fn the_table_shows_overrides_and_fallbacks_and_no_norm_or_router() {
     assert!(!output.contains("norm") && !output.contains("gate_inp"));
 }
 
+#[track_caller]
+fn assert_formats(output: &str, expected: &[(&str, &str)]) {
+    for (tensor, format) in expected {
+        let words = words_after(output, &format!("{tensor}.weight  "));
+        assert_eq!(words[0], *format, "{tensor} in {output}");
+    }
+}
+
+#[test]
+fn a_mix_chooses_by_tensor_and_layer_and_has_its_own_fallbacks() {
+    let mut model = support::granite_moe();
+    model.tensor("token_embd.weight").kind = Kind::F32;
+    let workspace = Workspace::with(&model);
+    let output = workspace.quantize("--format q4_k_m --tensor attn_k=F16");
+    // Only `attn_output` has rows of 256. The embedding is the head too.
+    assert_formats(
+        &output,
+        &[
+            ("token_embd", "Q8_0"),
+            ("blk.0.attn_output", "Q4_K"),
+            ("blk.0.attn_k", "F16"),
+            ("blk.0.ffn_down_exps", "Q5_0"),
+            ("blk.1.attn_v", "Q8_0"),
+        ],
+    );
+    assert_formats(
+        &workspace.quantize("--format IQ4_XS"),
+        &[("token_embd", "IQ4_NL")],
+    );
+    assert_formats(
+        &workspace.quantize("--mix IQ4_XS"),
+        &[("token_embd", "Q8_0")],
+    );
+    workspace.refuses("quantize tiny.gguf --format Q4_K_X -o no.gguf", 2, "Q4_K_M");
+    workspace.refuses("quantize tiny.gguf --mix Q4_0 -o no.gguf", 2, "unknown mix");
+}
+
+#[test]
+fn a_users_mix_takes_a_users_format_and_its_faults_have_their_lines() {
+    let (_, manual) = include_str!("../docs/quantize.md")
+        .split_once("```toml\n")
+        .unwrap();
+    let (spec, workspace) = (manual.split_once("```").unwrap().0, Workspace::new());
+    fs::create_dir(workspace.path("mine/mixes")).unwrap();
+    workspace.write("mine/mixes/a.toml", spec.replace("\"Q6_K\"", "\"MY3\""));
+    let output = workspace.quantize("--specs mine --mix mine");
+    assert_formats(
+        &output,
+        &[("blk.0.attn_v", "MY3"), ("blk.1.attn_v", "Q5_0")],
+    );
+    for (right, wrong, cause) in [
+        ("\"Q5_0\"", "\"Q5_9\"", "a.toml:5: unknown format"),
+        (
+            "\"attn_v\"",
+            "\"attn_v.weight\"",
+            "a.toml:8: list how names start",
+        ),
+        ("layers / 2", "depth", "a.toml:9: unknown name `depth`"),
+        ("layers / 2", "layers / layer", "a.toml:9: division by zero"),
+    ] {
+        workspace.write("mine/mixes/a.toml", spec.replace(right, wrong));
+        workspace.refuses(
+            "quantize tiny.gguf --specs mine --mix mine -o no.gguf",
+            1,
+            cause,
+        );
+    }
+}
+
+#[test]
+fn a_fallback_for_most_weights_is_a_warning() {
+    let workspace = Workspace::new();
+    let output = workspace.quantize("--format Q4_0");
+    assert_has(&output, "% Q4_0, ");
+    assert!(!output.contains("warning"), "{output}");
+    let output = workspace.quantize("--format Q4_K");
+    assert_has(
+        output.lines().last().unwrap(),
+        "do not divide rows of 64 or 96;",
+    );
+}
+
 #[test]
 fn side_scales_are_added_and_folded_in() {
     // The same model, but with weights too small for an E4M3 scale unless they are rescaled.

@@ -1,5 +1,7 @@
 //! `kgen quantize`: a GGUF in, and the same model in other formats out.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,15 +15,19 @@ use crate::checkpoint::{Metadata, hub_config};
 use crate::error::{Error, Result};
 use crate::quantize::{self, Choices, Encoder, Errors, Importance, Job, Recipe};
 use crate::report::Report;
+use crate::spec::Mix;
 use crate::whole_file::WholeFile;
 
 #[derive(Args)]
 pub struct QuantizeArgs {
     /// A GGUF file or hf:owner/repo:tag, best with 16- or 32-bit weights
     model: String,
-    /// The format of the weight matrices
-    #[arg(long, value_name = "F")]
-    format: String,
+    /// The format of every weight matrix, or a mix such as Q4_K_M if no format has that name
+    #[arg(long, value_name = "F", required_unless_present = "mix")]
+    format: Option<String>,
+    /// A mix of formats; `kgen specs` lists them
+    #[arg(long, value_name = "NAME", conflicts_with = "format")]
+    mix: Option<String>,
     /// Another format for the tensors whose names contain a regular expression; the first match wins
     #[arg(long, value_name = "PATTERN=F", value_parser = parse_override)]
     tensor: Vec<(Regex, String)>,
@@ -69,26 +75,39 @@ pub fn quantize(session: &Session, args: &QuantizeArgs) -> Result<()> {
     checkpoint.watch().check().and(written)?;
     out.finish().map_err(Error::io("write", &args.out))?;
     table.total()?;
+    report.note(&table.shares());
     report.note(&format!(
         "wrote {}: {:.1} MB of tensors in {:.1} s",
         args.out.display(),
         table.bytes as f64 / 1e6,
         session.started.elapsed().as_secs_f64()
     ));
+    if let Some(warning) = &recipe.warning {
+        report.note(&format!("warning: {warning}"));
+    }
     Ok(())
 }
 
 fn choices(session: &Session, args: &QuantizeArgs) -> Result<Choices> {
-    let encoder = |name: &str| Encoder::new(&session.specs.format(name)?).map(Arc::new);
-    let overrides = args.tensor.iter();
-    let read = |path: &PathBuf| Importance::read(path, &session.specs);
-    Ok(Choices {
-        format: encoder(&args.format)?,
-        overrides: overrides
-            .map(|(pattern, name)| Ok((pattern.clone(), encoder(name)?)))
-            .collect::<Result<_>>()?,
-        importance: args.imatrix.as_ref().map(read).transpose()?,
-    })
+    let specs = &session.specs;
+    let name = args
+        .format
+        .as_ref()
+        .or(args.mix.as_ref())
+        .map_or("", |it| it);
+    let mix = match (specs.format(name), specs.mix(name)) {
+        (Ok(format), _) if args.format.is_some() => Mix::pure(format),
+        (Err(a), Err(b)) if args.format.is_some() => return Err(Error::Usage(format!("{a}\n{b}"))),
+        (_, mix) => mix?.clone(),
+    };
+    let mut choices = Choices::of(mix)?;
+    for (pattern, name) in &args.tensor {
+        let encoder = Arc::new(Encoder::new(&specs.format(name)?)?);
+        choices.overrides.push((pattern.clone(), encoder));
+    }
+    let read = |path: &PathBuf| Importance::read(path, specs);
+    choices.importance = args.imatrix.as_ref().map(read).transpose()?;
+    Ok(choices)
 }
 
 fn not_gguf(model: &str) -> Error {
@@ -103,6 +122,7 @@ struct Table {
     name_width: usize,
     has_heading: bool,
     weights: usize,
+    weights_by_format: BTreeMap<String, usize>,
     bytes: usize,
     errors: Errors,
 }
@@ -113,6 +133,7 @@ impl Table {
             name_width,
             has_heading: false,
             weights: 0,
+            weights_by_format: BTreeMap::new(),
             bytes: 0,
             errors: Errors::default(),
         }
@@ -120,6 +141,10 @@ impl Table {
 
     fn add(&mut self, job: &Job, errors: Errors) -> Result<()> {
         self.weights += job.weights();
+        *self
+            .weights_by_format
+            .entry(job.format().name.clone())
+            .or_default() += job.weights();
         self.bytes += job.bytes();
         self.errors = self.errors + errors;
         if job.is_copy() {
@@ -127,6 +152,21 @@ impl Table {
         }
         let bits = 8.0 * job.bytes() as f64 / job.weights() as f64;
         self.row(&job.tensor.name, &job.format().name, bits, errors)
+    }
+
+    fn shares(&self) -> String {
+        let mut formats = Vec::from_iter(&self.weights_by_format);
+        formats.sort_by_key(|it| Reverse(it.1));
+        let share = |(name, &weights)| {
+            format!(
+                "{:.1}% {name}",
+                100.0 * weights as f64 / self.weights as f64
+            )
+        };
+        format!(
+            "the weights are {}",
+            Vec::from_iter(formats.into_iter().map(share)).join(", ")
+        )
     }
 
     fn total(&mut self) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Decides what becomes of each tensor, before anything is written.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use regex::Regex;
@@ -9,7 +9,7 @@ use super::{Encoder, Importance};
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::error::{Error, Result};
 use crate::report::Report;
-use crate::spec::{Format, Specs};
+use crate::spec::{Format, MatrixFacts, Mix, Specs};
 
 /// Matrices with one of these in their name stay floats. They are small, and either steer the whole
 /// model or are used outside matrix products.
@@ -25,20 +25,56 @@ const KEPT: [&str; 6] = [
 /// Tables whose rows are looked up. llama.cpp loads no side scale for them.
 const EMBEDDINGS: [&str; 2] = ["token_embd.", "embed_tokens."];
 
+const EMBEDDING: &str = "token_embd.weight";
+const HEAD: &str = "output.weight";
+
 /// Every back end needs rows of a multiple of this, and so a fallback has such blocks.
 const SMALLEST_BLOCK: usize = 32;
 
 /// What the user asked for.
 pub struct Choices {
-    pub format: Arc<Encoder>,
-    /// The first whose pattern occurs in a tensor's name takes the place of `format`.
+    mix: Mix,
+    /// For each format of the mix, by its name.
+    encoders: BTreeMap<String, Arc<Encoder>>,
+    /// The first whose pattern occurs in a tensor's name takes the place of the mix.
     pub overrides: Vec<(Regex, Arc<Encoder>)>,
     pub importance: Option<Importance>,
+}
+
+impl Choices {
+    pub fn of(mix: Mix) -> Result<Self> {
+        let encoder = |it: &Arc<Format>| Ok((it.name.clone(), Arc::new(Encoder::new(it)?)));
+        Ok(Self {
+            encoders: mix.formats().map(encoder).collect::<Result<_>>()?,
+            mix,
+            overrides: Vec::new(),
+            importance: None,
+        })
+    }
+
+    /// Of the mix. An embedding that `is_head` too counts as the head.
+    fn encoder_of(&self, tensor: &Tensor, layers: i64, is_head: bool) -> Result<&Arc<Encoder>> {
+        let (layer, role) = match in_layer(&tensor.name) {
+            Some(place) => place,
+            None if is_head && tensor.name == EMBEDDING => (-1, HEAD),
+            None => (-1, &*tensor.name),
+        };
+        let facts = MatrixFacts {
+            layer,
+            layers,
+            n: tensor.dims[1] as i64,
+            k: tensor.dims[0] as i64,
+            weighted: self.importance.is_some(),
+        };
+        Ok(&self.encoders[&self.mix.format_of(role, &facts)?.name])
+    }
 }
 
 /// A job for each tensor, layer by layer.
 pub struct Recipe<'a> {
     pub(super) jobs: Vec<Job<'a>>,
+    /// If most weights do not get the format that was asked for.
+    pub warning: Option<String>,
 }
 
 pub struct Job<'a> {
@@ -93,7 +129,15 @@ impl<'a> Recipe<'a> {
         tensors.sort_by_key(|tensor| layer_order(&tensor.name));
         check_patterns(choices, &tensors)?;
         let mut notes = Notes::default();
-        let mut jobs = Vec::new();
+        let (mut jobs, mut misfits) = (Vec::new(), Vec::new());
+        let last_layer = tensors
+            .iter()
+            .filter_map(|it| Some(in_layer(&it.name)?.0))
+            .max();
+        let (layers, is_tied) = (
+            last_layer.map_or(0, |it| it + 1),
+            checkpoint.tensor(HEAD).is_none(),
+        );
         for tensor in tensors {
             let mut job = Job {
                 tensor,
@@ -102,7 +146,16 @@ impl<'a> Recipe<'a> {
                 importance: None,
             };
             if is_quantizable(tensor) {
-                job.encoder = choose(tensor, choices, specs, &mut notes);
+                let named = (choices.overrides.iter()).find(|it| it.0.is_match(&tensor.name));
+                let wanted = match named {
+                    Some((_, encoder)) => encoder,
+                    None => choices.encoder_of(tensor, layers, is_tied)?,
+                };
+                if !tensor.dims[0].is_multiple_of(wanted.format().block_values) {
+                    misfits.push((tensor.dims[0], job.weights()));
+                }
+                job.encoder =
+                    or_fallback(tensor, wanted, named.is_some(), choices, specs, &mut notes);
                 job.encoder
                     .take_if(|it| it.format().text == tensor.format.text);
             }
@@ -141,8 +194,29 @@ impl<'a> Recipe<'a> {
             .collect();
         jobs.retain(|job| !folded.contains(&job.tensor.name));
         notes.report(report);
-        Ok(Self { jobs })
+        let warning = warning(&misfits, jobs.iter().map(Job::weights).sum());
+        Ok(Self { jobs, warning })
     }
+}
+
+/// `misfits` are the row lengths and the weights of the tensors that fall back.
+fn warning(misfits: &[(usize, usize)], all_weights: usize) -> Option<String> {
+    let share = misfits.iter().map(|it| it.1).sum::<usize>() as f64 / all_weights as f64;
+    let lengths = BTreeSet::from_iter(misfits.iter().map(|it| it.0));
+    (share > 0.5).then(|| {
+        format!(
+            "{:.0}% of the weights are not in the format asked for, whose blocks do not divide rows \
+             of {}; a format with blocks of {SMALLEST_BLOCK} fits more rows",
+            100.0 * share,
+            Vec::from_iter(lengths.iter().map(usize::to_string)).join(" or ")
+        )
+    })
+}
+
+/// The layer of a tensor, and its name within that.
+fn in_layer(name: &str) -> Option<(i64, &str)> {
+    let (layer, role) = name.strip_prefix("blk.")?.split_once('.')?;
+    Some((layer.parse::<u32>().ok()?.into(), role))
 }
 
 /// Sorts `blk.2` before `blk.10`.
@@ -191,15 +265,15 @@ fn check_patterns(choices: &Choices, tensors: &[&Tensor]) -> Result<()> {
     Ok(())
 }
 
-/// `None` leaves the tensor as it is.
-fn choose(
+/// `None` leaves the tensor as it is. `is_named` if the user has named `wanted` for this tensor.
+fn or_fallback(
     tensor: &Tensor,
+    wanted: &Arc<Encoder>,
+    is_named: bool,
     choices: &Choices,
     specs: &Specs,
     notes: &mut Notes,
 ) -> Option<Arc<Encoder>> {
-    let named = (choices.overrides.iter()).find(|(pattern, _)| pattern.is_match(&tensor.name));
-    let wanted = named.map_or(&choices.format, |(_, encoder)| encoder);
     let (format, k) = (wanted.format(), tensor.dims[0]);
     let is_foreign = wanted.narrow_reach().is_some()
         && format.ggml_type.is_some()
@@ -215,14 +289,20 @@ fn choose(
     } else {
         return Some(wanted.clone());
     };
-    if named.is_some() && k.is_multiple_of(format.block_values) {
+    if is_named && k.is_multiple_of(format.block_values) {
         notes.add(format!("{reason}; only kgen will run this file"), tensor);
         return Some(wanted.clone());
     }
-    let fallback = fallback(format, specs).filter(|_| k.is_multiple_of(SMALLEST_BLOCK));
-    let used = (fallback.as_ref()).map_or(&tensor.format, Encoder::format);
+    let listed = (choices.mix.fallback_of(format)).filter(|it| k.is_multiple_of(it.block_values));
+    let fallback = match listed {
+        Some(listed) => Some(choices.encoders[&listed.name].clone()),
+        None => fallback(format, specs)
+            .filter(|_| k.is_multiple_of(SMALLEST_BLOCK))
+            .map(Arc::new),
+    };
+    let used = fallback.as_deref().map_or(&tensor.format, Encoder::format);
     notes.add(format!("{reason}; falling back to {}", used.name), tensor);
-    fallback.map(Arc::new)
+    fallback
 }
 
 /// Of the built-in formats with small blocks and a float scale, the narrowest that spends at least

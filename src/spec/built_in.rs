@@ -30,6 +30,8 @@ impl BuiltIn {
         };
         match Vec::from_iter(all.iter().filter(is_it))[..] {
             [file] => Ok(file.clone()),
+            // As with `quantize --format`.
+            [format, mix] if mix.path.starts_with("mixes/") => Ok(format.clone()),
             [] => {
                 let names = Vec::from_iter(all.iter().map(|it| it.name()));
                 Err(Error::Usage(format!(

@@ -8,7 +8,7 @@ use super::arch::WGSL;
 use super::files::{File, Folder, Layer, stray_folders};
 use super::model::{FileKind, Model, ModelFile};
 use super::source::Source;
-use super::{Arch, Format, ShapeSet, Variant};
+use super::{Arch, Format, Mix, ShapeSet, Variant};
 use crate::error::{Error, Result};
 
 #[derive(Debug)]
@@ -23,6 +23,7 @@ pub struct Specs {
     /// From the oldest to the newest.
     archs: Vec<Arch>,
     shapes: Vec<ShapeSet>,
+    mixes: Vec<Mix>,
     models: Vec<ModelFile>,
     templates: BTreeMap<String, String>,
     shaders: BTreeMap<String, String>,
@@ -48,6 +49,9 @@ impl Specs {
         archs.sort_by_key(|arch| arch.capability);
         let shapes = merge(layers().map(|layer| &layer.shapes), |file, text| {
             ShapeSet::parse(file, text, &formats)
+        })?;
+        let mixes = merge(layers().map(|layer| &layer.mixes), |file, text| {
+            Mix::parse(file, text, &formats)
         })?;
         let models = merge(layers().map(|layer| &layer.models), ModelFile::parse)?;
         for model in &models {
@@ -115,6 +119,7 @@ impl Specs {
             shaders,
             archs,
             shapes,
+            mixes,
             models,
             templates,
         })
@@ -212,6 +217,10 @@ impl Specs {
                 )))
             }
         }
+    }
+
+    pub fn mix(&self, name: &str) -> Result<&Mix> {
+        find_named("mix", name, &self.mixes, |mix| &mix.name)
     }
 
     pub fn shapes(&self, name: &str) -> Result<&ShapeSet> {
@@ -382,6 +391,12 @@ impl Spec for ModelFile {
             (self.names(kind).iter()).any(|name| other.names(kind).contains(name))
         };
         FileKind::ALL.into_iter().find(is_shared).map(FileKind::key)
+    }
+}
+
+impl Spec for Mix {
+    fn name(&self) -> &str {
+        &self.name
     }
 }
 

@@ -27,6 +27,7 @@ pub(super) type Folder = BTreeMap<String, File>;
 /// All the files of one origin.
 pub(super) struct Layer {
     pub formats: Folder,
+    pub mixes: Folder,
     pub variants: Folder,
     pub archs: Folder,
     pub shapes: Folder,
@@ -44,6 +45,7 @@ impl Layer {
         };
         Ok(Self {
             formats: specs("formats")?,
+            mixes: specs("mixes")?,
             variants: specs("variants")?,
             archs: specs("archs")?,
             shapes: specs("shapes")?,
@@ -58,6 +60,7 @@ impl Layer {
         let specs = |kind| read_folder(&root.join(kind), "", is_spec);
         let layer = Self {
             formats: specs("formats")?,
+            mixes: specs("mixes")?,
             variants: specs("variants")?,
             archs: specs("archs")?,
             shapes: specs("shapes")?,
@@ -67,6 +70,7 @@ impl Layer {
         };
         let specs = [
             &layer.formats,
+            &layer.mixes,
             &layer.variants,
             &layer.archs,
             &layer.shapes,
@@ -79,8 +83,9 @@ impl Layer {
             .all(|folder| folder.is_empty())
         {
             return Err(Error::Usage(format!(
-                "{} holds no specs: put .toml files in its formats/, variants/, models/, \
-                 archs/ or shapes/, or templates in its templates/cuda/ or templates/wgsl/",
+                "{} holds no specs: put .toml files in its formats/, mixes/, variants/, \
+                 models/, archs/ or shapes/, or templates in its templates/cuda/ or \
+                 templates/wgsl/",
                 root.display()
             )));
         }
@@ -90,6 +95,7 @@ impl Layer {
     pub fn into_files(self) -> impl Iterator<Item = File> {
         let specs = [
             self.formats,
+            self.mixes,
             self.variants,
             self.models,
             self.archs,
@@ -103,6 +109,7 @@ impl Layer {
 pub(super) fn stray_folders(root: &Path) -> Vec<String> {
     let kinds = [
         "formats",
+        "mixes",
         "variants",
         "models",
         "archs",

@@ -1,5 +1,5 @@
-//! The spec language: formats, variants, models, GPU architectures and shape sets, read from TOML.
-//! `docs/specs.md` is its reference.
+//! The spec language: formats, mixes, variants, models, GPU architectures and shape sets, read from
+//! TOML. `docs/specs.md` is its reference.
 
 mod arch;
 mod built_in;
@@ -9,6 +9,7 @@ mod expr;
 mod files;
 mod format;
 mod format_file;
+mod mix;
 pub mod model;
 mod placement;
 mod redundant;
@@ -25,6 +26,7 @@ pub use built_in::BuiltIn;
 pub use catalog::{Additions, Specs};
 pub use expr::{BinaryOp, Expr};
 pub use format::{Code, Field, FieldKind, Format, Piece, Stored};
+pub use mix::{MatrixFacts, Mix};
 pub use shapes::{LONGEST_ROW, MOST_ROWS, MOST_TOKENS, ShapeCase, ShapeSet};
 pub use source::Location;
 pub use variant::{Configuration, Facts, GemmFacts, Input, Kind, Operation, Precision, Variant};
