@@ -29,7 +29,6 @@ struct Task<'a> {
     matrix: usize,
     rows: Range<usize>,
     slots: &'a [usize],
-    outputs: Vec<&'a mut [f32]>,
 }
 
 impl Multiplier<'_> {
@@ -53,22 +52,28 @@ impl Multiplier<'_> {
         let mut by_matrix: Vec<usize> = (0..choices.len()).collect();
         by_matrix.sort_by_key(|&slot| choices[slot]);
         let mut products = vec![0.0; choices.len() * n];
-        let tasks = self.tasks(choices, &by_matrix, &mut products);
-        self.cores.pool.for_each(tasks, |task| {
-            let matrix = &matrices[task.matrix];
-            let starts = task.slots.iter().map(|slot| slot / slots_per_row * k);
-            let sums = match tiled {
-                Some(tiled) => self.tiled_sums(tiled, &task, k, starts, (input, &groups)),
-                None => {
-                    let inputs: Vec<_> = starts.map(|start| &input[start..][..k]).collect();
-                    plain_sums(matrix, task.rows, &inputs)
+        let (tasks, mut outputs) = self.tasks(choices, &by_matrix, &mut products);
+        // Tasks only borrow: freeing another thread's memory takes the allocator's lock.
+        let mut left = &mut outputs[..];
+        let own = |task: &Task| left.split_off_mut(..task.slots.len()).unwrap_or_default();
+        let outputs = Vec::from_iter(tasks.iter().map(own));
+        self.cores
+            .pool
+            .for_each(tasks.into_iter().zip(outputs), |(task, outputs)| {
+                let matrix = &matrices[task.matrix];
+                let starts = task.slots.iter().map(|slot| slot / slots_per_row * k);
+                let sums = match tiled {
+                    Some(tiled) => self.tiled_sums(tiled, &task, k, starts, (input, &groups)),
+                    None => {
+                        let inputs: Vec<_> = starts.map(|start| &input[start..][..k]).collect();
+                        plain_sums(matrix, task.rows, &inputs)
+                    }
+                };
+                let rows = sums.chunks(sums.len() / task.slots.len());
+                for (output, sums) in outputs.iter_mut().zip(rows) {
+                    (output.iter_mut().zip(sums)).for_each(|(out, sum)| *out = sum * matrix.scale);
                 }
-            };
-            let rows = sums.chunks(sums.len() / task.slots.len());
-            for (output, sums) in task.outputs.into_iter().zip(rows) {
-                (output.iter_mut().zip(sums)).for_each(|(out, sum)| *out = sum * matrix.scale);
-            }
-        });
+            });
         products
     }
 
@@ -80,12 +85,13 @@ impl Multiplier<'_> {
         groups
     }
 
+    /// With an output for each slot of each, in their order.
     fn tasks<'a>(
         self,
         choices: &[usize],
         by_matrix: &'a [usize],
         products: &'a mut [f32],
-    ) -> Vec<Task<'a>> {
+    ) -> (Vec<Task<'a>>, Vec<&'a mut [f32]>) {
         let n = products.len() / choices.len();
         let runs = || by_matrix.chunk_by(|&a, &b| choices[a] == choices[b]);
         let tiles = runs().count() * n.div_ceil(LANES);
@@ -94,20 +100,19 @@ impl Multiplier<'_> {
         let mut pieces: Vec<_> = (products.chunks_mut(n))
             .map(|product| product.chunks_mut(task_rows))
             .collect();
-        let mut tasks = Vec::new();
+        let mut tasks = Vec::with_capacity(runs().count() * n.div_ceil(task_rows));
+        let mut outputs = Vec::with_capacity(choices.len() * n.div_ceil(task_rows));
         for slots in runs() {
             for first in (0..n).step_by(task_rows) {
-                let mut outputs = Vec::with_capacity(slots.len());
                 outputs.extend(slots.iter().filter_map(|&slot| pieces[slot].next()));
                 tasks.push(Task {
                     matrix: choices[slots[0]],
                     rows: first..n.min(first + task_rows),
                     slots,
-                    outputs,
                 });
             }
         }
-        tasks
+        (tasks, outputs)
     }
 
     /// For each slot, a sum for every row of the task's tiles. `starts` are the slots' first values.

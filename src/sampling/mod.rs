@@ -142,9 +142,10 @@ pub fn are_finite(logits: &[f32]) -> bool {
 
 /// `position` is that of the row that gave the logits. Each filter comes down to a least logit to keep.
 pub fn sample(logits: &[f32], sampling: &Sampling, position: usize) -> u32 {
-    let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let top = largest(logits);
     if sampling.temperature <= 0.0 || !top.is_finite() {
-        return best((0..).zip(logits.iter().copied().map(comparable)));
+        let first = logits.iter().position(|&logit| comparable(logit) == top);
+        return first.unwrap_or(0) as u32;
     }
     // From the top down, so that a tiny temperature cannot lift several logits to infinity.
     let scaled: Vec<f32> = (logits.iter())
@@ -156,6 +157,16 @@ pub fn sample(logits: &[f32], sampling: &Sampling, position: usize) -> u32 {
     let kept = ((0..).zip(scaled))
         .filter(|&(_, logit)| logit >= least && logit.exp() >= sampling.min_p.min(1.0));
     best(kept.map(|(token, logit)| (token, logit + gumbel(draw(key, token.into())))))
+}
+
+/// Passes over NaN. It keeps several maxima, since each comparison waits for the one before.
+fn largest(logits: &[f32]) -> f32 {
+    let larger = |top: f32, logit: f32| if logit > top { logit } else { top };
+    let (runs, rest) = logits.as_chunks::<16>();
+    let tops = (runs.iter()).fold([f32::NEG_INFINITY; 16], |tops, run| {
+        std::array::from_fn(|lane| larger(tops[lane], run[lane]))
+    });
+    (tops.iter().chain(rest).copied()).fold(f32::NEG_INFINITY, larger)
 }
 
 /// Turns NaN into the least value and -0 into 0, after which `total_cmp` orders as `<` does.
