@@ -21,6 +21,7 @@ const MOST_ADDED_BYTES: usize = 64 << 10;
 pub(super) const MOST_PARTS: usize = 64;
 const LONGEST_POINTER: usize = 256;
 
+const CLASSES: [&str; 6] = [r"\d", r"\D", r"\p", r"\P", r"\w", r"\W"];
 const COMBINATORS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
 const SCHEMA_MAPS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
 const SCHEMA_HOLDERS: [&str; 4] = [
@@ -86,16 +87,18 @@ impl Size {
     }
 
     /// Counts a grammar or a regular expression. Each rule, group or repetition may be one more level
-    /// of recursion, and a run of optional parts takes memory with the square of its length.
+    /// of recursion, and a run of optional parts takes memory with the square of its length. A Unicode
+    /// class takes kilobytes.
     pub fn add_source(&mut self, source: &str) -> Result<()> {
         let marks = source.matches([':', '(', '[', '{', '*', '+', '?']).count();
-        let operators = marks - source.matches("::=").count();
+        let classes = CLASSES.map(|class| source.matches(class).count());
+        let operators = marks - source.matches("::=").count() + classes.iter().sum::<usize>();
         self.operators += operators;
         self.add_text(source)?;
         check(
             operators,
             MOST_OPERATORS,
-            "rules, groups and repetitions in one grammar or pattern",
+            "rules, groups, classes and repetitions in one grammar or pattern",
         )
     }
 

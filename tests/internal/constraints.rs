@@ -225,6 +225,7 @@ fn a_schema_that_would_take_long_to_compile_is_refused() {
         (counted, "100 properties beside"),
         (json!({"enum": vec![0; 100_000]}), "100000 values"),
         (json!({"pattern": "a?".repeat(4001)}), "4000 rules, groups"),
+        (json!({"pattern": r"\w\PL".repeat(2001)}), "classes"),
         (json!({"pattern": "a".repeat(300_000)}), "256 KiB"),
     ] {
         assert!(

@@ -212,7 +212,8 @@ def costly_bodies(context: int) -> dict[str, tuple[str, dict[str, object]]]:
         "wide schema": chat(json_schema=wide(9, wide(1000, {"type": "string"}))),
         "long enum": chat(json_schema={"enum": [f"word {index}" for index in range(99_000)]}),
         "long grammar": chat(grammar="root ::= " + '"a"? ' * 3990),
-        "long regex": chat(guided_regex=r"\w." * 87_000),
+        "long regex": chat(guided_regex=r"\w" * 4000 + "." * 250_000),
+        "many patterns": chat(json_schema=wide(21, {"type": "string", "pattern": r"\pL" * 4000})),
         "kept logprobs": ("/v1/completions", scored),
         "token pieces": ("/tokenize", {"content": "1," * 500_000, "with_pieces": True}),
     }
