@@ -2,6 +2,7 @@
 
 use super::Cores;
 use super::simd::Simd;
+use super::vector::inverse_rms;
 use crate::ir::Scalar;
 
 /// So few that a step's operands are still in the nearest cache.
@@ -19,17 +20,23 @@ pub enum Elements<'a> {
 impl Cores {
     /// The result has `total` elements, in whole rows.
     pub fn evaluate(&self, expression: &Scalar, operands: &[Elements], total: usize) -> Vec<f32> {
-        let mut result = vec![0.0; total];
-        let pieces = result
-            .chunks_mut(Self::PIECE)
-            .zip((0..).step_by(Self::PIECE));
-        self.pool.for_each(pieces, |(piece, start)| {
+        self.pool.filled(total, Self::PIECE, |start, piece| {
             for (out, first) in piece.chunks_mut(STRETCH).zip((start..).step_by(STRETCH)) {
                 let read = |index: usize, out: &mut [f32]| operands[index].read(first, total, out);
                 evaluate(self.simd, expression, &read, out);
             }
-        });
-        result
+        })
+    }
+
+    /// Each `run` of `input`, over its root mean square.
+    pub fn normalize(&self, input: &[f32], run: usize, epsilon: f32) -> Vec<f32> {
+        let piece = Self::PIECE.next_multiple_of(run);
+        self.pool.filled(input.len(), piece, |start, piece| {
+            for (out, run) in piece.chunks_mut(run).zip(input[start..].chunks(run)) {
+                let factor = inverse_rms(run, epsilon);
+                (out.iter_mut().zip(run)).for_each(|(out, x)| *out = x * factor);
+            }
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 //! grouped by matrix, so that each piece of the weights is read once for the whole batch.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::ops::Range;
 
 use super::recipe::Recipe;
@@ -16,6 +17,11 @@ use crate::ir::Matrix;
 const TASKS_PER_THREAD: usize = 4;
 /// A task's sums for a whole batch stay in the cache.
 const MOST_TASK_TILES: usize = 32;
+
+thread_local! {
+    /// The memory of the last task's sums. A task of one row is too short to allocate its own.
+    static SPARE_SUMS: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
+}
 
 #[derive(Clone, Copy)]
 pub struct Multiplier<'a> {
@@ -51,38 +57,41 @@ impl Multiplier<'_> {
         };
         let mut by_matrix: Vec<usize> = (0..choices.len()).collect();
         by_matrix.sort_by_key(|&slot| choices[slot]);
-        let mut products = vec![0.0; choices.len() * n];
+        let pool = &self.cores.pool;
+        let mut products = pool.filled(choices.len() * n, Cores::PIECE, |_, _| {});
         let (tasks, mut outputs) = self.tasks(choices, &by_matrix, &mut products);
         // Tasks only borrow: freeing another thread's memory takes the allocator's lock.
         let mut left = &mut outputs[..];
         let own = |task: &Task| left.split_off_mut(..task.slots.len()).unwrap_or_default();
         let outputs = Vec::from_iter(tasks.iter().map(own));
-        self.cores
-            .pool
-            .for_each(tasks.into_iter().zip(outputs), |(task, outputs)| {
-                let matrix = &matrices[task.matrix];
-                let starts = task.slots.iter().map(|slot| slot / slots_per_row * k);
-                let sums = match tiled {
-                    Some(tiled) => self.tiled_sums(tiled, &task, k, starts, (input, &groups)),
-                    None => {
-                        let inputs: Vec<_> = starts.map(|start| &input[start..][..k]).collect();
-                        plain_sums(matrix, task.rows, &inputs)
-                    }
-                };
-                let rows = sums.chunks(sums.len() / task.slots.len());
-                for (output, sums) in outputs.iter_mut().zip(rows) {
-                    (output.iter_mut().zip(sums)).for_each(|(out, sum)| *out = sum * matrix.scale);
+        pool.for_each(tasks.into_iter().zip(outputs), |(task, outputs)| {
+            let matrix = &matrices[task.matrix];
+            let starts = task.slots.iter().map(|slot| slot / slots_per_row * k);
+            let sums = match tiled {
+                Some(tiled) => self.tiled_sums(tiled, &task, k, starts, (input, &groups)),
+                None => {
+                    let inputs: Vec<_> = starts.map(|start| &input[start..][..k]).collect();
+                    plain_sums(matrix, task.rows, &inputs)
                 }
-            });
+            };
+            let rows = sums.chunks(sums.len() / task.slots.len());
+            for (output, sums) in outputs.iter_mut().zip(rows) {
+                (output.iter_mut().zip(sums)).for_each(|(out, sum)| *out = sum * matrix.scale);
+            }
+            SPARE_SUMS.set(sums);
+        });
         products
     }
 
     fn quantize(self, input: &[f32]) -> Vec<Group> {
         let Cores { pool, simd } = self.cores;
-        let mut groups = vec![Group::default(); input.len() / GROUP];
-        let pieces = (input.chunks(Cores::PIECE)).zip(groups.chunks_mut(Cores::PIECE / GROUP));
-        pool.for_each(pieces, |(values, groups)| simd.quantize(values, groups));
-        groups
+        pool.filled(
+            input.len() / GROUP,
+            Cores::PIECE / GROUP,
+            |first, groups| {
+                simd.quantize(&input[first * GROUP..][..groups.len() * GROUP], groups);
+            },
+        )
     }
 
     /// With an output for each slot of each, in their order.
@@ -126,7 +135,9 @@ impl Multiplier<'_> {
     ) -> Vec<f32> {
         let (simd, width) = (self.cores.simd, task.rows.len().next_multiple_of(LANES));
         let bytes = &*tiled.tiles(task.matrix, task.rows.clone());
-        let mut sums = vec![0.0; task.slots.len() * width];
+        let mut sums = SPARE_SUMS.take();
+        sums.clear();
+        sums.resize(task.slots.len() * width, 0.0);
         match *tiled.recipe {
             Recipe::Quantized { ref packing, .. } => {
                 let input = |start| &groups[start / GROUP..][..k / GROUP];

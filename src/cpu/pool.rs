@@ -5,6 +5,7 @@
 //! waits only for the threads that took a task.
 
 use std::any::Any;
+use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
@@ -85,6 +86,28 @@ impl Pool {
             *result = Some(run(task));
         });
         results.into_iter().flatten().collect()
+    }
+
+    /// `length` values. Each piece starts as defaults, and `fill` also gets its first index. The
+    /// thread that fills a piece clears it: clearing all beforehand would keep the others waiting.
+    pub fn filled<T: Copy + Default + Send>(
+        &self,
+        length: usize,
+        piece: usize,
+        fill: impl Fn(usize, &mut [T]) + Sync,
+    ) -> Vec<T> {
+        let mut values = Vec::with_capacity(length);
+        let pieces = values.spare_capacity_mut()[..length].chunks_mut(piece);
+        self.for_each(pieces.enumerate(), |(index, own)| {
+            own.fill(MaybeUninit::new(T::default()));
+            // SAFETY: every value has just been written.
+            fill(index * piece, unsafe {
+                &mut *(ptr::from_mut(own) as *mut [T])
+            });
+        });
+        // SAFETY: the pieces cover `length`, and `for_each` returns only if all of them were run.
+        unsafe { values.set_len(length) };
+        values
     }
 
     fn share(&self, count: usize, body: Body) {

@@ -169,6 +169,18 @@ fn long_attention_is_a_softmax_over_what_a_row_sees() {
 }
 
 #[test]
+fn a_pool_clears_and_fills_every_piece() {
+    let pool = Pool::new(4).unwrap();
+    for length in [0, 1, 7, 8, 1000] {
+        drop(std::hint::black_box(vec![usize::MAX; length]));
+        let values = pool.filled(length, 7, |first, piece: &mut [usize]| {
+            (piece.iter_mut().zip(first..)).for_each(|(value, index)| *value += index);
+        });
+        assert_eq!(values, Vec::from_iter(0..length));
+    }
+}
+
+#[test]
 fn a_pool_runs_each_task_once_and_outlives_a_panic() {
     let pool = Pool::new(4).unwrap();
     let panicking = || pool.for_each(0..9, |task| assert_ne!(task, 5));

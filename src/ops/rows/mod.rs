@@ -10,7 +10,6 @@ use serde::Serialize;
 
 use super::{Batch, Constants, Kind, Op, Port, Ports, Target};
 use crate::cpu::Elements;
-use crate::cpu::vector::inverse_rms;
 use crate::error::Result;
 use crate::ir::{Binary, Literal, Norm, Scalar};
 use crate::tune::Problem;
@@ -100,11 +99,7 @@ impl Op for Rows {
             Operand::Input { .. } => Some(Cow::Borrowed(*inputs.next()?)),
             Operand::Vector { .. } => Some(Cow::Borrowed(&vectors.next()?[..])),
             Operand::Normed { epsilon } => {
-                let mut normed = inputs.next()?.to_vec();
-                for run in normed.chunks_mut(shape.run?) {
-                    let factor = inverse_rms(run, epsilon.get());
-                    run.iter_mut().for_each(|x| *x *= factor);
-                }
+                let normed = (batch.cpu.cores).normalize(inputs.next()?, shape.run?, epsilon.get());
                 Some(Cow::Owned(normed))
             }
         }));
