@@ -101,9 +101,7 @@ impl Pool {
         self.for_each(pieces.enumerate(), |(index, own)| {
             own.fill(MaybeUninit::new(T::default()));
             // SAFETY: every value has just been written.
-            fill(index * piece, unsafe {
-                &mut *(ptr::from_mut(own) as *mut [T])
-            });
+            fill(index * piece, unsafe { own.assume_init_mut() });
         });
         // SAFETY: the pieces cover `length`, and `for_each` returns only if all of them were run.
         unsafe { values.set_len(length) };
