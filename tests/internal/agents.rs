@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::parrot::TEMPLATE;
 use super::protocols::{both, gathered, joined};
-use super::server::{CHAT, Served, hello, model, polly, receive};
+use super::served::{CHAT, Served, hello, model, polly, receive};
 use super::support;
 use crate::text::ChatFormat;
 

@@ -41,7 +41,7 @@ const FOREIGN: Files = &[
     ("emulator/android/system-image.img", "mine"),
     ("emulator/android/lib-#.so", "mine"),
     ("emulator/#/my-notes.txt", "mine"),
-    ("profiles/work/bookmarks.html", "mine"),
+    ("profiles/browser/bookmarks.html", "mine"),
     ("profiles/work-1.toml", "colour = 'red'"),
     ("profiles/pinned-128.toml", PROFILE),
     ("nvrtc-12.9.86/my-build.sh", "mine"),

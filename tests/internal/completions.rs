@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::parrot::TEMPLATE;
 use super::protocols::{both, gathered, joined};
-use super::server::{CHAT, Served, hello, model, polly};
+use super::served::{CHAT, Served, hello, model, polly};
 use super::support::{self, END_OF_TURN, Gguf};
 
 const COMPLETIONS: &str = "/v1/completions";

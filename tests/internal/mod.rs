@@ -41,6 +41,7 @@ mod random_specs;
 mod replies;
 mod rig;
 mod scheduler;
+mod served;
 mod server;
 mod settings;
 mod simd;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::server::{CHAT, CONTEXT, Served, hello};
+use super::served::{CHAT, CONTEXT, Served, hello};
 
 const REPLY: &str = "<think>Hm.</think>A 🦀.\n<tool_call>{\"name\": \"f\", \"arguments\": {\"a\": 1}}\
                      </tool_call>\n<tool_call>{\"name\": \"f\"}</tool_call>";
