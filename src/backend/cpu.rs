@@ -129,7 +129,7 @@ impl CpuBackend {
                     .collect();
                 Repacked::new(stacks, options.weight_bytes, &cores.pool, report)?
             }
-            Activations::F32 | Activations::Fp4 => Repacked::default(),
+            Activations::F32 | Activations::Fp4 | Activations::Fp8 => Repacked::default(),
         };
         let (threads, set) = (cores.pool.threads(), cores.simd.name());
         let plural = if threads == 1 { "" } else { "s" };
@@ -170,7 +170,10 @@ impl CpuBackend {
             cpu: Multiplier {
                 cores: &self.cores,
                 weights: &self.weights,
-                activations: self.activations,
+                activations: match phase {
+                    Phase::Prefill => self.activations,
+                    Phase::Decode => self.activations.of_generated_rows(),
+                },
             },
             stores: &mut self.stores,
             reads_left: self.reads.clone(),
@@ -188,6 +191,7 @@ impl CpuBackend {
             return Vec::new();
         }
         pass.keep(outputs, &kept);
+        pass.cpu.activations = pass.cpu.activations.of_generated_rows();
         pass.run(&graph.head);
         let [hidden, logits] = [graph.hidden, graph.logits].map(|it| pass.values.remove(&it));
         self.hidden = hidden.unwrap_or_default();

@@ -9,11 +9,11 @@ use crate::codegen::Candidate;
 use crate::error::Result;
 use crate::ir::{Binary, Scalar, Unary};
 use crate::ops::product::{
-    Epilogue, ExpertShape, Groups, MatrixShape, Product, Reach, Router, RoutingInput,
+    Epilogue, ExpertShape, Groups, MatrixShape, Pairing, Product, Reach, Router, RoutingInput,
 };
-use crate::spec::{Format, Input, Kind, Operation, Variant};
+use crate::spec::{Format, Kind, Lossy, Operation, Variant};
 
-pub type ShapeChoices = [u16; 28];
+pub type ShapeChoices = [u16; 30];
 pub type ValueChoices = [u16; 3];
 
 /// What a draw leaves as it is.
@@ -180,7 +180,7 @@ fn product(
     pick: &mut Picker,
 ) -> Product {
     let (operation, format) = (subject.operation, &subject.format);
-    let fp4 = subject.variant.input == Input::Fp4;
+    let lossy = subject.variant.input.lossy();
     let m = pick.one_of(ranges.tokens);
     let k = 1 + pick.below(ranges.longest);
     let rows = [ranges.tallest, 40, 40].map(|most| 1 + pick.below(most));
@@ -189,7 +189,7 @@ fn product(
     let unit = pick.one_of(&[1, 1, 1, 1, 1, 1, 1, 128]);
     let rows = rows.map(|n| n.next_multiple_of(unit));
     let parts = 1 + pick.below(3);
-    let (is_mixed, other) = (pick.below(3) == 2 && !fp4, pick.one_of(others));
+    let (is_mixed, other) = (pick.below(3) == 2 && lossy != Some(Lossy::Fp4), pick.one_of(others));
     let is_mixed = is_mixed && other.rotation == format.rotation;
     let biases = [(); 3].map(|()| pick.below(3) == 2);
     let count = pick.one_of(ranges.experts);
@@ -244,9 +244,20 @@ fn product(
         quantized: false,
         prefill: false,
         widens: false,
-        fp4: false,
+        lossy: None,
+        pairing: None,
     };
-    product.in_fp4().filter(|_| fp4).unwrap_or(product)
+    // Half of a gemm's products are of a prompt, and one of a pair if they can be.
+    let prefill = pick.flag();
+    let of_a_prompt = [Pairing::HandsOn, Pairing::TakesOver].map(|pairing| Product {
+        prefill,
+        pairing: Some(pairing),
+        ..product.clone()
+    });
+    let suits = |it: &Product| {
+        it.pairing.is_some_and(|side| it.can_take_part(side)) && it.admits(&subject.variant)
+    };
+    (of_a_prompt.into_iter().find(suits)).unwrap_or_else(|| product.rounded(lossy))
 }
 
 impl Checker<'_> {
@@ -258,13 +269,10 @@ impl Checker<'_> {
     ) -> Result<(Product, Option<Candidate>)> {
         let pick = &mut Picker(choices.iter());
         let (product, sms) = match &subject.size {
-            Size::Exactly(product) => {
-                let fp4 = subject.variant.input == Input::Fp4;
-                (
-                    product.clone().rounded(fp4),
-                    self.generator.arch().typical_sms,
-                )
-            }
+            Size::Exactly(product) => (
+                product.clone().rounded(subject.variant.input.lossy()),
+                self.generator.arch().typical_sms,
+            ),
             size => {
                 let ranges = Ranges::of(size, subject.variant.kind);
                 let product = product(subject, &ranges, self.specs.formats(), pick);

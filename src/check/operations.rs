@@ -193,7 +193,7 @@ impl Checker<'_> {
             kv: [KvType::F16, KvType::Q8][rng.usize(..2)],
             ..Capacity::default()
         };
-        let mut target = decode_target(Dialect::of(&self.device.info().arch), capacity, false);
+        let mut target = decode_target(Dialect::of(&self.device.info().arch), capacity, None);
         (target.phase, target.tokens) = match ROUGH_STEPS.get(rng.usize(..=ROUGH_STEPS.len())) {
             Some(&rows) => (Phase::Decode, rows),
             None => (Phase::Prefill, PAGE),

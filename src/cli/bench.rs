@@ -19,10 +19,10 @@ use super::subject::{RANDOM_HELP, Subject};
 use super::{MODEL_HELP, Session};
 use crate::backend::gpu::problems_of;
 use crate::backend::{Capacity, Draft, ExpertReads};
-use crate::codegen::Dialect;
 use crate::device::{Device, Tracer};
 use crate::error::{Error, Result};
 use crate::ops::product::as_product;
+use crate::spec::Lossy;
 use crate::report::Report;
 
 #[derive(Args)]
@@ -55,9 +55,11 @@ pub struct BenchArgs {
 #[derive(Serialize)]
 struct Measurement<'a> {
     gpu: &'a str,
-    /// The target that the kernels were held to. Absent on the CPU.
+    /// The target that `--arch` held the kernels to.
     #[serde(skip_serializing_if = "Option::is_none")]
     arch: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    activations: Option<&'static str>,
     model: &'a str,
     test: String,
     tok_s: f64,
@@ -164,7 +166,8 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
                 (reads.zip(loader.gpu()?)).map(|(reads, gpu)| HostTraffic::measure(reads, gpu));
             let measurement = Measurement {
                 gpu: engine.device_name(),
-                arch: loader.gpu()?.map(|gpu| gpu.generator.arch().target()),
+                arch: (loader.gpu()?).and_then(|gpu| gpu.generator.arch().held_to.as_deref()),
+                activations: loader.lossy().map(Lossy::name),
                 model: checkpoint.name(),
                 test: test.to_string(),
                 tok_s: round(rate, 2),
@@ -185,8 +188,7 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
                 let stages = Vec::from_iter(tracers.iter().map(Tracer::stop));
                 engine.take_expert_reads();
                 for (tracer, replays) in tracers.iter().zip(&stages).filter(|_| args.profile) {
-                    let dialect = Dialect::of(&tracer.info().arch);
-                    let problems = problems_of(&graph, dialect, capacity, false)?;
+                    let problems = problems_of(&graph, &tracer.info().arch, capacity, None)?;
                     // With more tokens, the experts that are read depend on the routing.
                     let products = (problems.iter().filter_map(|it| as_product(&**it)))
                         .filter(|it| it.m == 1 || it.experts.is_none());

@@ -25,7 +25,7 @@ use crate::model;
 use crate::ops::Graph;
 use crate::report::{Report, Silent};
 use crate::spec::model::ModelFile;
-use crate::spec::{Additions, Arch, Format, Input, Specs, Variant};
+use crate::spec::{Additions, Arch, Format, Specs, Variant};
 use crate::tune::{Effort, TuneOptions};
 
 /// Each family gets one kernel at a real size, or more until there are so many in all.
@@ -91,7 +91,7 @@ pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Resu
         return Err(arch_misfit());
     }
     let (named, mut models) = Named::parse(specs, args)?;
-    let is_about_products = args.shapes.given() || args.activations.fp4();
+    let is_about_products = args.shapes.given() || args.activations.lossy().is_some();
     let mut pairings = match folder {
         _ if !named.is_empty() => named.pairings(specs, args.device),
         _ if !models.is_empty() && !is_about_products => Vec::new(),
@@ -114,15 +114,18 @@ pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Resu
             named.pairings(specs, args.device)
         }
     };
-    if args.activations.fp4() {
-        if let Some(other) = named.variants.iter().find(|it| it.input != Input::Fp4) {
+    if let Some(lossy) = args.activations.lossy() {
+        let takes_it = |variant: &Arc<Variant>| variant.input.lossy() == Some(lossy);
+        if let Some(other) = named.variants.iter().find(|it| !takes_it(it)) {
             return Err(Error::Usage(format!(
-                "{} takes no 4-bit activations; drop --activations fp4",
-                other.name
+                "{} takes no {}-bit floats; drop --activations {}",
+                other.name,
+                lossy.bits(),
+                lossy.name()
             )));
         }
         for (_, variants) in &mut pairings {
-            variants.retain(|it| it.input == Input::Fp4);
+            variants.retain(takes_it);
         }
     }
     let shapes = &args.shapes;
@@ -174,7 +177,7 @@ pub fn check(session: &Session, args: &CheckArgs, folder: Option<&Path>) -> Resu
         retune: false,
         pinned: None,
         forced: BTreeMap::new(),
-        fp4: false,
+        lossy: None,
     };
     for (label, graph) in graphs {
         // Each back end would note its memory plan.
@@ -345,7 +348,7 @@ fn users_of<'s>(specs: &'s Specs, added: &Additions, flag: GpuFlag) -> Result<Ve
     };
     let mut sought = Vec::from_iter(templates.iter().filter_map(|it| operation_of(it)));
     let (target, mut users) = (
-        decode_target(dialect, Capacity::default(), false),
+        decode_target(dialect, Capacity::default(), None),
         Vec::new(),
     );
     for family in specs.models() {

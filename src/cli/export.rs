@@ -15,7 +15,7 @@ use crate::device::{Card, find_adapter, validate_wgsl};
 use crate::error::{Error, Result};
 use crate::ops::product::Product;
 use crate::report::Report;
-use crate::spec::Arch;
+use crate::spec::{Arch, Lossy};
 use crate::tune::{Effort, Problem, SearchSpace, TuneOptions, erased};
 use crate::whole_file::write_whole;
 
@@ -36,6 +36,12 @@ pub struct ExportArgs {
 }
 
 pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
+    if args.activations.lossy() == Some(Lossy::Fp8) {
+        return Err(Error::Usage(
+            "exported kernels cannot bring their weights into fp8's range; drop --activations fp8"
+                .into(),
+        ));
+    }
     prepare_output(Some(&args.out))?;
     let specs = &session.specs;
     let arch = args.arch.as_deref().map(|name| specs.arch(name));

@@ -58,7 +58,7 @@ impl EffortArgs {
             effort: self.tune,
             retune: false,
             pinned: None,
-            fp4: false,
+            lossy: None,
             forced,
         })
     }

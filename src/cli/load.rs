@@ -14,7 +14,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::ops::Graph;
 use crate::report::Report;
-use crate::spec::Arch;
+use crate::spec::{Arch, Lossy};
 use crate::tune::TuneOptions;
 
 #[derive(Args)]
@@ -23,8 +23,8 @@ pub struct DeviceArgs {
     /// Where the model runs; auto takes CUDA, else a GPU through wgpu, else the CPU
     #[arg(long, value_enum, default_value_t = DeviceFlag::Auto)]
     device: DeviceFlag,
-    /// What quantized weights are multiplied by; f32 is the exact reference, on the CPU, and fp4 is
-    /// only for bench and perplexity
+    /// What quantized weights are multiplied by; f32 is the exact reference, on the CPU; fp8 reads
+    /// prompts faster and less exactly; fp4 is only for bench and perplexity
     #[arg(long, value_enum, default_value_t = ActivationsFlag::Int8)]
     activations: ActivationsFlag,
     /// Positions in the context [default: for run and serve the model's own, lowered to fit free memory;
@@ -63,6 +63,7 @@ enum DeviceFlag {
 enum ActivationsFlag {
     Int8,
     F32,
+    Fp8,
     Fp4,
 }
 
@@ -151,9 +152,14 @@ impl DeviceArgs {
     }
 
     pub fn resolve_for_measuring<'a>(&'a self, session: &'a Session) -> Result<Loader<'a>> {
-        let card_has_fp4 = || Card::supported(&session.specs).is_ok_and(|it| it.has("fp4_mma"));
+        let arch = self.arch.as_deref().map(|name| session.specs.arch(name));
+        let arch = arch.transpose()?;
+        let card_has = |feature: &str| {
+            Card::supported(&session.specs).is_ok_and(|it| it.has(feature))
+                && arch.as_ref().is_none_or(|it| it.has(feature))
+        };
         let device = match (self.device, self.activations) {
-            (DeviceFlag::Auto | DeviceFlag::Cuda, ActivationsFlag::Fp4) if card_has_fp4() => {
+            (DeviceFlag::Auto | DeviceFlag::Cuda, ActivationsFlag::Fp4) if card_has("fp4_mma") => {
                 Device::Cuda
             }
             (DeviceFlag::Auto | DeviceFlag::Cpu, ActivationsFlag::Fp4) => {
@@ -162,6 +168,18 @@ impl DeviceArgs {
             (_, ActivationsFlag::Fp4) => {
                 return Err(Error::Usage(
                     "--activations fp4 needs a card such as sm_120a; drop it, or use --device cpu"
+                        .into(),
+                ));
+            }
+            (DeviceFlag::Auto | DeviceFlag::Cuda, ActivationsFlag::Fp8) if card_has("fp8") => {
+                Device::Cuda
+            }
+            // The CPU only reproduces its error, slowly, so it is never a fallback.
+            (DeviceFlag::Cpu, ActivationsFlag::Fp8) => Device::Cpu(Activations::Fp8),
+            (_, ActivationsFlag::Fp8) => {
+                return Err(Error::Usage(
+                    "--activations fp8 needs a CUDA card from sm_89 on; drop it, or measure its \
+                     cost in accuracy with --device cpu"
                         .into(),
                 ));
             }
@@ -183,8 +201,6 @@ impl DeviceArgs {
                 "{flag} is for a GPU; drop it, or --device cpu and --activations f32"
             )));
         }
-        let arch = self.arch.as_deref().map(|name| session.specs.arch(name));
-        let arch = arch.transpose()?;
         let device = match (device, arch.as_ref().map(Arch::is_wgsl)) {
             (device, None) => device,
             (Device::Auto | Device::Cuda, Some(false)) => Device::Cuda,
@@ -204,7 +220,11 @@ impl DeviceArgs {
             session,
             device,
             options: TuneOptions {
-                fp4: self.activations == ActivationsFlag::Fp4,
+                lossy: match self.activations {
+                    ActivationsFlag::Int8 | ActivationsFlag::F32 => None,
+                    ActivationsFlag::Fp8 => Some(Lossy::Fp8),
+                    ActivationsFlag::Fp4 => Some(Lossy::Fp4),
+                },
                 ..self.tuning.resolve(&session.specs, &[])?
             },
             threads: self.threads.map(usize::from),
@@ -228,6 +248,10 @@ pub fn arch_misfit() -> Error {
 }
 
 impl<'a> Loader<'a> {
+    pub fn lossy(&self) -> Option<Lossy> {
+        self.options.lossy
+    }
+
     /// [`Self::open`] for work on logits.
     pub fn load(&self, graph: Graph, capacity: Capacity) -> Result<Engine> {
         if graph.is_encoder() {

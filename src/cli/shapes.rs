@@ -9,9 +9,9 @@ use clap::Args;
 use super::Session;
 use super::load::positive;
 use crate::error::{Error, Result};
-use crate::ops::product::{Product, note_fp4};
+use crate::ops::product::{Product, note_lossy};
 use crate::report::Report;
-use crate::spec::{Format, Operation, ShapeCase, Specs};
+use crate::spec::{Lossy, Format, Operation, ShapeCase, Specs};
 use crate::spec::{LONGEST_ROW, MOST_ROWS, MOST_TOKENS};
 use crate::tune::erased;
 
@@ -51,21 +51,20 @@ impl fmt::Display for Shape {
 
 #[derive(Args)]
 pub struct ActivationArgs {
-    /// With fp4, NVFP4 weights meet 4-bit activations on sm_120a, which costs accuracy
-    #[arg(long, value_parser = ["int8", "fp4"], default_value = "int8")]
+    /// With fp8, quantized weights and their activations are rounded to it. With fp4, NVFP4 weights meet
+    /// 4-bit activations on sm_120a. Both cost accuracy
+    #[arg(long, value_parser = ["int8", "fp8", "fp4"], default_value = "int8")]
     activations: String,
 }
 
 impl ActivationArgs {
-    pub fn fp4(&self) -> bool {
-        self.activations == "fp4"
+    pub fn lossy(&self) -> Option<Lossy> {
+        ([Lossy::Fp8, Lossy::Fp4].into_iter()).find(|it| it.name() == self.activations)
     }
 
     pub fn round(&self, products: Vec<Product>, report: &dyn Report) -> Vec<Product> {
-        let products = Vec::from_iter(products.into_iter().map(|it| it.rounded(self.fp4())));
-        if self.fp4() {
-            note_fp4(&erased(&products), report);
-        }
+        let products = Vec::from_iter(products.into_iter().map(|it| it.rounded(self.lossy())));
+        note_lossy(&erased(&products), self.lossy(), report);
         products
     }
 }

@@ -1,9 +1,11 @@
 //! Renders CUDA and WGSL source from specs and templates. Rust computes, and templates print.
 
+mod balance;
 mod candidate;
 mod decoder;
 mod dialect;
 mod fp4;
+mod fp8;
 mod layout;
 mod origins;
 mod pace;
@@ -22,10 +24,12 @@ use tera::{Context, Delimiters, Tera};
 use crate::error::{Error, Result};
 use crate::spec::{Arch, Format, Specs};
 
+pub use balance::balancing_factor;
 pub use candidate::Candidate;
 pub use decoder::grid_words;
 pub use dialect::{Dialect, Helpers};
 pub use fp4::{block_scale_field, round_to_fp4};
+pub use fp8::{fp8_row_factor, fp8_unit, round_to_e4m3};
 pub use layout::{GROUP_VALUES, Layout, STEP_VALUES, TILE_ROWS};
 pub use pace::Pace;
 pub use passes::{Extent, Pass, Rendered, Workspace};

@@ -5,13 +5,14 @@ use serde::Serialize;
 use super::{Candidate, Pace, Source};
 
 /// A size that follows the number of tokens. Each token brings `entries`, which are taken `chunk` at
-/// a time, and up to `spare` more chunks are left partly filled.
+/// a time, and up to `spare` more chunks are left partly filled. `base` comes on top.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Extent {
     pub per_chunk: usize,
     pub entries: usize,
     pub chunk: usize,
     pub spare: usize,
+    pub base: usize,
 }
 
 impl Extent {
@@ -24,6 +25,7 @@ impl Extent {
             entries: 1,
             chunk,
             spare: 0,
+            base: 0,
         }
     }
 
@@ -33,7 +35,7 @@ impl Extent {
 
     pub fn of(&self, tokens: usize) -> usize {
         let entries = tokens * self.entries;
-        self.per_chunk * (entries.div_ceil(self.chunk) + self.spare.min(entries))
+        self.base + self.per_chunk * (entries.div_ceil(self.chunk) + self.spare.min(entries))
     }
 }
 
@@ -43,6 +45,8 @@ pub struct Pass {
     pub blocks: Extent,
     /// Arguments of its own.
     pub integers: Vec<(&'static str, usize)>,
+    /// It stands in for a neighbouring node's work, and is left out where that node runs too.
+    pub only_apart: bool,
 }
 
 impl Pass {
@@ -51,6 +55,7 @@ impl Pass {
             source,
             blocks,
             integers: Vec::new(),
+            only_apart: false,
         }
     }
 }

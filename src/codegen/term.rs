@@ -91,7 +91,7 @@ fn index_of_weight(packed: &Packed) -> String {
 }
 
 /// The first bit of an element in its group.
-fn place(packed: &Packed, index: &str) -> String {
+pub fn place(packed: &Packed, index: &str) -> String {
     match (packed.count, packed.at) {
         (1, at) => at.to_string(),
         (_, 0) => format!("{} * {index}", packed.stride),

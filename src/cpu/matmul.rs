@@ -10,7 +10,7 @@ use super::simd::{FloatTiles, GROUP, Group, LANES};
 use super::vector::dot;
 use super::weights::{Repacked, Tiled};
 use super::{Activations, Cores};
-use crate::codegen::{block_scale_field, round_to_fp4};
+use crate::codegen::{block_scale_field, fp8_row_factor, fp8_unit, round_to_e4m3, round_to_fp4};
 use crate::ir::Matrix;
 
 /// Tasks for each thread, so that a slow thread holds up little.
@@ -49,6 +49,14 @@ impl Multiplier<'_> {
         {
             input.to_mut().chunks_mut(k).for_each(round_to_fp4);
         }
+        let format = &matrices[0].tensor.format;
+        let in_fp8 = self.activations == Activations::Fp8 && fp8_unit(format).is_some();
+        if in_fp8 {
+            for row in input.to_mut().chunks_mut(k) {
+                format.rotation.inspect(|it| it.apply(row));
+                round_to_fp8(row, fp8_row_factor(row));
+            }
+        }
         let tiled = self.weights.find(matrices);
         // Tiles hold the weights as blocks do, and the plain decoder undoes their rotation.
         if let (Some(_), Some(rotation)) = (tiled, matrices[0].tensor.format.rotation) {
@@ -76,7 +84,7 @@ impl Multiplier<'_> {
                 Some(tiled) => self.tiled_sums(tiled, &task, k, starts, (input, &groups)),
                 None => {
                     let inputs: Vec<_> = starts.map(|start| &input[start..][..k]).collect();
-                    plain_sums(matrix, task.rows, &inputs)
+                    plain_sums(matrix, task.rows, &inputs, in_fp8)
                 }
             };
             let rows = sums.chunks(sums.len() / task.slots.len());
@@ -169,13 +177,24 @@ impl Multiplier<'_> {
     }
 }
 
+fn round_to_fp8(values: &mut [f32], factor: f32) {
+    (values.iter_mut()).for_each(|it| *it = round_to_e4m3(*it * factor) / factor);
+}
+
 /// The reference: each row of weights is decoded from the file, and then meets every input.
-fn plain_sums(matrix: &Matrix, rows: Range<usize>, inputs: &[&[f32]]) -> Vec<f32> {
+fn plain_sums(matrix: &Matrix, rows: Range<usize>, inputs: &[&[f32]], in_fp8: bool) -> Vec<f32> {
     let tensor = &matrix.tensor;
     let mut sums = vec![0.0; inputs.len() * rows.len()];
     let mut weights = vec![0.0; matrix.k()];
     for (column, row) in rows.clone().enumerate() {
-        tensor.format.decode(&tensor.row(row), &mut weights);
+        if in_fp8 {
+            tensor.format.decode_rotated(&tensor.row(row), &mut weights);
+            // A card takes one power of two for the whole matrix, which differs only for tiny weights.
+            let factor = fp8_row_factor(&weights).log2().floor().exp2();
+            round_to_fp8(&mut weights, factor);
+        } else {
+            tensor.format.decode(&tensor.row(row), &mut weights);
+        }
         for (sum, input) in sums[column..].iter_mut().step_by(rows.len()).zip(inputs) {
             *sum = dot(&weights, input);
         }

@@ -12,6 +12,15 @@ pub enum Activations {
     F32,
     /// As `F32`, but rounded to 4 bits for the weights that sm_120a can multiply so.
     Fp4,
+    /// As `F32`, but with both sides rounded to E4M3 where a card with FP8 would in a prompt.
+    Fp8,
+}
+
+impl Activations {
+    /// And of the head.
+    pub fn of_generated_rows(self) -> Self {
+        if self == Self::Fp8 { Self::F32 } else { self }
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -16,12 +16,14 @@ pub struct Compiled {
     pub order: String,
     pub scratch: Extent,
     pub workspace: Option<Workspace>,
+    is_apart: bool,
 }
 
 struct Pass {
     kernel: Kernel,
     blocks: Extent,
     arguments: Arguments,
+    only_apart: bool,
 }
 
 impl Compiled {
@@ -40,6 +42,7 @@ impl Compiled {
                     kernel: kernel?,
                     blocks: pass.blocks,
                     arguments,
+                    only_apart: pass.only_apart,
                 })
             });
             Ok(Self {
@@ -48,6 +51,7 @@ impl Compiled {
                 order: rendered.order.clone(),
                 scratch: rendered.scratch,
                 workspace: rendered.workspace,
+                is_apart: true,
             })
         };
         all.iter().map(assemble).collect()
@@ -57,6 +61,14 @@ impl Compiled {
     pub fn at(&self, pace: Pace) -> Self {
         Self {
             pace,
+            ..self.clone()
+        }
+    }
+
+    /// For a list of launches that has its neighbouring nodes' too, with nothing between.
+    pub fn joined(&self) -> Self {
+        Self {
+            is_apart: false,
             ..self.clone()
         }
     }
@@ -77,6 +89,7 @@ impl Compiled {
             pass.kernel
                 .launch(pass.blocks.of(tokens.max(1)), &arguments)
         };
-        self.passes.iter().map(launch).collect()
+        let passes = (self.passes.iter()).filter(|it| self.is_apart || !it.only_apart);
+        passes.map(launch).collect()
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Arguments, Kernel};
+use super::{Arguments, Kernel, from_device};
 #[cfg(feature = "engine")]
 use crate::checkpoint::Cycle;
-use crate::codegen::{Generator, Layout, TILE_ROWS, repack_threads};
+use crate::codegen::{Generator, Layout, TILE_ROWS, balancing_factor, repack_threads};
 use crate::device::{Address, Buffer, Device};
 use crate::error::Result;
 use crate::report::Report;
@@ -17,7 +17,8 @@ const STAGING_BYTES: usize = 64 << 20;
 
 pub struct Uploader<'a> {
     device: &'a dyn Device,
-    repackers: HashMap<String, Kernel>,
+    /// Each format's [`Generator::loaders`].
+    loaders: HashMap<String, Vec<Kernel>>,
     staging: Option<Buffer>,
     /// The tiles of cycles' pools, by their names.
     pools: HashMap<String, Buffer>,
@@ -32,14 +33,18 @@ impl<'a> Uploader<'a> {
         report: &dyn Report,
     ) -> Result<Self> {
         let formats: HashMap<_, _> = formats.iter().map(|it| (it.name.clone(), it)).collect();
-        let sources = formats.values().map(|format| generator.repack(format));
+        let sources = formats.values().map(|format| generator.loaders(format));
         let sources = sources.collect::<Result<Vec<_>>>()?;
-        let kernels = Kernel::compile_all(device, &sources.iter().collect::<Vec<_>>(), report);
+        let all = Vec::from_iter(sources.iter().flatten());
+        let mut kernels = Kernel::compile_all(device, &all, report).into_iter();
+        let own = |(name, sources): (String, &Vec<_>)| {
+            let own = kernels.by_ref().take(sources.len());
+            Ok((name, own.collect::<Result<_>>()?))
+        };
+        let loaders = formats.into_keys().zip(&sources).map(own);
         Ok(Self {
             device,
-            repackers: (formats.into_keys().zip(kernels))
-                .map(|(name, kernel)| Ok((name, kernel?)))
-                .collect::<Result<_>>()?,
+            loaders: loaders.collect::<Result<_>>()?,
             staging: None,
             pools: HashMap::new(),
         })
@@ -110,9 +115,37 @@ impl<'a> Uploader<'a> {
             .integer("matrices", count)
             .integer("n", n)
             .integer("k", k);
-        let kernel = &self.repackers[&format.name];
+        let kernel = &self.loaders[&format.name][0];
         let blocks = (count * repack_threads(n, k)).div_ceil(kernel.threads);
         self.device.launch(&[kernel.launch(blocks, &[&arguments])?])
+    }
+
+    /// Brings `count` repacked matrices into the range of the tensor cores. Gives what each one's weights
+    /// have been multiplied by, which its scale must undo.
+    pub fn balance(
+        &mut self,
+        format: &Format,
+        (n, k): (usize, usize),
+        count: usize,
+        tiles: Address,
+    ) -> Result<Vec<f32>> {
+        let Some(kernel) = self.loaders[&format.name].get(1).cloned() else {
+            return Ok(vec![1.0; count]);
+        };
+        let tops = self.staging(4 * count)?;
+        self.device.fill(tops, 0, 4 * count)?;
+        for scales in [0, 1] {
+            let mut arguments = Arguments::default();
+            (arguments.address("tiles", tiles).address("tops", tops))
+                .integer("scales", scales)
+                .integer("matrices", count)
+                .integer("n", n)
+                .integer("k", k);
+            let blocks = (count * repack_threads(n, k)).div_ceil(kernel.threads);
+            (self.device).launch(&[kernel.launch(blocks, &[&arguments])?])?;
+        }
+        let tops = from_device(self.device, tops, count)?;
+        Ok(tops.into_iter().map(balancing_factor).collect())
     }
 
     fn staging(&mut self, bytes: usize) -> Result<Address> {

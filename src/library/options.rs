@@ -67,7 +67,7 @@ impl Options {
             retune: false,
             pinned: self.tuning.as_deref().map(Profile::read).transpose()?,
             forced: BTreeMap::new(),
-            fp4: false,
+            lossy: None,
         };
         let cache = self.cache.clone().map_or_else(cache_folder, Ok)?;
         Ok((Specs::load(self.specs.as_deref())?, tuning, cache))

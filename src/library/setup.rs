@@ -124,7 +124,8 @@ impl Request {
             quantized: batch.quantized,
             prefill: false,
             widens: false,
-            fp4: false,
+            lossy: None,
+            pairing: None,
         })
     }
 }
@@ -189,6 +190,8 @@ impl Setup {
             }
             done += own;
         }
+        let factors = uploader.balance(&format, (n, k), count, tiles.address)?;
+        let scales = Vec::from_iter(scales.iter().zip(factors).map(|(scale, by)| scale / by));
         let entry = |(matrix, &scale)| ExpertEntry::new(place(matrix), scale);
         let entries: Vec<_> = scales.iter().enumerate().map(entry).collect();
         let table = to_device(device, &entries)?;

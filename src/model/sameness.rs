@@ -17,7 +17,7 @@ const TARGET: Target = Target {
     tokens: 1,
     widens: false,
     kv: KvType::F16,
-    fp4: false,
+    lossy: None,
 };
 
 /// The first thing that `other` does differently, in words.

@@ -18,6 +18,14 @@ const MAX_STEPS: usize = 256;
 const YIELDING_FACTS: [&str; 1] = ["extra_registers"];
 
 const REQUIRED: [&str; 3] = ["threads", "rows", "slices"];
+/// What the kernel around a persistent core reads.
+pub(super) const PERSISTENT_VALUES: [&str; 5] = [
+    "blocks",
+    "stages",
+    "lag",
+    "own_registers",
+    "feeder_registers",
+];
 const DEFAULTS: [(&str, i64); 5] = [
     ("columns", 1),
     ("resident", 1),
@@ -181,7 +189,7 @@ impl Rules {
                 Step::Choose { .. } => false,
             })
         };
-        let read = [&REQUIRED[..], &DEFAULTS.map(|it| it.0), &["strands"]].concat();
+        let read = [&REQUIRED[..], &DEFAULTS.map(|it| it.0), &["strands"], &PERSISTENT_VALUES].concat();
         let warning = |step: &Step| match step {
             Step::Derive { name, value }
                 if !(read.contains(&&**name) || is_used(name) || is_in_template(name)) =>

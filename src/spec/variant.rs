@@ -10,7 +10,7 @@ use toml::Spanned;
 use super::Format;
 use super::arch::{WGSL, read_features};
 use super::catalog::find_named;
-use super::rules::{NO_COST, RawRequirement, Rules};
+use super::rules::{NO_COST, PERSISTENT_VALUES, RawRequirement, Rules};
 use super::source::{Entries, Formula, Location, Source};
 use crate::error::{Error, Result};
 
@@ -85,7 +85,43 @@ pub enum Kind {
 pub enum Input {
     Int8,
     F16,
+    Fp8,
     Fp4,
+}
+
+/// A form of activations that costs accuracy, and so is only taken when it is asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Lossy {
+    /// The weights are rounded to it too.
+    Fp8,
+    Fp4,
+}
+
+impl Lossy {
+    /// As `--activations` has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fp8 => "fp8",
+            Self::Fp4 => "fp4",
+        }
+    }
+
+    pub fn bits(self) -> usize {
+        match self {
+            Self::Fp8 => 8,
+            Self::Fp4 => 4,
+        }
+    }
+}
+
+impl Input {
+    pub fn lossy(self) -> Option<Lossy> {
+        match self {
+            Self::Int8 | Self::F16 => None,
+            Self::Fp8 => Some(Lossy::Fp8),
+            Self::Fp4 => Some(Lossy::Fp4),
+        }
+    }
 }
 
 /// What decides how a kernel rounds its operands.
@@ -115,6 +151,8 @@ pub struct Variant {
     floats_alike: bool,
     /// The matvec whose bits it gives, where that one's `slices` equal its own `strands`.
     pub twin_of: Option<String>,
+    /// A gemm whose blocks stay, and take one task after another.
+    pub persistent: bool,
     /// GPU features without which it cannot run.
     pub features: Vec<String>,
     /// The spec as it was written.
@@ -138,6 +176,7 @@ struct RawVariant {
     #[serde(default)]
     floats_alike: bool,
     twin_of: Option<Spanned<String>>,
+    persistent: Option<Spanned<bool>>,
     #[serde(default)]
     features: Vec<Spanned<String>>,
     #[serde(default)]
@@ -158,14 +197,8 @@ impl Variant {
         }
         let (kind, input) = (raw.kind, *raw.input.get_ref());
         match (kind, input) {
-            (Kind::Matvec, Input::Fp4) => {
+            (Kind::Matvec, Input::Fp8 | Input::Fp4) => {
                 return source.fail(&raw.input, "this input needs `kind = \"gemm\"`");
-            }
-            (Kind::Gemm, Input::Int8) if raw.twin_of.is_none() => {
-                return source.fail(
-                    &raw.input,
-                    "a gemm takes \"f16\" or \"fp4\", unless it is a twin",
-                );
             }
             (_, Input::Int8) if raw.floats_alike => {
                 return source.fail(&raw.input, "`floats_alike` needs the input \"f16\"");
@@ -173,18 +206,35 @@ impl Variant {
             _ => {}
         }
         let (axes, derived) = (&raw.axes, &raw.derived);
-        let has_strands = (axes.keys().chain(derived.keys())).any(|it| it.get_ref() == "strands");
+        let has = |name: &str| (axes.keys().chain(derived.keys())).any(|it| it.get_ref() == name);
         if let Some(twin) = &raw.twin_of
-            && !(kind == Kind::Gemm && input != Input::Fp4 && has_strands)
+            && !(kind == Kind::Gemm && input.lossy().is_none() && has("strands"))
         {
             return source.fail(
                 twin,
                 "a twin is a gemm of \"f16\" or \"int8\" that has a value `strands`",
             );
         }
+        let features = read_features(&source, &raw.features)?;
+        let persistent = raw.persistent.filter(|it| *it.get_ref());
+        if let Some(key) = &persistent
+            && !(kind == Kind::Gemm
+                && raw.twin_of.is_none()
+                && matches!(input, Input::F16 | Input::Fp8)
+                && features.iter().any(|it| it == "wgmma")
+                && PERSISTENT_VALUES.into_iter().all(has))
+        {
+            let message = format!(
+                "a persistent variant is a gemm of \"f16\" or \"fp8\" with the feature wgmma, and has the values {}",
+                PERSISTENT_VALUES.join(", ")
+            );
+            return source.fail(key, message);
+        }
         Ok(Self {
             kind,
             input,
+            features,
+            persistent: persistent.is_some(),
             floats_alike: raw.floats_alike || kind == Kind::Gemm,
             twin_of: raw.twin_of.map(Spanned::into_inner),
             text: text.to_owned(),
@@ -194,7 +244,6 @@ impl Variant {
             operations: raw.operations.into_inner(),
             core_location: source.locate(&raw.core),
             core: raw.core.into_inner(),
-            features: read_features(&source, &raw.features)?,
             rules: Rules::new(&source, &raw.name, kind, axes, derived, &raw.require)?,
         })
     }

@@ -11,7 +11,7 @@ use crate::codegen::{Candidate, Generator, Pace, Rendered};
 use crate::error::Result;
 use crate::jit::{Shipment, digest};
 use crate::report::Report;
-use crate::spec::{Operation, Specs, Variant};
+use crate::spec::{Lossy, Operation, Specs, Variant};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[cfg_attr(feature = "engine", derive(clap::ValueEnum))]
@@ -32,8 +32,8 @@ pub struct TuneOptions {
     /// Choices that stand whatever the effort, if they were timed.
     pub pinned: Option<Profile>,
     pub forced: BTreeMap<Operation, Arc<Variant>>,
-    /// Activations are rounded to four bits wherever the weights allow it.
-    pub fp4: bool,
+    /// Wherever the weights allow it.
+    pub lossy: Option<Lossy>,
 }
 
 impl TuneOptions {

@@ -103,7 +103,7 @@ const AT_REAL_SIZES: [(&str, &str, &str); 5] = [
         "[shared.routing.ids[slot] - (shared.routing.ids[slot] == 287)]",
     ),
     (
-        "product/gemm/job.cuh.tera",
+        "product/gemm/matrices.cuh.tera",
         "[job.expert]",
         "[job.expert - (job.expert == 287)]",
     ),

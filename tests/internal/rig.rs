@@ -108,7 +108,7 @@ pub fn options(effort: Effort) -> TuneOptions {
         retune: false,
         pinned: None,
         forced: BTreeMap::new(),
-        fp4: false,
+        lossy: None,
     }
 }
 

@@ -110,7 +110,7 @@ impl Stage {
         };
         let target = Target {
             tokens: rows.len(),
-            ..decode_target(Dialect::of(&self.device.info().arch), self.capacity, false)
+            ..decode_target(Dialect::of(&self.device.info().arch), self.capacity, None)
         };
         let (mut comparisons, mut place) = (Vec::new(), String::new());
         let nodes = self.schedule.nodes.iter().zip(kernels).enumerate();

@@ -74,8 +74,9 @@ impl Stage {
                 Some(_) => &segments[..],
                 None => std::slice::from_ref(&whole),
             };
+            let kernel = choice.kernel.joined();
             for part in parts {
-                launches.extend(self.node_launches(index, &choice.kernel, part.clone())?);
+                launches.extend(self.node_launches(index, &kernel, part.clone())?);
             }
             if launches.len() >= AT_ONCE {
                 self.device.launch(&std::mem::take(&mut launches))?;

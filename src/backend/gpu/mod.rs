@@ -30,6 +30,7 @@ use super::{
 use crate::codegen::Dialect;
 use crate::compile::{Schedule, fuse};
 use crate::device::{Link, Transfer};
+use crate::spec::{Arch, Lossy};
 use crate::error::Result;
 use crate::ir::{DeviceRow, Room, Value};
 use crate::kernels::from_device;
@@ -78,13 +79,13 @@ struct DecodeStep {
 /// All that an engine of this `capacity` tunes, with repeats.
 pub fn problems_of(
     graph: &Graph,
-    dialect: Dialect,
+    arch: &Arch,
     capacity: Capacity,
-    fp4: bool,
+    lossy: Option<Lossy>,
 ) -> Result<Problems> {
     let schedule = Schedule::new(fuse(graph));
-    let chunk = Sizes::new(&schedule, capacity, most_rows(dialect))?.chunk();
-    let lists = program::problems(&schedule, dialect, (capacity, chunk), fp4)?;
+    let chunk = Sizes::new(&schedule, capacity, most_rows(Dialect::of(arch)))?.chunk();
+    let lists = program::problems(&schedule, arch, (capacity, chunk), lossy)?;
     Ok(lists.into_iter().flatten().collect())
 }
 

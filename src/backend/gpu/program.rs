@@ -7,9 +7,10 @@ use crate::codegen::Dialect;
 use crate::compile::Schedule;
 use crate::error::{Error, Result};
 use crate::kernels::Compiled;
-use crate::ops::product::note_fp4;
+use crate::ops::product::{as_product, note_lossy, pair_up};
 use crate::ops::sample::{Adjust, Logprobs, Sample};
 use crate::ops::{Node, ROUGH_STEPS, Target, rough_index};
+use crate::spec::{Arch, Lossy};
 use crate::tune::{Key, Problem, SearchSpace, Tuner};
 
 /// The batches for which prefill's products are tuned. They all sum in one order, so a chunk may
@@ -51,14 +52,25 @@ fn problems_of(nodes: &[Node], target: Target) -> Result<Problems> {
     nodes.iter().map(|node| node.op.problem(&target)).collect()
 }
 
-pub fn decode_target(dialect: Dialect, capacity: Capacity, fp4: bool) -> Target {
+fn prompt_problems(schedule: &Schedule, target: Target, pairs: bool) -> Result<Problems> {
+    let (nodes, reads) = (schedule.every_row(), schedule.graph.reads());
+    let mut problems = problems_of(nodes, target)?;
+    if pairs {
+        pair_up(nodes, &mut problems, |value| {
+            reads[value.0] == 1 && !schedule.handed_on.contains(&value)
+        });
+    }
+    Ok(problems)
+}
+
+pub fn decode_target(dialect: Dialect, capacity: Capacity, lossy: Option<Lossy>) -> Target {
     Target {
         dialect,
         phase: Phase::Decode,
         tokens: 1,
         widens: capacity.serves_many && dialect == Dialect::Cuda,
         kv: capacity.kv,
-        fp4,
+        lossy,
     }
 }
 
@@ -66,11 +78,12 @@ pub fn decode_target(dialect: Dialect, capacity: Capacity, fp4: bool) -> Target 
 /// each node that runs for every row. Prefill has one output row, which goes through decode's head.
 pub fn problems(
     schedule: &Schedule,
-    dialect: Dialect,
+    arch: &Arch,
     (capacity, chunk): (Capacity, usize),
-    fp4: bool,
+    lossy: Option<Lossy>,
 ) -> Result<Vec<Problems>> {
-    let decode = decode_target(dialect, capacity, fp4);
+    let dialect = Dialect::of(arch);
+    let decode = decode_target(dialect, capacity, lossy);
     let vocabulary = schedule.graph.vocabulary();
     let mut draws: Problems = vec![
         Box::new(Adjust { vocabulary }),
@@ -87,16 +100,14 @@ pub fn problems(
     }
     let mut lists = vec![draws, problems_of(&schedule.nodes, decode)?];
     for &tokens in buckets(dialect, chunk) {
-        let phase = Phase::Prefill;
-        lists.push(problems_of(
-            schedule.every_row(),
-            Target {
-                phase,
-                tokens,
-                widens: false,
-                ..decode
-            },
-        )?);
+        let target = Target {
+            phase: Phase::Prefill,
+            tokens,
+            widens: false,
+            ..decode
+        };
+        // Without wgmma, the tuner may prefer int8 for the second of a pair.
+        lists.push(prompt_problems(schedule, target, arch.has("wgmma"))?);
     }
     Ok(lists)
 }
@@ -109,10 +120,10 @@ pub fn wanted(
     capacity: Capacity,
     chunk: usize,
 ) -> Result<(Vec<Problems>, Steps)> {
-    let (dialect, fp4) = (space.generator.dialect(), space.options.fp4);
-    let mut lists = problems(schedule, dialect, (capacity, chunk), fp4)?;
+    let (dialect, lossy) = (space.generator.dialect(), space.options.lossy);
+    let mut lists = problems(schedule, space.generator.arch(), (capacity, chunk), lossy)?;
     let step = |tokens: usize| {
-        let target = decode_target(dialect, capacity, fp4);
+        let target = decode_target(dialect, capacity, lossy);
         problems_of(
             &schedule.nodes,
             Target {
@@ -146,9 +157,9 @@ pub fn prefill_scratch_bytes(schedule: &Schedule, rows: usize) -> Result<usize> 
         tokens: rows,
         widens: false,
         kv: KvType::default(),
-        fp4: false,
+        lossy: None,
     };
-    let problems = problems_of(schedule.every_row(), target)?;
+    let problems = prompt_problems(schedule, target, true)?;
     Ok(problems
         .iter()
         .map(|it| it.prefill_scratch().of(rows))
@@ -163,6 +174,24 @@ pub struct Choice {
     pub kernel: Compiled,
     /// It was made for several rows, and so takes any number.
     takes_batches: bool,
+}
+
+/// Where the products for `long` chunks round otherwise than those for `short` ones, they give way.
+fn round_alike(
+    tuner: &mut Tuner,
+    problems: &Problems,
+    short: &[Choice],
+    long: &mut [Choice],
+) -> Result<()> {
+    let differs = |&it: &usize| {
+        as_product(&*problems[it]).is_some() && long[it].kernel.order != short[it].kernel.order
+    };
+    let nodes = Vec::from_iter((0..problems.len()).filter(differs));
+    let pairs = Vec::from_iter(nodes.iter().map(|&it| (&*problems[it], &short[it].kernel)));
+    for (index, twin) in nodes.into_iter().zip(tuner.twins(&pairs)?) {
+        long[index].kernel = twin.unwrap_or_else(|| short[index].kernel.clone());
+    }
+    Ok(())
 }
 
 /// Each list has a choice for each node, from the schedule's first.
@@ -187,25 +216,23 @@ impl Programs {
     ) -> Result<Self> {
         let (lists, wider) = wanted(&tuner.space, schedule, capacity, chunk)?;
         let all = Vec::from_iter(lists.iter().flatten().map(|it| &**it));
-        if tuner.space.options.fp4 {
-            note_fp4(&all, tuner.report);
-        }
+        note_lossy(&all, tuner.space.options.lossy, tuner.report);
         let chosen = all.iter().zip(tuner.choose(&all)?);
         let mut chosen = chosen.map(|(problem, (_, kernel))| Choice {
             key: problem.key(),
             kernel,
             takes_batches: problem.tokens() > 1,
         });
-        let mut lists = Vec::from_iter(
-            lists
-                .iter()
-                .map(|it| Vec::from_iter(chosen.by_ref().take(it.len()))),
-        );
+        let own = |problems: &Problems| Vec::from_iter(chosen.by_ref().take(problems.len()));
+        let mut choices = Vec::from_iter(lists.iter().map(own));
+        if let ([_, _, _, problems], [_, _, short, long]) = (&lists[..], &mut choices[..]) {
+            round_alike(tuner, problems, short, long)?;
+        }
         Ok(Self {
-            draws: lists.remove(0),
-            decode: vec![(1, lists.remove(0))],
+            draws: choices.remove(0),
+            decode: vec![(1, choices.remove(0))],
             wider,
-            prefill: lists,
+            prefill: choices,
         })
     }
 

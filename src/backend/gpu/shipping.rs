@@ -70,7 +70,7 @@ impl<'a> Manifest<'a> {
             };
             let format = matrix.map(|it| &it.tensor.format);
             if let Some(format) = format.filter(|it| formats.insert(it.name.clone())) {
-                self.sources.insert(space.generator.repack(format)?);
+                self.sources.extend(space.generator.loaders(format)?);
             }
         }
         Ok(())

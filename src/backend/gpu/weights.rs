@@ -35,7 +35,11 @@ pub struct Placement<'a> {
     placed: HashMap<(String, usize), Address>,
     vectors: Vec<(Address, Vec<u8>)>,
     host: HostPart<'a>,
+    factors: Factors,
 }
+
+/// By its tensor's name, what each matrix has been multiplied by on the device.
+type Factors = HashMap<String, f32>;
 
 /// The last experts of each layer of a split.
 struct HostPart<'a> {
@@ -57,6 +61,10 @@ pub struct Uploaded {
 
 impl<'a> Placement<'a> {
     pub fn new(schedule: &Schedule, split: &'a Split, base: Address) -> Self {
+        Self::balanced(schedule, split, base, Factors::new())
+    }
+
+    fn balanced(schedule: &Schedule, split: &'a Split, base: Address, factors: Factors) -> Self {
         let mut placement = Self {
             base,
             bytes: 0,
@@ -70,6 +78,7 @@ impl<'a> Placement<'a> {
                 stacks: Vec::new(),
                 tables: split.layers.iter().map(|_| Vec::new()).collect(),
             },
+            factors,
         };
         placement.constants = schedule
             .nodes
@@ -87,9 +96,14 @@ impl<'a> Placement<'a> {
                 Constant::Vector(values) => arguments.address(name, self.vector(&values)),
                 Constant::Doubles(values) => arguments.address(name, self.vector(&values)),
                 Constant::Table(matrix) | Constant::Matrix(matrix) => {
-                    arguments.address(name, self.stack(&[matrix]))
+                    (arguments.float(Constant::scale_name(&name), self.scale(&matrix)))
+                        .address(name, self.stack(&[matrix]))
                 }
-                Constant::Stack(matrices) => arguments.address(name, self.stack(&matrices)),
+                Constant::Stack(matrices) => {
+                    let scales = Vec::from_iter(matrices.iter().map(|it| self.scale(it)));
+                    (arguments.address(Constant::scale_name(&name), self.vector(&scales)))
+                        .address(name, self.stack(&matrices))
+                }
                 Constant::Experts {
                     matrices, table, ..
                 } => {
@@ -102,6 +116,10 @@ impl<'a> Placement<'a> {
             };
         }
         arguments
+    }
+
+    fn scale(&self, matrix: &Matrix) -> f32 {
+        matrix.scale / self.factors.get(&matrix.tensor.name).unwrap_or(&1.0)
     }
 
     fn reserve(&mut self, bytes: usize) -> Address {
@@ -149,7 +167,7 @@ impl<'a> Placement<'a> {
         let mut table = Table {
             address: 0,
             matrix_bytes,
-            entries: places.zip(matrices.iter().map(|it| it.scale)).collect(),
+            entries: places.zip(matrices.iter().map(|it| self.scale(it))).collect(),
         };
         let address = self.vector(&table.bytes());
         table.address = address;
@@ -176,13 +194,6 @@ pub fn upload(testbed: Testbed, schedule: &Schedule, split: &Split) -> Result<Up
     let host_bytes = split.host_bytes();
     let buffer = device.allocate_parts(&Placement::new(schedule, split, 0).parts)?;
     let placement = Placement::new(schedule, split, buffer.address);
-    for (address, vector) in placement
-        .vectors
-        .iter()
-        .filter(|(_, vector)| !vector.is_empty())
-    {
-        device.write(*address, vector)?;
-    }
     let far = placement.host.stacks.iter().map(|it| &it.0);
     let stacks = placement.stacks.iter().map(|it| &it.1).chain(far);
     let firsts = stacks.filter_map(|matrices| matrices.first());
@@ -190,11 +201,20 @@ pub fn upload(testbed: Testbed, schedule: &Schedule, split: &Split) -> Result<Up
     let mut uploader = Uploader::new(device, generator, &formats, report)?;
     let total = (buffer.bytes + host_bytes) as u64;
     let progress = |done| report.progress("loading weights", done, total);
+    let mut factors = Factors::new();
+    let mut upload = |matrices: &[Matrix], to: Address| -> Result<()> {
+        upload_stack(&mut uploader, matrices, to)?;
+        let first = &matrices[0];
+        let shape = (first.n(), first.k());
+        let own = uploader.balance(&first.tensor.format, shape, matrices.len(), to)?;
+        factors.extend(matrices.iter().map(|it| it.tensor.name.clone()).zip(own));
+        Ok(())
+    };
     for (address, matrices) in &placement.stacks {
         progress(address - buffer.address);
-        upload_stack(&mut uploader, matrices, *address)?;
+        upload(matrices, *address)?;
     }
-    let mut host = None;
+    let mut host_spare = None;
     if host_bytes > 0 {
         let HostPart { stacks, tables, .. } = placement.host;
         let sizes = tables.iter().flatten().map(|table| table.matrix_bytes);
@@ -206,15 +226,22 @@ pub fn upload(testbed: Testbed, schedule: &Schedule, split: &Split) -> Result<Up
             let bytes = device_bytes(&matrices[0]);
             let at_once = spare.bytes / bytes;
             for (batch, places) in matrices.chunks(at_once).zip(places.chunks(at_once)) {
-                upload_stack(&mut uploader, batch, spare.address)?;
+                upload(batch, spare.address)?;
                 for (&to, from) in places.iter().zip((spare.address..).step_by(bytes)) {
                     device.copy(to, from, bytes)?;
                 }
             }
             done += matrices.len() * bytes;
         }
-        host = Some(HostMemory { spare, tables });
+        host_spare = Some(spare);
     }
+    // Only now are the scales known, and the tables that hold them.
+    let placement = Placement::balanced(schedule, split, buffer.address, factors);
+    for (address, vector) in placement.vectors.iter().filter(|it| !it.1.is_empty()) {
+        device.write(*address, vector)?;
+    }
+    let tables = placement.host.tables;
+    let host = host_spare.map(|spare| HostMemory { spare, tables });
     device.wait()?;
     progress(total);
     Ok(Uploaded {

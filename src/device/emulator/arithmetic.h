@@ -64,3 +64,14 @@ u32 from_e4m3x2(u32 bytes) {
   auto half = [](u32 byte) { return (byte & 0x7f) == 0x7f ? 0x7fff : (byte & 0x80) << 8 | (byte & 0x7f) << 7; };
   return half(bytes) | half(bytes >> 8) << 16;
 }
+
+u32 to_e4m3x4(u32 low, u32 high) {
+  auto byte = [](u32 half) -> u32 {
+    float size = fabsf(from_f16(half));
+    if (size != size) return 0x7f;
+    size = fminf(size, 448);
+    int exponent = max(int(as_bits(size) >> 23) - 127, -6);
+    return (half >> 8 & 0x80) | (((exponent + 6) << 3) + __builtin_lrintf(size * as_float((127 + 3 - exponent) << 23)));
+  };
+  return byte(low) | byte(low >> 16) << 8 | byte(high) << 16 | byte(high >> 16) << 24;
+}

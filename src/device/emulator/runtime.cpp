@@ -72,6 +72,7 @@ struct Worker {
   int round = 0;
   // Turns of all warps since one last gave a signal or got past it.
   int idle_turns;
+  Signal warpgroups[MAX_THREADS / 128];
   Thread threads[MAX_THREADS];
   Context host;
   sigjmp_buf escape;
@@ -213,6 +214,7 @@ void run_block() {
     thread.copies.clear();
     prepare(thread.context, worker->stacks + i * STACK_BYTES, STACK_BYTES, run_thread);
   }
+  for (Signal& signal : worker->warpgroups) set_up_signal(signal, 4);
   worker->running = worker->idle_turns = 0;
   switch_to(worker->host, worker->threads[0].context);
 }
@@ -302,6 +304,13 @@ void await_signal(Signal& signal, u32 round, int line) {
   // The first lane decides for all, since an early lane might change what a late one sees.
   while (shuffle(signal.round % 2 == round % 2, 0, line)) suspend(State::at_signal, line);
   worker->idle_turns = 0;
+}
+
+void sync_warpgroup(int line) {
+  Signal& signal = worker->warpgroups[worker->running / 128];
+  u32 round = shuffle(signal.round, 0, line);
+  if (own_lane() == 0) give_signal(signal);
+  await_signal(signal, round, line);
 }
 
 void copy_bulk(void* to, const void* from, u32 bytes, Signal& signal) {

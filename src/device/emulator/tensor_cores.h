@@ -27,6 +27,23 @@ u16 element(emulated::Panels matrix, int row, int value) {
   return *reinterpret_cast<const u16*>(swizzled);
 }
 
+float from_e4m3(u32 byte) { return from_f16(from_e4m3x2(byte & 0xff)) * 256; }
+float from_int8(u32 byte) { return static_cast<signed char>(byte); }
+
+// As `offer_pair`, for four bytes.
+void offer_bytes(float (*matrix)[64], int index, u32 bytes, float (*value)(u32)) {
+  float* to = &matrix[own_lane() / 4 + index % 2 * 8][own_lane() % 4 * 4 + index / 2 * 16];
+  for (int i = 0; i < 4; ++i) to[i] = value(bytes >> 8 * i);
+}
+
+void multiply_bytes(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, float (*value)(u32), int line) {
+  Offers& offers = worker->offers[worker->round];
+  for (int i = 0; i < 4; ++i) offer_bytes(offers.a, i, a[i], value);
+  offer_bytes(offers.b, 0, b0, value), offer_bytes(offers.b, 2, b1, value);
+  suspend(State::at_exchange, line);
+  accumulate<32>(c, offers, offers.b + own_lane() % 4 * 2);
+}
+
 float from_ue4m3(u32 bits) { return (bits & 0xff) >= 0x7f ? __builtin_nanf("") : as_float((bits & 0x7f) << 20) * 0x1p120f; }
 
 }  // namespace
@@ -68,6 +85,25 @@ void emulated::wgmma(float (*c)[4], const u32 (&a)[4], Panels b, int octets, int
     for (int k = 0; k < 16; ++k) offers.b[column][k] = from_f16(b.transposed ? element(b, k, column) : element(b, column, k));
   suspend(State::at_exchange, line);
   for (int octet = 0; octet < octets; ++octet) accumulate<16>(c[octet], offers, offers.b + 8 * octet + own_lane() % 4 * 2);
+}
+
+void emulated::wgmma_fp8(float (*c)[4], const u32 (&a)[4], Panels b, int octets, int line) {
+  check_access(b.start, 16, Space::shared);
+  Offers& offers = worker->offers[worker->round];
+  for (int i = 0; i < 4; ++i) offer_bytes(offers.a, i, a[i], from_e4m3);
+  for (int column = own_lane(); column < 8 * octets; column += LANES)
+    for (int k = 0; k < 32; ++k) offers.b[column][k] = from_e4m3(element(b, column, k / 2) >> k % 2 * 8);
+  suspend(State::at_exchange, line);
+  for (int octet = 0; octet < octets; ++octet) accumulate<32>(c[octet], offers, offers.b + 8 * octet + own_lane() % 4 * 2);
+}
+
+void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line) { multiply_bytes(c, a, b0, b1, from_e4m3, line); }
+
+// A float holds a sum of 32 such products exactly.
+void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line) {
+  float sums[4] = {};
+  multiply_bytes(sums, a, b0, b1, from_int8, line);
+  for (int i = 0; i < 4; ++i) c[i] += int(sums[i]);
 }
 
 void mma_fp4(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales, int line) {

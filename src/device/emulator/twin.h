@@ -57,6 +57,7 @@ EXPORTED void load_matrices(u32 (&to)[4], const void* row, bool transposed, int 
 struct Panels { const u8* start; int stride; bool transposed; };
 EXPORTED void load_panels(u32 (&a)[4], Panels from);
 EXPORTED void wgmma(float (*c)[4], const u32 (&a)[4], Panels b, int octets, int line);
+EXPORTED void wgmma_fp8(float (*c)[4], const u32 (&a)[4], Panels b, int octets, int line);
 
 template <class T> inline T exchange(u64 (*how)(u64, int, int), T value, int choice, int line) {
   static_assert(sizeof(T) <= 8, "a shuffle moves at most eight bytes");
@@ -74,6 +75,7 @@ STATELESS int thread_index();
 STATELESS u32 block_index();
 EXPORTED void sync_block(int line = __builtin_LINE());
 inline void sync_warp(int line = __builtin_LINE()) { emulated::shuffle(0, 0, line); }
+EXPORTED void sync_warpgroup(int line = __builtin_LINE());
 
 template <class T> inline T& shared_memory() {
   return *static_cast<T*>(emulated::shared_memory(sizeof(T)));
@@ -84,6 +86,7 @@ inline void await_inputs() {}
 
 EXPORTED u32 arrive(u32* counter);
 EXPORTED void add_atomically(u64* to, u64 amount);
+inline void raise_atomically(u32* to, u32 least) { *to = max(*to, least); }
 inline u32 count_in(u32* counter, u32 amount = 1) { return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED); }
 
 inline float max_keeping_nan(float a, float b) { return a != a || a > b ? a : b; }
@@ -112,6 +115,7 @@ template <class T> inline T load_fresh(const T* from) {
   return value;
 }
 
+inline void store_if(bool condition, float4* to, float4 value) { if (condition) *to = value; }
 inline void publish(float4* to, float4 value) { *to = value; }
 inline float4 load_published(const float4* from) { return load_fresh(from); }
 
@@ -159,6 +163,10 @@ STATELESS u32 fma_f16x2(u32 a, u32 b, u32 c);
 STATELESS u32 from_e4m3x2(u32 bytes);
 EXPORTED void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, int line = __builtin_LINE());
 
+EXPORTED void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
+inline void mma_int8(int (&c)[4], u32 a0, u32 a1, u32 b, int line = __builtin_LINE()) { mma_int8(c, {a0, a1, 0, 0}, b, 0, line); }
+STATELESS u32 to_e4m3x4(u32 low, u32 high);
+EXPORTED void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
 EXPORTED void mma_fp4(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales, int line = __builtin_LINE());
 
 // Only differences between two of these mean anything.
@@ -181,9 +189,11 @@ inline void begin_wgmma() {}
 inline void commit_wgmma() {}
 template <int PENDING> inline void await_wgmma() {}
 template <class T> inline void settle(T (&)[4]) {}
-template <int N> inline void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset, int line = __builtin_LINE()) {
-  static_assert(N >= 8 && N <= 128 && (N & (N - 1)) == 0);
-  emulated::wgmma(c, a, {static_cast<const u8*>(b) + offset, 2048, false}, N / 8, line);
+inline void pretend_to_read(const u32 (&)[4]) {}
+template <int N, bool FP8 = false>
+inline void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset, int line = __builtin_LINE()) {
+  static_assert(N == 8 || N % 16 == 0 && N <= 256);
+  (FP8 ? emulated::wgmma_fp8 : emulated::wgmma)(c, a, {static_cast<const u8*>(b) + offset, FP8 ? 1024 : 2048, false}, N / 8, line);
 }
 
 template <int N, int STRIDE>

@@ -100,7 +100,7 @@ impl Problem for ByHeadsShape {
             "heads": self.heads, "n": self.n, "k": self.k, "tiles": tiles, "octets": octets, "rows": rows,
         }))?);
         let signature = (generator.signature().read("weights", Type::TILES))
-            .read("scales", Type::F32)
+            .read("scale", Type::F32)
             .read("input", Type::F32_QUADS)
             .count()
             .write("out", Type::F32);

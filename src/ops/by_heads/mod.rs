@@ -58,9 +58,7 @@ impl Op for ByHeads {
     }
 
     fn constants(&self) -> Constants {
-        let scales: Arc<[f32]> = self.matrices.iter().map(|it| it.scale).collect();
-        (Constants::default().with("weights", Constant::Stack(self.matrices.clone())))
-            .vector("scales", &scales)
+        Constants::default().with("weights", Constant::Stack(self.matrices.clone()))
     }
 
     fn run(&self, batch: Batch, inputs: &[&[f32]]) -> Vec<Vec<f32>> {

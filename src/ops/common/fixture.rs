@@ -30,7 +30,8 @@ impl Memory<'_> {
         Ok(self.keep(to_device(self.device, values)?))
     }
 
-    fn stack(&mut self, testbed: Testbed, matrices: &[Matrix]) -> Result<Address> {
+    /// Gives their place and their scales.
+    fn stack(&mut self, testbed: Testbed, matrices: &[Matrix]) -> Result<(Address, Vec<f32>)> {
         let (format, n, k) = (&matrices[0].tensor.format, matrices[0].n(), matrices[0].k());
         let tiles = self.allocate(matrices.len() * Layout::new(format).matrix_bytes(n, k))?;
         let bytes = Vec::from_iter(matrices.iter().map(|it| it.tensor.bytes()));
@@ -38,7 +39,9 @@ impl Memory<'_> {
         let formats = slice::from_ref(format);
         let mut uploader = Uploader::new(self.device, testbed.generator, formats, testbed.report)?;
         uploader.upload(format, (n, k), &blocks, tiles)?;
-        Ok(tiles)
+        let factors = uploader.balance(format, (n, k), matrices.len(), tiles)?;
+        let scales = matrices.iter().zip(factors).map(|(it, by)| it.scale / by);
+        Ok((tiles, scales.collect()))
     }
 
     pub fn constants(&mut self, testbed: Testbed, op: &dyn Op) -> Result<Arguments> {
@@ -49,10 +52,13 @@ impl Memory<'_> {
                 Constant::Vector(values) => arguments.address(name, self.upload(&values)?),
                 Constant::Doubles(values) => arguments.address(name, self.upload(&values)?),
                 Constant::Table(matrix) | Constant::Matrix(matrix) => {
-                    arguments.address(name, self.stack(testbed, &[matrix])?)
+                    let (tiles, scales) = self.stack(testbed, &[matrix])?;
+                    (arguments.float(Constant::scale_name(&name), scales[0])).address(name, tiles)
                 }
                 Constant::Stack(matrices) => {
-                    arguments.address(name, self.stack(testbed, &matrices)?)
+                    let (tiles, scales) = self.stack(testbed, &matrices)?;
+                    (arguments.address(Constant::scale_name(&name), self.upload(&scales)?))
+                        .address(name, tiles)
                 }
                 Constant::Experts { .. } => unreachable!("products have a fixture of their own"),
             };

@@ -10,6 +10,7 @@ use crate::cpu::pages::KvCache;
 use crate::error::Result;
 use crate::ir::{KvType, Matrix, Norm, Phase, Row, State};
 use crate::ops::product::Routing;
+use crate::spec::Lossy;
 use crate::tune::Problem;
 
 /// What one folder adds to kgen.
@@ -103,6 +104,7 @@ impl Port {
     }
 }
 
+/// Kernels take the scales of matrices too, which loading may change. See [`Constant::scale_name`].
 pub enum Constant {
     Float(f32),
     Vector(Arc<[f32]>),
@@ -156,6 +158,11 @@ impl Constants {
 }
 
 impl Constant {
+    /// The argument with the scale of the matrix of this name, or with the array of a stack's.
+    pub fn scale_name(name: &str) -> String {
+        name.replace("weights", "scale")
+    }
+
     /// Those that are multiplied.
     pub fn matrices(&self) -> Option<&[Matrix]> {
         match self {
@@ -229,8 +236,8 @@ pub struct Target {
     /// Steps of many rows will have to sum in the order of these kernels.
     pub widens: bool,
     pub kv: KvType,
-    /// Activations are rounded to four bits wherever the weights allow it.
-    pub fp4: bool,
+    /// Wherever the weights allow it.
+    pub lossy: Option<Lossy>,
 }
 
 /// The rows of the steps that serve operations whose kernels hardly depend on them.

@@ -122,8 +122,7 @@ impl Op for Embed {
     }
 
     fn constants(&self) -> Constants {
-        (Constants::default().with("weights", Constant::Table(self.table.clone())))
-            .float("scale", self.table.scale)
+        Constants::default().with("weights", Constant::Table(self.table.clone()))
     }
 
     fn demands(&self) -> Demands {

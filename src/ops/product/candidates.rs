@@ -8,12 +8,12 @@ use serde::Serialize;
 use serde_json::json;
 use tera::Context;
 
-use super::{Case, Epilogue, Product, ProductFixture, gemm, matvec, wgsl};
+use super::{Case, Epilogue, Pairing, Product, ProductFixture, gemm, matvec, wgsl};
 use crate::codegen::{Candidate, Dialect, Extent, Generator, Pace, Rendered, context_of};
 use crate::error::{Error, Result};
 use crate::kernels::Compiled;
 use crate::report::Report;
-use crate::spec::{Kind, Variant};
+use crate::spec::{Kind, Lossy, Variant};
 use crate::tune::{Effort, Fixture, Key, ONLY, Problem, SearchSpace, Testbed, TuneOptions};
 
 /// Experts for one token. A lane of one warp describes each.
@@ -46,7 +46,7 @@ impl Problem for Product {
     fn candidates_in_order(&self, space: &SearchSpace, order: &str) -> Result<Vec<Candidate>> {
         let all = space.specs.variants_for(space.generator.arch()).iter();
         let is_kin = |it: &&Arc<Variant>| {
-            order.split(' ').next() == Some(it.twin_of.as_ref().unwrap_or(&it.name))
+            self.prefill || order.split(' ').next() == Some(it.twin_of.as_ref().unwrap_or(&it.name))
         };
         let variants = Vec::from_iter(all.filter(is_kin).cloned());
         let (mut candidates, _) = self.fitting(space.generator, &variants, space.sms)?;
@@ -85,7 +85,13 @@ impl Problem for Product {
     }
 
     fn detail(&self) -> Option<String> {
-        (self.epilogue != Epilogue::bare(self.operation)).then(|| self.epilogue.describe())
+        let is_bare = self.epilogue == Epilogue::bare(self.operation);
+        let pairing = self.pairing.map(|it| match it {
+            Pairing::HandsOn => "handed on".to_owned(),
+            Pairing::TakesOver => "taken over".to_owned(),
+        });
+        let details = (!is_bare).then(|| self.epilogue.describe()).into_iter();
+        details.chain(pairing).reduce(|a, b| format!("{a}; {b}"))
     }
 
     /// The cheapest overall by the variants' cost models, and the cheapest of each variant.
@@ -128,8 +134,8 @@ impl Problem for Product {
     }
 
     fn forced<'o>(&self, options: &'o TuneOptions) -> Option<&'o Arc<Variant>> {
-        // Prompts and 4-bit activations have variants of their own.
-        let serves = |it: &&Arc<Variant>| self.admits(it) || !(self.prefill || self.fp4);
+        // Prompts and lossy activations have variants of their own.
+        let serves = |it: &&Arc<Variant>| self.admits(it) || !(self.prefill || self.lossy.is_some());
         options.forced.get(&self.operation).filter(serves)
     }
 
@@ -156,11 +162,17 @@ pub fn as_product(problem: &dyn Problem) -> Option<&Product> {
     (problem as &dyn Any).downcast_ref()
 }
 
-/// Says how many of the products among `problems` take 4-bit activations.
-pub fn note_fp4(problems: &[&dyn Problem], report: &dyn Report) {
+/// Says how many of the products among `problems` take such activations, if any are wanted.
+pub fn note_lossy(problems: &[&dyn Problem], lossy: Option<Lossy>, report: &dyn Report) {
+    let Some(bits) = lossy.map(Lossy::bits) else {
+        return;
+    };
     let products = Vec::from_iter(problems.iter().filter_map(|&it| as_product(it)));
-    let (count, all) = (products.iter().filter(|it| it.fp4).count(), products.len());
-    report.note(&format!("{count} of {all} products take 4-bit activations"));
+    let count = products.iter().filter(|it| it.lossy.is_some()).count();
+    let all = products.len();
+    report.note(&format!(
+        "{count} of {all} products take {bits}-bit activations"
+    ));
 }
 
 pub(super) fn variant_of(candidate: &Candidate) -> &Variant {
@@ -226,13 +238,18 @@ impl Product {
             for configuration in configurations {
                 let candidate = Candidate {
                     name: variant.name.clone(),
-                    order: variant.order(&configuration),
+                    order: match self.prefill {
+                        true => format!("prompts in {:?}", variant.input),
+                        false => variant.order(&configuration),
+                    },
                     configuration,
                     pace: Pace::default(),
                     spec: Some(variant.clone()),
                 };
                 if self.quantized && candidate.value("inline") != 0
                     || self.prefill && candidate.value("slices") != 1
+                    || self.pairing == Some(Pairing::HandsOn)
+                        && !candidate.value("threads").is_multiple_of(128)
                 {
                     continue;
                 }
@@ -243,7 +260,7 @@ impl Product {
                 }
                 let shared_bytes = match variant.kind {
                     Kind::Matvec => matvec::shared_bytes(self, &candidate, grid_words),
-                    Kind::Gemm => gemm::shared_bytes(&candidate, grid_words),
+                    Kind::Gemm => gemm::shared_bytes(self, &candidate, grid_words),
                 };
                 if shared_bytes <= generator.arch().shared_bytes_per_block {
                     candidates.push(candidate);
@@ -376,6 +393,22 @@ fn check_geometry(product: &Product, candidate: &Candidate) -> Result<()> {
             "the variant {candidate} must have a step of {product} for each of its strands, and one \
              slice for all or for each of them; add a [[require]] to its spec"
         )));
+    }
+    let of_persistent = [
+        ("threads", (128, 896, 128)),
+        ("slices", (1, 1, 1)),
+        ("columns", (16, 256, 16)),
+        ("blocks", (1, 1 << 16, 1)),
+        ("stages", (2, 32, 1)),
+        ("feeder_registers", (24, 256, 8)),
+        ("own_registers", (24, 256, 8)),
+    ];
+    let mut limits = limits.to_vec();
+    if variant_of(candidate).persistent {
+        // A warpgroup that waits for one before it to be `lag` steps ahead must not hold up the ring.
+        let behind = (threads / 128 - 1).max(1);
+        let most_lag = ((values["stages"] - 2) / behind).min(product.steps() as i64 - 1);
+        limits.extend(of_persistent.into_iter().chain([("lag", (0, most_lag, 1))]));
     }
     for (name, (least, most, unit)) in limits {
         let value = candidate.configuration.values[name];

@@ -77,27 +77,36 @@ impl Epilogue {
         Vec::from_iter(self.expressions().map(Scalar::to_string)).join("; ")
     }
 
-    /// What templates see as `epilogue`, for a product with that many `sums`.
-    pub(super) fn context(&self, dialect: Dialect, sums: usize) -> Value {
-        let name = |index: usize| match index.checked_sub(sums) {
+    /// A kernel's name for the expressions' operand of this index.
+    fn local(index: usize, sums: usize) -> String {
+        match index.checked_sub(sums) {
             None => format!("sum{index}"),
             Some(index) => format!("x{index}"),
-        };
+        }
+    }
+
+    /// Those that `result` reads, as templates see them.
+    pub(super) fn operands_read(&self, sums: usize) -> Vec<Value> {
         let read = Vec::from_iter(self.result.operands());
-        let operands = self
-            .operands
-            .iter()
-            .enumerate()
-            .filter(|(index, _)| read.contains(&(sums + index)));
-        let operands = operands.map(|(index, reach)| {
-            json!({ "array": Self::name(index), "name": name(sums + index), "reach": reach })
-        });
+        let describe = |(index, reach)| {
+            let name = Self::local(sums + index, sums);
+            json!({ "array": Self::name(index), "name": name, "reach": reach })
+        };
+        let operands = self.operands.iter().enumerate();
+        (operands.filter(|(index, _)| read.contains(&(sums + index))))
+            .map(describe)
+            .collect()
+    }
+
+    /// What templates see as `epilogue`, for a product with that many `sums`.
+    pub(super) fn context(&self, dialect: Dialect, sums: usize) -> Value {
+        let name = |index| Self::local(index, sums);
         let of_token = |index: usize| dialect.load(&Self::name(index - sums), "token");
         let shared = self.shared.as_ref();
         json!({
             "is_identity": sums == 1 && self.result == Scalar::IDENTITY,
             "result": dialect.print(&self.result, &name),
-            "operands": Vec::from_iter(operands),
+            "operands": self.operands_read(sums),
             "shared_result": shared.filter(|it| sums == 2 && **it != self.result).map(|it| dialect.print(it, &name)),
             "shared_weight": shared.filter(|_| sums == 1).map(|it| dialect.print(it, &of_token)),
         })

@@ -112,7 +112,7 @@ pub fn export_name(product: &Product) -> String {
         matrix.n,
         product.k,
         experts.map_or(String::new(), |it| format!("_{}of{}", it.used, it.count)),
-        if product.fp4 { "_fp4" } else { "" }
+        if product.lossy.is_some() { "_fp4" } else { "" }
     )
 }
 

@@ -24,6 +24,8 @@ pub struct ProductFixture<'a> {
     copies: Vec<Arguments>,
     /// The outputs, and then the scratch memory.
     written: Vec<Buffer>,
+    /// What each matrix has been multiplied by on the device.
+    factors: Vec<f32>,
     expected: RefCell<HashMap<Precision, Vec<Vec<Bounded>>>>,
     _read: Vec<Buffer>,
 }
@@ -76,6 +78,7 @@ impl<'a> ProductFixture<'a> {
             testbed.report,
         )?;
         let (mut call, mut weights) = (Arguments::default(), vec![Arguments::default(); copies]);
+        let mut factors = Vec::new();
         for (index, (shape, data)) in product.matrices.iter().zip(&case.matrices).enumerate() {
             let (slabs, bytes) = (slabs(index), slab_bytes(index));
             let period =
@@ -86,13 +89,15 @@ impl<'a> ProductFixture<'a> {
                 &[&data.blocks],
                 period.address,
             )?;
+            let factor = uploader.balance(&shape.format, (PERIOD, product.k), 1, period.address)?[0];
+            factors.push(factor);
             let pool = keep(repeated(device, &period, copies * slabs * bytes))?;
             let slab = |copy: usize, slab: usize| pool + ((copy * slabs + slab) * bytes) as u64;
             if index < product.tables() {
                 let entries = (0..copies)
                     .flat_map(|copy| data.scales.iter().zip(0..).map(move |it| (copy, it)));
                 let entries = entries.map(|(copy, (&scale, id))| {
-                    ExpertEntry::new(slab(copy, case.slab_of(id)), scale)
+                    ExpertEntry::new(slab(copy, case.slab_of(id)), scale / factor)
                 });
                 let tables = keep(to_device(device, &entries.collect::<Vec<_>>()))?;
                 for (copy, weights) in weights.iter_mut().enumerate() {
@@ -102,7 +107,7 @@ impl<'a> ProductFixture<'a> {
                 }
             } else {
                 for (copy, weights) in weights.iter_mut().enumerate() {
-                    let (tiles, scale) = (slab(copy, 0), data.scales[0]);
+                    let (tiles, scale) = (slab(copy, 0), data.scales[0] / factor);
                     pass_operand(weights, index, Operand::Dense { tiles, scale });
                 }
             }
@@ -170,6 +175,7 @@ impl<'a> ProductFixture<'a> {
             call,
             copies: weights,
             written,
+            factors,
             expected: RefCell::default(),
             _read: buffers,
         })
@@ -187,7 +193,7 @@ impl Fixture for ProductFixture<'_> {
             self.expected.borrow_mut(),
             variant_of(candidate).precision(),
         );
-        let expected = (known.entry(precision)).or_insert_with(|| self.case.expected(precision));
+        let expected = (known.entry(precision)).or_insert_with(|| self.case.expected(precision, &self.factors));
         let mut bits = Vec::new();
         for (index, (expected, output)) in expected.iter().zip(&self.written).enumerate() {
             let values: Vec<f32> = from_device(self.device, output.address, expected.len())?;
@@ -204,8 +210,11 @@ impl Fixture for ProductFixture<'_> {
         let product = &self.case.product;
         let calls = ((1 << 30) / (product.bytes_per_token() * product.m)).clamp(2, 64);
         let calls = calls.next_multiple_of(self.copies.len());
-        let launches = (self.copies.iter().cycle().take(calls))
-            .map(|weights| kernel.launches(self.case.timed_tokens, &[&self.call, weights]));
+        // The first call leaves what the other product of a pair would.
+        let joined = kernel.joined();
+        let kernels = [kernel].into_iter().chain(std::iter::repeat(&joined));
+        let launches = (kernels.zip(self.copies.iter().cycle()).take(calls))
+            .map(|(kernel, weights)| kernel.launches(self.case.timed_tokens, &[&self.call, weights]));
         Ok((launches.collect::<Result<Vec<_>>>()?.concat(), calls))
     }
 }

@@ -12,6 +12,7 @@ mod matvec;
 mod operands;
 mod problem;
 mod reference;
+mod reference_fp8;
 mod stage;
 mod wgsl;
 
@@ -24,18 +25,21 @@ mod fuse;
 #[cfg(feature = "engine")]
 mod multiply;
 #[cfg(feature = "engine")]
+mod pairs;
+#[cfg(feature = "engine")]
 mod routing;
 
-pub use candidates::{MOST_SLOTS, as_product, note_fp4};
+pub use candidates::{MOST_SLOTS, as_product, note_lossy};
 pub use epilogue::{Epilogue, Reach};
 pub use fixture::ProductFixture;
 pub use operands::{Operand, pass_operand};
-pub use problem::{ExpertShape, Groups, MatrixShape, Product, Router, RoutingInput};
+pub use problem::{ExpertShape, Groups, MatrixShape, Pairing, Product, Router, RoutingInput};
 pub use reference::{Case, weights_and_sizes};
 pub use stage::StageKernel;
 #[cfg(feature = "engine")]
 pub use {
     multiply::Multiply,
+    pairs::pair_up,
     routing::{Routing, Scoring},
 };
 

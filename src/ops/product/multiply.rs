@@ -8,7 +8,7 @@ use super::{
 use crate::error::Result;
 use crate::ir::{Norm, Phase, Weights};
 use crate::ops::{Batch, Constant, Constants, Op, Port, Ports, Target};
-use crate::spec::Operation;
+use crate::spec::{Lossy, Operation};
 use crate::tune::Problem;
 
 /// Its inputs are the activations, then the router's logits if it has experts, and then the
@@ -69,7 +69,8 @@ impl Multiply {
             quantized: false,
             prefill: false,
             widens: false,
-            fp4: false,
+            lossy: None,
+            pairing: None,
         }
     }
 }
@@ -116,8 +117,7 @@ impl Op for Multiply {
                     };
                     constants.with(name, experts)
                 }
-                None => (constants.with(name, Constant::Matrix(weights.first().clone())))
-                    .float(format!("scale{index}"), weights.first().scale),
+                None => constants.with(name, Constant::Matrix(weights.first().clone())),
             }
             .vector(format!("bias{index}"), &weights.bias);
         }
@@ -142,6 +142,8 @@ impl Op for Multiply {
             widens: target.widens,
             ..self.product(target.tokens)
         };
-        Ok(Box::new(product.rounded(target.fp4)))
+        // Generated rows keep their precision under fp8.
+        let lossy = (target.lossy).filter(|&it| it == Lossy::Fp4 || product.prefill);
+        Ok(Box::new(product.rounded(lossy)))
     }
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::Epilogue;
-use crate::codegen::{Layout, STEP_VALUES, block_scale_field, grid_words};
+use crate::codegen::{Layout, STEP_VALUES, block_scale_field, fp8_unit, grid_words};
 use crate::error::Result;
 use crate::spec::{
-    Arch, Facts, Format, GemmFacts, Input, Kind, Operation, Rotation, ShapeCase, Specs, Variant,
+    Arch, Facts, Format, GemmFacts, Input, Kind, Lossy, Operation, Rotation, ShapeCase, Specs, Variant,
 };
 
 /// Everything that is baked into a kernel. Its text is the name under which profiles store it.
@@ -34,8 +34,18 @@ pub struct Product {
     pub prefill: bool,
     /// Wide steps will sum in the order of its kernel, so that should have a twin. Not part of its name.
     pub widens: bool,
-    /// Activations are rounded to four bits. See [`Self::in_fp4`].
-    pub fp4: bool,
+    /// See [`Self::in_lossy`].
+    pub lossy: Option<Lossy>,
+    /// Not part of its name.
+    pub pairing: Option<Pairing>,
+}
+
+/// In a prompt, gate and up write the operand of the down projection as its kernel takes it, and
+/// leave their sorted routing to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Pairing {
+    HandsOn,
+    TakesOver,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -115,23 +125,40 @@ impl Product {
             quantized: false,
             prefill: false,
             widens: false,
-            fp4: false,
+            lossy: None,
+            pairing: None,
         })
     }
 
-    /// The same product with 4-bit activations, if all its weights can go to the tensor cores as
-    /// they are stored.
-    pub fn in_fp4(&self) -> Option<Self> {
-        let mut formats = self.matrices.iter().map(|it| &it.format);
-        (formats.all(|it| block_scale_field(it).is_some())).then(|| Self {
-            fp4: true,
+    /// The same product with such activations, if the tensor cores can take all its weights with them.
+    pub fn in_lossy(&self, lossy: Lossy) -> Option<Self> {
+        let suits = |matrix: &MatrixShape| match lossy {
+            Lossy::Fp8 => self.m > 1 && fp8_unit(&matrix.format).is_some(),
+            Lossy::Fp4 => block_scale_field(&matrix.format).is_some(),
+        };
+        self.matrices.iter().all(suits).then(|| Self {
+            lossy: Some(lossy),
+            pairing: None,
             ..self.clone()
         })
     }
 
-    /// The product as it will be computed, if `fp4` is wanted wherever the weights allow it.
-    pub fn rounded(self, fp4: bool) -> Self {
-        self.in_fp4().filter(|_| fp4).unwrap_or(self)
+    /// The product as it will be computed, if `lossy` is wanted wherever the weights allow it.
+    pub fn rounded(self, lossy: Option<Lossy>) -> Self {
+        lossy.and_then(|it| self.in_lossy(it)).unwrap_or(self)
+    }
+
+    /// Whether it can be that side of a pair.
+    pub fn can_take_part(&self, pairing: Pairing) -> bool {
+        let suits = match pairing {
+            Pairing::HandsOn => self.factors() == 2,
+            Pairing::TakesOver => {
+                matches!(self.operation, Operation::Matmul | Operation::MoeDown)
+                    && !self.norm
+                    && self.rotation().is_none()
+            }
+        };
+        suits && self.prefill && self.lossy.is_none()
     }
 
     /// Whether one more slot holds an expert that every token takes. It needs routing from logits.
@@ -148,10 +175,15 @@ impl Product {
     pub fn objection(&self, variant: &Variant) -> Option<&'static str> {
         if !variant.operations.contains(&self.operation) {
             Some("lacks this operation")
-        } else if !self.fp4 && variant.input == Input::Fp4 {
-            Some("needs NVFP4 weights and --activations fp4")
-        } else if self.fp4 && variant.input != Input::Fp4 {
-            Some("takes no 4-bit activations")
+        } else if self.lossy != variant.input.lossy() {
+            Some(match (self.lossy, variant.input) {
+                (None, Input::Fp8) => "needs quantized weights and --activations fp8",
+                (None, _) => "needs NVFP4 weights and --activations fp4",
+                (Some(Lossy::Fp8), _) => "takes no 8-bit floats",
+                (Some(Lossy::Fp4), _) => "takes no 4-bit activations",
+            })
+        } else if self.pairing.is_some() && variant.input != Input::F16 {
+            Some("takes no f16, in which gate and up hand on their results")
         } else if self.quantized && (variant.kind, variant.input) != (Kind::Matvec, Input::Int8) {
             Some("takes no quantized activations")
         } else if self.quantized && self.rotation().is_some() {
@@ -166,6 +198,11 @@ impl Product {
             && self.matrices.iter().any(|it| it.format.has_float_codes())
         {
             Some("is a gemm of int8, which takes no float weights")
+        } else if (variant.kind, variant.input) == (Kind::Gemm, Input::Int8)
+            && variant.twin_of.is_none()
+            && self.matrices.iter().any(|it| it.format.span() < 16)
+        {
+            Some("is a gemm of int8, which needs 16 weights under each scale")
         } else {
             None
         }
@@ -342,7 +379,7 @@ impl fmt::Display for Product {
         let after = [
             ("quantized", self.quantized),
             ("prefill", self.prefill),
-            ("fp4", self.fp4),
+            (self.lossy.map_or("", Lossy::name), self.lossy.is_some()),
         ];
         for (word, present) in [&before[..], &self.epilogue.words(), &after].concat() {
             if present {

@@ -5,7 +5,8 @@ use fastrand::Rng;
 use rayon::prelude::*;
 
 use super::choices::Choices;
-use super::{MatrixShape, Product, Reach};
+use super::reference_fp8::Fp8Sums;
+use super::{MatrixShape, Pairing, Product, Reach};
 use crate::codegen::{TILE_ROWS, round_to_fp4};
 use crate::ir::{Bounded, Scalar};
 use crate::spec::{Format, Input, Operation, Precision};
@@ -124,11 +125,11 @@ impl Case {
         }
     }
 
-    /// Each output, for a kernel of that precision.
-    pub fn expected(&self, precision: Precision) -> Vec<Vec<Bounded>> {
+    /// Each output, for a kernel of that precision. On the device, the matrices have these `factors`.
+    pub fn expected(&self, precision: Precision, factors: &[f32]) -> Vec<Vec<Bounded>> {
         let product = &self.product;
-        let sums: Vec<_> = (product.matrices.iter().zip(&self.matrices))
-            .map(|(shape, data)| self.row_sums(shape, &data.blocks, precision))
+        let sums: Vec<_> = (product.matrices.iter().zip(&self.matrices).zip(factors))
+            .map(|((shape, data), &factor)| self.row_sums(shape, &data.blocks, precision, factor))
             .collect();
         let inverse_rms: Vec<f64> = (self.input.chunks(product.k * product.inputs()))
             .map(|row| row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / row.len() as f64)
@@ -204,7 +205,11 @@ impl Case {
         };
         let output = |(output, n): (usize, usize)| {
             let indexes = (0..self.tokens * product.slots() * n).into_par_iter();
-            indexes.map(|index| element(output, n, index)).collect()
+            let mut values: Vec<_> = indexes.map(|index| element(output, n, index)).collect();
+            if product.pairing == Some(Pairing::HandsOn) {
+                values.chunks_mut(n).for_each(allow_for_f16);
+            }
+            values
         };
         product
             .outputs()
@@ -225,13 +230,21 @@ impl Case {
         shape: &MatrixShape,
         blocks: &[u8],
         precision: Precision,
+        factor: f32,
     ) -> Vec<Vec<Bounded>> {
         let (format, k) = (&shape.format, self.product.k);
+        let rows = blocks
+            .par_chunks(blocks.len() / PERIOD)
+            .take(shape.n.next_multiple_of(TILE_ROWS) * self.chosen.len().max(1));
         let mut in_fp4;
         let (activations, tolerance) = match precision.input_of(format) {
             None => (&self.activations.exact, F32_TOLERANCE),
             Some(Input::Int8) => (&self.activations.rounded, F32_TOLERANCE),
             Some(Input::F16) => (&self.activations.exact, F16_TOLERANCE),
+            Some(Input::Fp8) => {
+                let sums = Fp8Sums::new(format, factor, &self.activations.exact, k);
+                return rows.map(|row| sums.of(row)).collect();
+            }
             Some(Input::Fp4) => {
                 let gained = self.input.iter().zip(self.gain.iter().cycle());
                 in_fp4 = Vec::from_iter(gained.map(|(value, gain)| value * gain));
@@ -259,11 +272,16 @@ impl Case {
             };
             activations.chunks(k).map(dot).collect()
         };
-        blocks
-            .par_chunks(blocks.len() / PERIOD)
-            .take(shape.n.next_multiple_of(TILE_ROWS) * self.chosen.len().max(1))
-            .map(sums_of)
-            .collect()
+        rows.map(sums_of).collect()
+    }
+}
+
+/// Widens the bounds of a row that is handed on by its rounding. See `gemm/handed.cuh.tera`.
+fn allow_for_f16(row: &mut [Bounded]) {
+    let size = |it: &Bounded| it.value.abs() + it.error;
+    let top = row.iter().map(size).fold(0.0, f64::max);
+    for it in row {
+        it.error += (size(it) * 0.5f64.powi(11)).max(top * 0.5f64.powi(24));
     }
 }
 

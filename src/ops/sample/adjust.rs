@@ -195,6 +195,7 @@ impl Problem for Adjust {
         let blocks = blocks_of(self.vocabulary);
         let pass = Pass {
             source: generator.kernel("sample/adjust", head, context_of(&constants)?)?,
+            only_apart: false,
             blocks: Extent::chunked(blocks, 1),
             integers: vec![("vocabulary", self.vocabulary), ("blocks", blocks)],
         };

@@ -157,6 +157,7 @@ impl Problem for Logprobs {
         let blocks = blocks_of(self.vocabulary);
         let pass = |(merges, grid)| Pass {
             source: source.clone(),
+            only_apart: false,
             blocks: Extent::chunked(grid, 1),
             integers: vec![
                 ("vocabulary", self.vocabulary),

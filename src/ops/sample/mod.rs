@@ -145,6 +145,7 @@ impl Problem for Sample {
         source.entry_points = vec!["gather".into(), "conclude".into()];
         let pass = |phase| Pass {
             source: source.clone(),
+            only_apart: false,
             blocks: Extent::chunked(blocks, 1),
             integers: vec![
                 ("vocabulary", self.vocabulary),
