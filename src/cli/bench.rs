@@ -19,7 +19,6 @@ use super::subject::{RANDOM_HELP, Subject};
 use super::{MODEL_HELP, Session};
 use crate::backend::gpu::problems_of;
 use crate::backend::{Capacity, Draft, ExpertReads};
-use crate::codegen::Dialect;
 use crate::device::{Device, Tracer};
 use crate::error::{Error, Result};
 use crate::ops::product::as_product;
@@ -185,8 +184,7 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
                 let stages = Vec::from_iter(tracers.iter().map(Tracer::stop));
                 engine.take_expert_reads();
                 for (tracer, replays) in tracers.iter().zip(&stages).filter(|_| args.profile) {
-                    let dialect = Dialect::of(&tracer.info().arch);
-                    let problems = problems_of(&graph, dialect, capacity, false)?;
+                    let problems = problems_of(&graph, &tracer.info().arch, capacity, false)?;
                     // With more tokens, the experts that are read depend on the routing.
                     let products = (problems.iter().filter_map(|it| as_product(&**it)))
                         .filter(|it| it.m == 1 || it.experts.is_none());

@@ -29,7 +29,7 @@ pub struct GenArgs {
     /// A variant, such as `vsm2` or `"dp4a slices=8 depth=2"` [default: the cheapest by the cost models]
     #[arg(long, value_name = SELECTION)]
     variant: Option<String>,
-    /// The GPU architecture, or wgsl with any of +subgroups, +packed_dot, +f16 and +wide_blocks [default: the card's, or sm_90a without one]
+    /// The GPU architecture, or wgsl with any of +subgroups, +packed_dot, +f16, +wide_blocks, +matrices and +small_matrices [default: the card's, or sm_90a without one]
     #[arg(long, value_name = "ARCH")]
     arch: Option<String>,
     /// What to print of a CUDA kernel [default: cuda]

@@ -16,7 +16,7 @@ use super::subject::{RANDOM_HELP, Subject};
 use super::{MODEL_HELP, Session};
 use crate::backend::gpu::{GpuBackend, problems_of};
 use crate::backend::{Capacity, Draft, MOST_SEQUENCES, PAGE};
-use crate::codegen::{Dialect, Generator};
+use crate::codegen::Generator;
 use crate::device::{Card, find_adapter};
 use crate::error::{Error, Result};
 use crate::report::Report;
@@ -126,7 +126,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
         ..args.effort.resolve(specs, &shapes)?
     };
     let problems_on = |arch: &Arch| match &graph {
-        Some(graph) => problems_of(graph, Dialect::of(arch), alone, options.fp4),
+        Some(graph) => problems_of(graph, arch, alone, options.fp4),
         None => Ok((shapes.iter())
             .map(|it| Box::new(it.clone().rounded(options.fp4)) as _)
             .collect()),

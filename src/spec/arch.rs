@@ -21,7 +21,14 @@ const FEATURES: [&str; 8] = [
 /// Marks the targets and the variants that are WGSL's, and begins those targets' names.
 pub const WGSL: &str = "wgsl";
 
-const WGSL_FEATURES: [&str; 4] = ["subgroups", "packed_dot", "f16", "wide_blocks"];
+const WGSL_FEATURES: [&str; 6] = [
+    "subgroups",
+    "packed_dot",
+    "f16",
+    "wide_blocks",
+    "matrices",
+    "small_matrices",
+];
 
 /// What WebGPU promises of every adapter.
 const PORTABLE_SHARED_BYTES: usize = 16 * 1024;
@@ -111,15 +118,20 @@ impl Arch {
         })
     }
 
+    /// How many blocks a multiprocessor has shared memory for.
+    pub fn blocks_held(&self, shared_bytes: usize) -> usize {
+        /// The driver keeps this much for each block.
+        const RESERVED: usize = 1024;
+        (self.shared_bytes_per_block + RESERVED) / (shared_bytes + RESERVED)
+    }
+
     /// An estimate of the share of a multiprocessor's threads that a kernel's blocks can take.
     pub fn occupancy(&self, threads: usize, registers: usize, shared_bytes: usize) -> f64 {
-        /// The driver keeps this much shared memory for each block.
-        const RESERVED: usize = 1024;
         const REGISTERS: usize = 1 << 16;
         const MOST_BLOCKS: usize = 32;
         let blocks = (self.threads_per_multiprocessor / threads)
             .min(REGISTERS / (threads * registers.max(1).next_multiple_of(8)))
-            .min((self.shared_bytes_per_block + RESERVED) / (shared_bytes + RESERVED))
+            .min(self.blocks_held(shared_bytes))
             .min(MOST_BLOCKS);
         (blocks * threads) as f64 / self.threads_per_multiprocessor as f64
     }

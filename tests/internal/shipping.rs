@@ -141,7 +141,7 @@ fn a_back_end_asks_only_for_what_was_shipped_and_names_what_was_not() {
         ..rig.space(&full)
     };
     let problems =
-        crate::backend::gpu::problems_of(&graph, rig.generator.dialect(), server(16), false);
+        crate::backend::gpu::problems_of(&graph, rig.generator.arch(), server(16), false);
     for problem in problems.unwrap() {
         for entrant in sealed.shortlist(&*problem, &Silent).unwrap() {
             assert!(

@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use wgpu::naga;
 
@@ -12,11 +13,11 @@ use super::{expressions, operations};
 use crate::codegen::{Binding, Generator, Source};
 use crate::device::{Adapter, find_adapter, preference};
 use crate::ops::embed::EmbedShape;
-use crate::spec::Specs;
+use crate::spec::{Specs, Variant};
 use crate::tune::Problem;
 
 const PORTABLE: &str = "wgsl";
-const EVERYTHING: &str = "wgsl+subgroups+packed_dot+f16+wide_blocks";
+const EVERYTHING: &str = "wgsl+subgroups+packed_dot+f16+wide_blocks+matrices";
 
 impl Rig {
     /// With all that the adapter offers.
@@ -49,6 +50,7 @@ fn validate(rig: &Rig, source: &Source) {
     let mut allowed = Capabilities::default();
     allowed.set(Capabilities::SUBGROUP, arch.has("subgroups"));
     allowed.set(Capabilities::SHADER_FLOAT16, arch.has("f16"));
+    allowed.set(Capabilities::COOPERATIVE_MATRIX, arch.has("matrices"));
     let split = Binding {
         windows: 3,
         writable: true,
@@ -79,7 +81,8 @@ fn validate(rig: &Rig, source: &Source) {
 /// For each variant and each `stride`th format from `first`, products of each operation in turn.
 fn kernels(rig: &Rig, first: usize, stride: usize) -> Vec<Kernel> {
     let mut kernels = Vec::new();
-    for variant in rig.specs.wgsl_variants() {
+    let is_offered = |it: &&Arc<Variant>| it.features.iter().all(|it| rig.generator.arch().has(it));
+    for variant in rig.specs.wgsl_variants().iter().filter(is_offered) {
         let formats = rig.specs.formats().iter().skip(first).step_by(stride);
         for (format, &operation) in formats.zip(variant.operations.iter().cycle()) {
             let drawn = draw_kernels(rig, format, variant, &[operation], shapes_to_draw(1));
@@ -165,7 +168,7 @@ mod on_an_adapter {
         let verdict = |rig: &Rig, format: &str| {
             let (format, variant) = (
                 rig.specs.format(format).unwrap(),
-                &rig.specs.wgsl_variants()[0],
+                &rig.specs.variant("wgsl_tile").unwrap(),
             );
             let kernels = draw_kernels(rig, &format, variant, &[Operation::Matmul], 1);
             let (product, candidate) = &kernels[0];

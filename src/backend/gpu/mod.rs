@@ -35,6 +35,7 @@ use crate::ir::{DeviceRow, Room, Value};
 use crate::kernels::from_device;
 use crate::ops::{Graph, not_drafts, runs};
 use crate::sampling::{Draw, Odds, OddsQuery};
+use crate::spec::Arch;
 use crate::state_digest::StateDigest;
 #[cfg(test)]
 pub use audit::compare_with_cpu;
@@ -76,15 +77,10 @@ struct DecodeStep {
 }
 
 /// All that an engine of this `capacity` tunes, with repeats.
-pub fn problems_of(
-    graph: &Graph,
-    dialect: Dialect,
-    capacity: Capacity,
-    fp4: bool,
-) -> Result<Problems> {
+pub fn problems_of(graph: &Graph, arch: &Arch, capacity: Capacity, fp4: bool) -> Result<Problems> {
     let schedule = Schedule::new(fuse(graph));
-    let chunk = Sizes::new(&schedule, capacity, most_rows(dialect))?.chunk();
-    let lists = program::problems(&schedule, dialect, (capacity, chunk), fp4)?;
+    let chunk = Sizes::new(&schedule, capacity, most_rows(Dialect::of(arch)))?.chunk();
+    let lists = program::problems(&schedule, arch, (capacity, chunk), fp4)?;
     Ok(lists.into_iter().flatten().collect())
 }
 

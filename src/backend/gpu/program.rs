@@ -10,6 +10,7 @@ use crate::kernels::Compiled;
 use crate::ops::product::note_fp4;
 use crate::ops::sample::{Adjust, Logprobs, Sample};
 use crate::ops::{Node, ROUGH_STEPS, Target, rough_index};
+use crate::spec::Arch;
 use crate::tune::{Key, Problem, SearchSpace, Tuner};
 
 /// The batches for which prefill's products are tuned. They all sum in one order, so a chunk may
@@ -31,14 +32,15 @@ fn bucket_of(rows: usize) -> usize {
 
 /// The longest chunk of a prompt. A system resets a WebGPU adapter that one dispatch keeps for seconds.
 pub fn most_rows(dialect: Dialect) -> usize {
-    dialect.pick(BUCKETS[1], 4 * PAGE)
+    dialect.pick(BUCKETS[1], BUCKETS[0])
 }
 
-/// The buckets for chunks of up to `chunk` rows. Without kernels for prompts, those for a few
-/// tokens run over and over.
-fn buckets(dialect: Dialect, chunk: usize) -> &'static [usize] {
-    match dialect.has_prefill() {
+/// The buckets for chunks of up to `chunk` rows. WGSL has one whatever the chunk, since its kernels
+/// differ in their order of summation. Without matrices it is small, as their timing is slow.
+fn buckets(arch: &Arch, chunk: usize) -> &'static [usize] {
+    match Dialect::of(arch).has_prefill() {
         true => &BUCKETS[..=bucket_of(chunk)],
+        false if arch.has("matrices") => &BUCKETS[..1],
         false => &[PAGE],
     }
 }
@@ -66,11 +68,11 @@ pub fn decode_target(dialect: Dialect, capacity: Capacity, fp4: bool) -> Target 
 /// each node that runs for every row. Prefill has one output row, which goes through decode's head.
 pub fn problems(
     schedule: &Schedule,
-    dialect: Dialect,
+    arch: &Arch,
     (capacity, chunk): (Capacity, usize),
     fp4: bool,
 ) -> Result<Vec<Problems>> {
-    let decode = decode_target(dialect, capacity, fp4);
+    let decode = decode_target(Dialect::of(arch), capacity, fp4);
     let vocabulary = schedule.graph.vocabulary();
     let mut draws: Problems = vec![
         Box::new(Adjust { vocabulary }),
@@ -86,7 +88,7 @@ pub fn problems(
         draws.clear();
     }
     let mut lists = vec![draws, problems_of(&schedule.nodes, decode)?];
-    for &tokens in buckets(dialect, chunk) {
+    for &tokens in buckets(arch, chunk) {
         let phase = Phase::Prefill;
         lists.push(problems_of(
             schedule.every_row(),
@@ -110,7 +112,7 @@ pub fn wanted(
     chunk: usize,
 ) -> Result<(Vec<Problems>, Steps)> {
     let (dialect, fp4) = (space.generator.dialect(), space.options.fp4);
-    let mut lists = problems(schedule, dialect, (capacity, chunk), fp4)?;
+    let mut lists = problems(schedule, space.generator.arch(), (capacity, chunk), fp4)?;
     let step = |tokens: usize| {
         let target = decode_target(dialect, capacity, fp4);
         problems_of(

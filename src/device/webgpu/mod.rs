@@ -35,7 +35,7 @@ pub use open::{adapters, find_adapter};
 pub use shader::validate_wgsl;
 
 /// A long list is submitted in parts, since a system resets a GPU that one keeps for seconds.
-const LAUNCHES_AT_ONCE: usize = 32;
+const LAUNCHES_AT_ONCE: usize = 16;
 
 /// Clones share everything.
 #[derive(Clone)]
@@ -152,10 +152,19 @@ impl Adapter {
     ) -> Result<Self> {
         let budget = DriverBudget::of(adapter);
         let (device, queue) = open::request(adapter, limits, budget)?;
-        let mut info = open::describe(&device);
+        let mut info = open::describe(&device, open::matrix_side(adapter));
         if let Some(arch) = arch {
             if let Some(feature) = arch.features.iter().find(|it| !info.arch.has(it)) {
                 return Err(Error::Device(format!("{} lacks {feature}", info.name)));
+            }
+            if arch.has("matrices")
+                && info.arch.has("small_matrices")
+                && !arch.has("small_matrices")
+            {
+                return Err(Error::Device(format!(
+                    "{} has only cooperative matrices of 8 by 8; add +small_matrices to --arch",
+                    info.name
+                )));
             }
             info.arch = arch.clone();
         }
@@ -165,7 +174,7 @@ impl Adapter {
     /// On a caller's device, whose settings stay as they are.
     pub fn beside(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
         let budget = DriverBudget::guess(&device.limits());
-        Self::new(device, queue, open::describe(device), budget)
+        Self::new(device, queue, open::describe(device, None), budget)
     }
 
     fn new(

@@ -1,6 +1,6 @@
 //! Finds an adapter, and what it offers.
 
-use wgpu::{DeviceType, Features};
+use wgpu::{CooperativeScalarType, DeviceType, Features};
 
 use super::budget::DriverBudget;
 use crate::device::DeviceInfo;
@@ -46,6 +46,24 @@ pub fn preference(kind: DeviceType, software: bool) -> Option<u8> {
     }
 }
 
+/// The side of the largest cooperative matrices that kernels can use: squares of `f16` with sums in
+/// `f32`. Kernels count on a subgroup for every 32 threads, and load matrices from arrays of
+/// vectors, which has been tried in SPIR-V alone.
+pub fn matrix_side(adapter: &wgpu::Adapter) -> Option<u32> {
+    let (info, needed) = (
+        adapter.get_info(),
+        Features::EXPERIMENTAL_COOPERATIVE_MATRIX,
+    );
+    let is_able = (adapter.features()).contains(needed | Features::SUBGROUP | Features::SHADER_F16)
+        && info.backend == wgpu::Backend::Vulkan
+        && info.subgroup_max_size <= 32;
+    let squares = (adapter.cooperative_matrix_properties().into_iter()).filter(|it| {
+        (it.ab_type, it.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+            && [it.n_size, it.k_size] == [it.m_size; 2]
+    });
+    squares.map(|it| it.m_size).max().filter(|_| is_able)
+}
+
 /// The adapter with `limits`, and those of its features that kgen wants.
 pub fn request(
     adapter: &wgpu::Adapter,
@@ -54,7 +72,12 @@ pub fn request(
 ) -> Result<(wgpu::Device, wgpu::Queue)> {
     let mut features = adapter.features() & WANTED;
     features.set(Features::MAPPABLE_PRIMARY_BUFFERS, budget.needs_mapping);
+    let has_matrices = matrix_side(adapter).is_some();
+    features.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, has_matrices);
     let descriptor = wgpu::DeviceDescriptor {
+        // SAFETY: wgpu does not vouch for cooperative matrices. Like the rest of a kernel they are
+        // trusted to stay within their operands, which here are all in shared memory.
+        experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
         required_features: features,
         required_limits: limits,
         ..Default::default()
@@ -64,7 +87,8 @@ pub fn request(
         .map_err(|error| Error::Device(format!("cannot open {}: {error}", adapter.get_info().name)))
 }
 
-pub fn describe(device: &wgpu::Device) -> DeviceInfo {
+/// Only an adapter tells its [`matrix_side`], and a device does not.
+pub fn describe(device: &wgpu::Device, matrix_side: Option<u32>) -> DeviceInfo {
     let (info, limits) = (device.adapter_info(), device.limits());
     let threads =
         (limits.max_compute_invocations_per_workgroup).min(limits.max_compute_workgroup_size_x);
@@ -74,6 +98,8 @@ pub fn describe(device: &wgpu::Device) -> DeviceInfo {
         ("packed_dot", true),
         ("f16", device.features().contains(Features::SHADER_F16)),
         ("wide_blocks", threads >= 1024),
+        ("matrices", matrix_side.is_some()),
+        ("small_matrices", matrix_side == Some(8)),
     ];
     let features = features.iter().filter(|it| it.1).map(|it| it.0);
     // WebGPU tells neither. They only steer the cost models, and size the tuner's copies of weights.

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::json;
 use tera::Context;
 
-use super::{Case, Epilogue, Product, ProductFixture, gemm, matvec, wgsl};
+use super::{Case, Epilogue, Product, ProductFixture, gemm, matvec, wgsl, wgsl_gemm};
 use crate::codegen::{Candidate, Dialect, Extent, Generator, Pace, Rendered, context_of};
 use crate::error::{Error, Result};
 use crate::kernels::Compiled;
@@ -109,8 +109,9 @@ impl Problem for Product {
             Effort::Full => (64, 16),
         };
         // With so many tokens, kernels for a few are several times slower, and not worth a compile.
+        // WGSL keeps one, for drivers that get cooperative matrices wrong.
         let is_gemm = |it: &Candidate| variant_of(it).kind == Kind::Gemm;
-        if self.m > 64 && is_gemm(&candidates[0]) {
+        if self.m > 64 && is_gemm(&candidates[0]) && space.generator.dialect() == Dialect::Cuda {
             candidates.retain(is_gemm);
         }
         let (mut rank, mut taken) = (0, HashMap::new());
@@ -234,6 +235,11 @@ impl Product {
                 if self.quantized && candidate.value("inline") != 0
                     || self.prefill && candidate.value("slices") != 1
                 {
+                    continue;
+                }
+                if variant.is_wgsl() && variant.kind == Kind::Gemm {
+                    let fits = wgsl_gemm::fits(generator, self, &candidate)?;
+                    candidates.extend(fits.then_some(candidate));
                     continue;
                 }
                 check_geometry(self, &candidate)?;

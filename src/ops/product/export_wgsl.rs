@@ -3,9 +3,11 @@
 use serde_json::{Value, json};
 
 use super::Product;
+use super::candidates::variant_of;
 use super::export::export_name;
 use crate::codegen::{Candidate, Generator, Layout, Source, repack_threads};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::spec::Kind;
 use crate::tune::Problem;
 
 impl Generator {
@@ -15,6 +17,12 @@ impl Generator {
         product: &Product,
         candidate: &Candidate,
     ) -> Result<Vec<(String, String)>> {
+        if variant_of(candidate).kind == Kind::Gemm {
+            return Err(Error::Usage(format!(
+                "a manifest cannot describe the passes of {candidate}, which is a gemm; choose a \
+                 matvec with --variant wgsl_tile"
+            )));
+        }
         let (name, source) = (export_name(product), product.render(self, candidate)?);
         let (matrix, k) = (&product.matrices[0], product.k);
         let mut files = Vec::new();

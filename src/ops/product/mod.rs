@@ -14,6 +14,7 @@ mod problem;
 mod reference;
 mod stage;
 mod wgsl;
+mod wgsl_gemm;
 
 #[cfg(feature = "engine")]
 mod cpu;

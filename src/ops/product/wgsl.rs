@@ -1,10 +1,10 @@
-//! Renders a product in WGSL, as prologue, core and epilogue.
+//! Renders a product in WGSL: for a few tokens, as prologue, core and epilogue.
 
 use serde_json::json;
 
-use super::Product;
 use super::candidates::{insert_core, variant_of};
 use super::matvec::{MOST_HELD_QUARTERS, STAGE_THREADS};
+use super::{Product, wgsl_gemm};
 use crate::codegen::{
     Candidate, Dialect, Extent, Generator, Head, Pass, Rendered, Type, common, context_of,
 };
@@ -71,11 +71,23 @@ pub fn fits(generator: &Generator, product: &Product, candidate: &Candidate) -> 
 
 pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -> Result<Rendered> {
     let variant = variant_of(candidate);
-    if (variant.kind, variant.input) != (Kind::Matvec, Input::Int8) {
-        return Err(Error::Compile(format!(
-            "the variant {candidate} is not a matvec of int8, as WGSL cores must be"
-        )));
+    match (variant.kind, variant.input) {
+        (Kind::Matvec, Input::Int8) => render_matvec(generator, product, candidate),
+        (Kind::Gemm, Input::F16) if variant.twin_of.is_none() && generator.arch().has("f16") => {
+            wgsl_gemm::render(generator, product, candidate)
+        }
+        _ => Err(Error::Compile(format!(
+            "the variant {candidate} must be a matvec of int8, or a gemm of f16 that lists the \
+             feature f16 and is no twin, as WGSL has no other cores"
+        ))),
     }
+}
+
+fn render_matvec(
+    generator: &Generator,
+    product: &Product,
+    candidate: &Candidate,
+) -> Result<Rendered> {
     let geometry = Geometry::new(product, candidate);
     let (threads, quarters) = (geometry.threads, 4 * geometry.records);
     let takes_floats = product
