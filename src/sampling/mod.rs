@@ -127,8 +127,8 @@ pub fn sample_finite(logits: &[f32], sampling: &Sampling, position: usize) -> u3
 /// The error for logits that are not.
 pub fn not_finite() -> Error {
     Error::Model(
-        "the model's logits are not finite: its weights are damaged, or a key or a value is beyond \
-         the 65,504 that the KV cache can hold; try another file of this model"
+        "the model's logits are not finite: its weights are damaged, or a query, a key or a value is \
+         beyond the 65,504 that attention holds in f16; try another file of this model"
             .into(),
     )
 }

@@ -316,8 +316,8 @@ fn delta_net_takes_several_rows_of_a_sequence_in_one_step(rig: &Rig) {
 
 /// In `f16` such a key is infinite, and could get no weight at all. Every product after attention
 /// has to pass the fault on, whatever form it stages its input in.
-fn a_key_beyond_f16_gives_an_error_or_the_right_value(rig: &Rig) {
-    let graph = |key_scale: f32| {
+fn a_key_or_value_beyond_f16_gives_an_error_or_the_right_value(rig: &Rig) {
+    let graph = |[key_scale, value_scale]: [f32; 2]| {
         let (mut builder, rng) = (Builder::default(), &mut Rng::with_seed(1));
         let mut call = |name: &str, arguments| builder.call(name, arguments, vec![]).unwrap();
         let mut matrix = |name: &str, scale| {
@@ -329,12 +329,12 @@ fn a_key_beyond_f16_gives_an_error_or_the_right_value(rig: &Rig) {
         };
         let x = call("embed", vec![matrix("table", 5.0)]);
         let mut heads = Vec::from(
-            [("q", 1.0 / key_scale), ("k", key_scale), ("v", 1.0)]
+            [("q", 1.0 / key_scale), ("k", key_scale), ("v", value_scale)]
                 .map(|(name, scale)| call("matmul", vec![matrix(name, scale), x.clone()])),
         );
         heads.push(Term::Number(HIDDEN as f64));
         let attended = call("attention", heads);
-        let out = call("matmul", vec![matrix("out", 1.0), attended]);
+        let out = call("matmul", vec![matrix("out", 1.0 / value_scale), attended]);
         let hidden = call("add", vec![x, out]);
         let hidden = builder.end_trunk(hidden).unwrap();
         let logits = builder.call("matmul", vec![matrix("head", 1.0), hidden], vec![]);
@@ -349,22 +349,24 @@ fn a_key_beyond_f16_gives_an_error_or_the_right_value(rig: &Rig) {
             kv,
             ..capacity_for(&[8], 0)
         };
-        let engines = |key_scale| {
-            let on_cpu = |it| Box::new(CpuBackend::new(graph(key_scale), capacity, it).unwrap());
+        let engines = |scales| {
+            let on_cpu = |it| Box::new(CpuBackend::new(graph(scales), capacity, it).unwrap());
             let backends: [Box<dyn Backend>; 3] = [
                 on_cpu(Activations::F32),
                 on_cpu(Activations::Int8),
-                Box::new(open(rig, &graph(key_scale), capacity).unwrap()),
+                Box::new(open(rig, &graph(scales), capacity).unwrap()),
             ];
             backends.map(|it| Engine::new(it, capacity.draft))
         };
         let score =
             |engine: &mut Engine| engine.score(&mut engine.sequence(), &[3, 1, 4, 15, 9], phase);
-        // The queries shrink as the keys grow, so the right logits are those of plain keys.
-        for (plain, large) in engines(1.0).iter_mut().zip(&mut engines(1e5)) {
-            let expected = score(plain).unwrap();
+        // The queries shrink as the keys grow, and the output as the values do, so the right logits
+        // are those of plain ones.
+        let expected = engines([1.0; 2]).map(|mut it| score(&mut it).unwrap());
+        let mut large = [[1e5, 1.0], [1.0, 1e5]].map(engines);
+        for (large, expected) in large.iter_mut().flatten().zip(expected.iter().cycle()) {
             match score(large) {
-                Ok(logits) => assert!(kv == KvType::Q8 && largest_gap(&logits, &expected) < 0.1),
+                Ok(logits) => assert!(kv == KvType::Q8 && largest_gap(&logits, expected) < 0.1),
                 Err(error) => assert!(error.to_string().contains("not finite"), "{error}"),
             }
             let greedy = Output::Tokens(&[Sampling::GREEDY.into()]);
@@ -375,7 +377,7 @@ fn a_key_beyond_f16_gives_an_error_or_the_right_value(rig: &Rig) {
 }
 
 on_both! {
-    large_keys: a_key_beyond_f16_gives_an_error_or_the_right_value();
+    large_keys: a_key_or_value_beyond_f16_gives_an_error_or_the_right_value();
     attention: attends_as_the_cpu_does(530, 1500);
     deep_rows: deep_rows_are_the_same_in_any_batch(3500, 40_000);
     delta_net: delta_net_runs_as_on_the_cpu();

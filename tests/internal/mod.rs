@@ -42,6 +42,7 @@ mod pitfalls;
 mod plans;
 mod planted;
 mod products;
+mod prompt_kernels;
 mod protocols;
 mod quantize;
 mod random_models;

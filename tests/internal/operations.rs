@@ -6,6 +6,7 @@ use super::checkpoint::SPECS;
 use super::models::on_both;
 use super::rig::{Rig, options};
 use crate::codegen::Rendered;
+use crate::error::Result;
 use crate::ir::{KvType, Scalar, Unary};
 use crate::kernels::Compiled;
 use crate::ops::attention::{AttentionShape, Gate, Sparse};
@@ -21,9 +22,9 @@ use crate::ops::slice::SliceShape;
 use crate::ops::streams::{SpreadShape, Sum};
 use crate::report::Silent;
 use crate::spec::Specs;
-use crate::tune::{Effort, Entrant, Problem};
+use crate::tune::{Effort, Entrant, Fixture, Problem};
 
-const PLAIN: AttentionShape = AttentionShape {
+pub const PLAIN: AttentionShape = AttentionShape {
     heads: 4,
     kv_heads: 2,
     head_size: 64,
@@ -52,7 +53,7 @@ const INDEXER: IndexerShape = IndexerShape {
     group_size: 4,
 };
 
-fn delta_net(head_size: usize, taps: usize, sequences: Option<usize>) -> DeltaNetProblem {
+pub fn delta_net(head_size: usize, taps: usize, sequences: Option<usize>) -> DeltaNetProblem {
     let shape = DeltaNetShape {
         key_heads: 1,
         value_heads: 2,
@@ -266,15 +267,24 @@ pub fn sources(rig: &Rig, problems: &[Box<dyn Problem>]) -> Vec<Rendered> {
 
 /// Those that fail the problem's check, each with its fault.
 pub fn failures(rig: &Rig, problem: &dyn Problem, effort: Effort) -> Vec<String> {
+    failures_among(rig, problem, &entrants(rig, problem, effort), |kernels| {
+        problem.fixture(rig.testbed(), kernels, 0)
+    })
+}
+
+/// The same for any `entrants`, on any `fixture`.
+pub fn failures_among<'a>(
+    rig: &'a Rig,
+    problem: &dyn Problem,
+    entrants: &[Entrant],
+    fixture: impl FnOnce(&[&Compiled]) -> Result<Box<dyn Fixture + 'a>>,
+) -> Vec<String> {
     let testbed = rig.testbed();
-    let entrants = entrants(rig, problem, effort);
     let sources = Vec::from_iter(entrants.iter().map(|it| &it.source));
     let kernels = Compiled::all(testbed.device, &sources, &Silent).into_iter();
     let kernels =
         Vec::from_iter(kernels.map(|it| it.unwrap_or_else(|error| panic!("{problem}: {error}"))));
-    let fixture = problem
-        .fixture(testbed, &Vec::from_iter(&kernels), 0)
-        .unwrap();
+    let fixture = fixture(&Vec::from_iter(&kernels)).unwrap();
     let failure = |(Entrant { candidate, .. }, kernel): (&Entrant, &Compiled)| {
         let wrong = fixture.check(kernel, candidate).unwrap().err()?;
         Some(format!("{problem} as {candidate}: {wrong}"))

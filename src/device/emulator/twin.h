@@ -188,7 +188,7 @@ template <int N> inline void wgmma(float (*c)[4], const u32 (&a)[4], const void*
 
 template <int N, int STRIDE>
 inline void wgmma_of_rows(float (*c)[4], const void* a, const void* b, u32 offset, bool adds, int line = __builtin_LINE()) {
-  static_assert(N == 32 || N == 64 || N == 128);
+  static_assert(N == 32 || N == 64 || N == 80 || N == 128);
   u32 own[4];
   emulated::load_panels(own, {static_cast<const u8*>(a) + offset, STRIDE, false});
   if (!adds) __builtin_memset(c, 0, N / 8 * sizeof *c);

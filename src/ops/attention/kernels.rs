@@ -123,9 +123,10 @@ impl AttentionShape {
     /// With `queries`, it also leaves those in `f16` for the prompt's kernel.
     pub(super) fn append(&self, generator: &Generator, queries: bool) -> Result<Pass> {
         let query_warps = usize::from(queries) * (self.heads / self.kv_heads).div_ceil(4).min(30);
-        let signature = (self.heads(self.cache(generator, Access::Write), queries, true))
-            .when(queries, |it| {
-                it.with(Access::Write, common::SCRATCH, "queries", Type::U32)
+        let signature =
+            (self.heads(self.cache(generator, Access::Write), queries, true)).when(queries, |it| {
+                it.count()
+                    .with(Access::Write, common::SCRATCH, "queries", Type::U32)
             });
         let mut context = self.context()?;
         context.insert("prefill", &queries);
@@ -181,9 +182,9 @@ impl Problem for AttentionShape {
         }
     }
 
-    /// A prompt's queries in f16.
+    /// A prompt's queries in f16, and then the unit of each.
     fn prefill_scratch(&self) -> Extent {
-        Extent::chunked(2 * self.heads * self.head_size, 1)
+        Extent::chunked(self.heads * (2 * self.head_size + 4), 1)
     }
 
     fn fixture<'a>(

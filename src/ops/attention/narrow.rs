@@ -10,6 +10,7 @@ use crate::codegen::{
 };
 use crate::error::Result;
 use crate::ir::PAGE;
+use crate::spec::Arch;
 use crate::tune::{Problem, SearchSpace};
 
 /// The most values of a head that a warp sums, or a block in WGSL.
@@ -18,8 +19,9 @@ pub const WIDEST: usize = 256;
 /// Query heads that share one pass over a KV head: the columns of `mma`.
 const BUNDLE: usize = 8;
 
-/// Of a block of the prompt's kernel.
-const PREFILL_WARPS: usize = 4;
+/// Of the prompt's kernel on a multiprocessor: two for each scheduler, so that one multiplies while
+/// the other weighs. They may have all the registers that a thread can.
+const RESIDENT_WARPS: usize = 8;
 
 /// In WGSL, each thread of the merge holds a quarter of the splits' parts.
 const MOST_WGSL_SPLITS: usize = 32;
@@ -54,8 +56,32 @@ impl AttentionShape {
         warps * self.part_bytes() + (BUNDLE + 2) * (2 * size + 64) + gate_bytes + 16
     }
 
-    fn prefill_shared_bytes(&self, tiles: usize, keys: usize) -> usize {
-        (16 * PREFILL_WARPS * tiles + 2 * keys) * (2 * self.head_size + 16)
+    fn prefill_shared_bytes(&self, [warps, tiles, keys]: [usize; 3]) -> usize {
+        (16 * warps * tiles + 2 * keys) * (2 * self.head_size + 16)
+    }
+
+    /// Those that keep the most warps on a multiprocessor, up to [`RESIDENT_WARPS`].
+    fn prefill_candidates(&self, arch: &Arch) -> Vec<Candidate> {
+        let resident_warps = |&tiling: &[usize; 3]| {
+            (arch.blocks_held(self.prefill_shared_bytes(tiling)) * tiling[0]).min(RESIDENT_WARPS)
+        };
+        let sizes = [
+            (2, PAGE),
+            (1, PAGE),
+            (2, PAGE / 2),
+            (1, PAGE / 2),
+            (1, PAGE / 4),
+        ];
+        // Two tiles share what a warp reads, if its registers hold their sums.
+        let sizes = (sizes.into_iter()).filter(|(tiles, _)| tiles * self.head_size <= WIDEST);
+        let tilings = sizes.flat_map(|(tiles, keys)| [4, 8].map(|warps| [warps, tiles, keys]));
+        let most = tilings.clone().map(|it| resident_warps(&it)).max();
+        let candidate = |[warps, tiles, keys]: [usize; 3]| {
+            let free = [("tiles", tiles), ("warps", warps)];
+            Candidate::listed("attend_prompt", &[("keys", keys)], &free)
+        };
+        let best = tilings.filter(|it| Some(resident_warps(it)) == most);
+        best.take(4).map(candidate).collect()
     }
 
     /// For rows of any sequences.
@@ -120,20 +146,19 @@ impl AttentionShape {
 
     /// For consecutive rows of one sequence.
     fn render_prefill(&self, generator: &Generator, candidate: &Candidate) -> Result<Rendered> {
-        let [tiles, keys] = ["tiles", "keys"].map(|axis| candidate.value(axis));
+        let tiling @ [warps, tiles, keys] =
+            ["warps", "tiles", "keys"].map(|it| candidate.value(it));
+        let resident = RESIDENT_WARPS / warps;
         let signature = self.prompt_signature(generator);
-        let head = Head::new("attend_prompt", 32 * PREFILL_WARPS, signature);
+        let head = Head::new("attend_prompt", 32 * warps, signature);
         let mut context = self.context()?;
         context.extend(context_of(
-            &json!({ "resident": 2, "tiles": tiles, "keys": keys }),
+            &json!({ "resident": resident, "tiles": tiles, "keys": keys }),
         )?);
-        let head = head.shared(self.prefill_shared_bytes(tiles, keys));
+        let head = head.shared(self.prefill_shared_bytes(tiling));
         let mut source = generator.kernel("attention/prefill", head, context)?;
-        source.resident = 2;
-        let attend = Pass::new(
-            source,
-            Extent::chunked(self.heads, 16 * PREFILL_WARPS * tiles),
-        );
+        source.resident = resident;
+        let attend = Pass::new(source, Extent::chunked(self.heads, 16 * warps * tiles));
         Ok(Rendered {
             scratch: self.prefill_scratch(),
             ..Rendered::new(candidate, vec![self.append(generator, true)?, attend])
@@ -148,26 +173,7 @@ impl AttentionShape {
         let (size, generator) = (self.head_size, space.generator);
         let room = generator.arch().shared_bytes_per_block;
         if self.takes_prefill_kernel(generator) {
-            // Two tiles share what a warp reads, if its registers hold their sums.
-            let fits = |&(tiles, keys): &_| {
-                tiles * size <= 256 && self.prefill_shared_bytes(tiles, keys) <= room
-            };
-            let sizes = [
-                (2, PAGE),
-                (1, PAGE),
-                (1, PAGE / 2),
-                (2, PAGE / 2),
-                (1, PAGE / 4),
-            ];
-            let candidate = |(tiles, keys)| {
-                Candidate::listed("attend_prompt", &[("keys", keys)], &[("tiles", tiles)])
-            };
-            return sizes
-                .into_iter()
-                .filter(fits)
-                .take(4)
-                .map(candidate)
-                .collect();
+            return self.prefill_candidates(generator.arch());
         }
         // One row cannot fill the card, so each head's positions are split. Any step splits them alike.
         let filling = self.sequences.map_or(0, |_| space.sms / self.jobs()).max(1);

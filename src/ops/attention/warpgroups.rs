@@ -18,6 +18,10 @@ const WIDEST_BAND: usize = 256;
 
 const SIGNAL_BYTES: usize = 256;
 
+/// Whether the warpgroups take turns at the tensor cores, whether a warp skips a decay of 1, and by
+/// how many turns keys are asked into L2.
+const OPTIONS: [[usize; 3]; 5] = [[0, 1, 4], [1, 1, 4], [0, 1, 0], [1, 1, 0], [0, 0, 0]];
+
 #[derive(Clone, Copy)]
 struct Tiling {
     /// The warpgroups that multiply.
@@ -64,17 +68,21 @@ impl AttentionShape {
             let fits = tiling.groups.is_multiple_of(bands) && held + 32 <= tiling.registers().1;
             counts.find(|&it| fits && self.warpgroup_shared_bytes(tiling, it) <= room)
         };
-        let tilings = [(2, 128), (3, 128), (3, 64), (2, 64), (2, 32)];
+        let tilings = [(2, 128), (3, 128), (3, 64), (2, 80), (2, 64), (2, 32)];
         let tilings = tilings.map(|(groups, keys)| Tiling { groups, keys });
         let fitting = (tilings.into_iter().filter(|_| serves))
             .filter_map(|it| Some((it, stages(it)?)))
             .take(2);
         let candidates = |(Tiling { groups, keys }, stages)| {
-            [1, 0].map(|alternates| {
+            // A longer ring waits for the card's memory by itself.
+            let options = (OPTIONS.into_iter()).filter(move |it| it[2] == 0 || stages == 2);
+            options.map(move |[alternates, skips, ahead]| {
                 let free = [
                     ("groups", groups),
                     ("stages", stages),
                     ("alternates", alternates),
+                    ("skips", skips),
+                    ("ahead", ahead),
                     ("blocks", space.sms),
                 ];
                 Candidate::listed(NAME, &[("keys", keys)], &free)
@@ -99,6 +107,8 @@ impl AttentionShape {
             "blocks": blocks,
             "bands": self.warpgroup_bands(),
             "alternates": candidate.value("alternates") != 0,
+            "skips": candidate.value("skips") != 0,
+            "ahead": candidate.value("ahead"),
             "copying_registers": copying_registers,
             "registers": registers,
         }))?);

@@ -280,6 +280,11 @@ impl Example {
                 1,
             ));
         }
+        // WGSL has one kernel for a prompt's attention, which would take long there.
+        let is_tuned = !memory.device.info().arch.is_wgsl();
+        if self.phase == Phase::Prefill && position_bytes.is_some() && is_tuned {
+            depths = vec![(8 * sms, SHORT_CALLS / 2), (64 * sms, 1)];
+        }
         let mut calls = Vec::new();
         for (depth, count) in depths {
             let (room, tables) = self.room(self.sequences, depth + run);

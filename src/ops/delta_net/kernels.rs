@@ -14,13 +14,13 @@ use crate::error::{Error, Result};
 use crate::ir::{MOST_DRAFTS, Phase};
 use crate::kernels::Compiled;
 use crate::ops::{Example, random_norm};
+use crate::spec::Arch;
 use crate::tune::{Fixture, Key, Problem, SearchSpace, Testbed, random_values, write_name};
 
 /// Rows that the chunked form takes at once. It divides a page.
 const CHUNK: usize = 32;
 
-/// `sizeof(Solution)` and `sizeof(Values)`.
-const SOLUTION_BYTES: usize = 2 * CHUNK * (2 * CHUNK + 16) + 8 * CHUNK;
+/// `sizeof(Values)`.
 const COLUMN_BYTES: usize = 2 * CHUNK;
 
 const GATE_WARPS: usize = 8;
@@ -50,9 +50,51 @@ impl DeltaNetProblem {
         2 * CHUNK * (2 * self.shape.head_size + 16)
     }
 
-    /// What the scan holds of one chunk in shared memory.
-    fn stage_bytes(&self, warps: usize) -> usize {
-        self.direction_bytes() + SOLUTION_BYTES + 16 * warps * COLUMN_BYTES
+    /// `sizeof(Solution)`.
+    fn solution_bytes(&self) -> usize {
+        2 * CHUNK * (2 * CHUNK + 16) + 8 * CHUNK + 4 * self.shape.head_size
+    }
+
+    fn solve_shared_bytes(&self) -> usize {
+        self.direction_bytes() + 8 * CHUNK * self.shape.head_size.max(CHUNK + 4)
+    }
+
+    /// The chunks that the scan holds, and what its warps hand to their helpers.
+    fn scan_shared_bytes(&self, warps: usize, helpers: usize, stages: usize) -> usize {
+        let stage = self.direction_bytes() + self.solution_bytes() + 16 * warps * COLUMN_BYTES;
+        stages * stage + helpers * 2 * 32 * warps * (self.shape.head_size + 40)
+    }
+
+    /// A warp of the scan takes 16 columns of a head's state, with or without a helper, and `stages`
+    /// chunks are in its shared memory. A multiprocessor holds `resident` blocks of the solve.
+    fn chunked_candidates(&self, arch: &Arch) -> Vec<Candidate> {
+        let room = arch.shared_bytes_per_block;
+        let most_resident = arch.blocks_held(self.solve_shared_bytes());
+        let candidate = |(warps, helpers, resident): (usize, usize, usize)| {
+            let fits = |&stages: &usize| self.scan_shared_bytes(warps, helpers, stages) <= room;
+            // A helper is one chunk behind.
+            let stages = (2 + helpers..=4 + helpers).rev().find(fits)?;
+            let axes = [
+                ("warps", warps),
+                ("stages", stages),
+                ("helpers", helpers),
+                ("resident", resident.min(most_resident)),
+            ];
+            (self.shape.head_size.is_multiple_of(16 * warps))
+                .then(|| Candidate::listed("chunks", &[], &axes))
+        };
+        let tilings = [
+            (2, 1, 4),
+            (2, 1, 3),
+            (4, 1, 4),
+            (4, 1, 3),
+            (4, 0, 2),
+            (2, 0, 2),
+            (1, 0, 2),
+        ];
+        let mut candidates = Vec::from_iter(tilings.into_iter().filter_map(candidate));
+        candidates.dedup_by(|a, b| a.configuration == b.configuration);
+        candidates
     }
 
     fn context(&self) -> Result<Context> {
@@ -103,29 +145,31 @@ impl DeltaNetProblem {
 
     fn chunked(&self, generator: &Generator, candidate: &Candidate) -> Result<Vec<Pass>> {
         let (shape, size) = (self.shape, self.shape.head_size);
-        let [warps, stages] = ["warps", "stages"].map(|axis| candidate.value(axis));
+        let axes = ["warps", "helpers", "stages", "resident"];
+        let [warps, helpers, stages, resident] = axes.map(|axis| candidate.value(axis));
         let mut context = self.context()?;
-        context.insert("stages", &stages);
+        context.extend(context_of(&candidate.configuration.values)?);
         let pass = |name: &str, (threads, shared_bytes), signature, blocks| {
             let head =
                 Head::new(format!("delta_net_{name}"), threads, signature).shared(shared_bytes);
             let source = generator.kernel(&format!("delta_net/{name}"), head, context.clone())?;
             Ok::<_, Error>(Pass::new(source, blocks))
         };
-        let solve = pass(
+        let mut solve = pass(
             "solve",
-            (
-                2 * size,
-                self.direction_bytes() + 8 * CHUNK * size.max(CHUNK + 4),
-            ),
+            (2 * size, self.solve_shared_bytes()),
             (Self::updates(generator).float("epsilon"))
                 .with(Access::Read, common::STATE, "states", STATES)
                 .with(Access::Write, common::SCRATCH, "chunks", CHUNKS),
             Extent::chunked(shape.key_heads, CHUNK),
         )?;
+        solve.source.resident = resident;
         let scan = pass(
             "scan",
-            (32 * warps, stages * self.stage_bytes(warps)),
+            (
+                32 * warps * (1 + helpers),
+                self.scan_shared_bytes(warps, helpers, stages),
+            ),
             (generator
                 .signature()
                 .read("u", Type::F32)
@@ -153,6 +197,25 @@ impl DeltaNetProblem {
             },
         )?;
         Ok(vec![solve, scan, gate])
+    }
+
+    /// With random constants.
+    pub fn example(&self, generator: &Generator) -> Example {
+        let (shape, rng) = (self.shape, &mut Rng::with_seed(0));
+        let op = DeltaNet {
+            shape,
+            convolution: random_values(shape.channels() * shape.taps, -1.0..1.0, rng).into(),
+            decay_rates: random_values(shape.value_heads, -2.0..0.0, rng).into(),
+            alpha_bias: random_values(shape.value_heads, -5.0..0.0, rng).into(),
+            norm: random_norm(shape.head_size, 1e-3, rng),
+        };
+        let tolerance = if self.is_chunked(generator) {
+            CHUNK_TOLERANCE
+        } else {
+            STEP_TOLERANCE
+        };
+        let phase = self.sequences.map_or(Phase::Prefill, |_| Phase::Decode);
+        Example::new(op, tolerance).called(phase, self.tokens(), 2)
     }
 }
 
@@ -184,16 +247,7 @@ impl Problem for DeltaNetProblem {
         if !self.is_chunked(space.generator) {
             return Ok(vec![Candidate::listed("step", &[], &[])]);
         }
-        // A warp of the scan takes 16 columns of a head's state, and `stages` chunks are in flight.
-        let room = space.generator.arch().shared_bytes_per_block;
-        let candidate = |warps: usize| {
-            let stages = (room / self.stage_bytes(warps)).min(4);
-            Candidate::listed("chunks", &[], &[("warps", warps), ("stages", stages)])
-        };
-        let warps = [2, 1, 4]
-            .into_iter()
-            .filter(|it| head_size.is_multiple_of(16 * it));
-        Ok(warps.map(candidate).collect())
+        Ok(self.chunked_candidates(space.generator.arch()))
     }
 
     fn render(&self, generator: &Generator, candidate: &Candidate) -> Result<Rendered> {
@@ -209,7 +263,7 @@ impl Problem for DeltaNetProblem {
 
     /// What the kernels of the chunked form hand to each other.
     fn prefill_scratch(&self) -> Extent {
-        let value_head = SOLUTION_BYTES + self.shape.head_size * COLUMN_BYTES;
+        let value_head = self.solution_bytes() + self.shape.head_size * COLUMN_BYTES;
         let chunk =
             self.shape.key_heads * self.direction_bytes() + self.shape.value_heads * value_head;
         Extent::chunked(chunk, CHUNK)
@@ -221,21 +275,6 @@ impl Problem for DeltaNetProblem {
         kernels: &[&Compiled],
         cold_bytes: usize,
     ) -> Result<Box<dyn Fixture + 'a>> {
-        let (shape, rng) = (self.shape, &mut Rng::with_seed(0));
-        let op = DeltaNet {
-            shape,
-            convolution: random_values(shape.channels() * shape.taps, -1.0..1.0, rng).into(),
-            decay_rates: random_values(shape.value_heads, -2.0..0.0, rng).into(),
-            alpha_bias: random_values(shape.value_heads, -5.0..0.0, rng).into(),
-            norm: random_norm(shape.head_size, 1e-3, rng),
-        };
-        let tolerance = if self.is_chunked(testbed.generator) {
-            CHUNK_TOLERANCE
-        } else {
-            STEP_TOLERANCE
-        };
-        let phase = self.sequences.map_or(Phase::Prefill, |_| Phase::Decode);
-        (Example::new(op, tolerance).called(phase, self.tokens(), 2))
-            .fixture(testbed, kernels, cold_bytes)
+        (self.example(testbed.generator)).fixture(testbed, kernels, cold_bytes)
     }
 }
