@@ -32,14 +32,15 @@ fn bucket_of(rows: usize) -> usize {
 
 /// The longest chunk of a prompt. A system resets a WebGPU adapter that one dispatch keeps for seconds.
 pub fn most_rows(dialect: Dialect) -> usize {
-    dialect.pick(BUCKETS[1], 4 * PAGE)
+    dialect.pick(BUCKETS[1], BUCKETS[0])
 }
 
-/// The buckets for chunks of up to `chunk` rows. Without kernels for prompts, those for a few
-/// tokens run over and over.
-fn buckets(dialect: Dialect, chunk: usize) -> &'static [usize] {
-    match dialect.has_prefill() {
+/// The buckets for chunks of up to `chunk` rows. WGSL has one whatever the chunk, since its kernels
+/// differ in their order of summation. Without matrices it is small, as their timing is slow.
+fn buckets(arch: &Arch, chunk: usize) -> &'static [usize] {
+    match Dialect::of(arch).has_prefill() {
         true => &BUCKETS[..=bucket_of(chunk)],
+        false if arch.has("matrices") => &BUCKETS[..1],
         false => &[PAGE],
     }
 }
@@ -99,7 +100,7 @@ pub fn problems(
         draws.clear();
     }
     let mut lists = vec![draws, problems_of(&schedule.nodes, decode)?];
-    for &tokens in buckets(dialect, chunk) {
+    for &tokens in buckets(arch, chunk) {
         let target = Target {
             phase: Phase::Prefill,
             tokens,

@@ -15,6 +15,7 @@ mod reference;
 mod reference_fp8;
 mod stage;
 mod wgsl;
+mod wgsl_gemm;
 
 #[cfg(feature = "engine")]
 mod cpu;

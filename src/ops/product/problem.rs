@@ -182,7 +182,7 @@ impl Product {
                 (Some(Lossy::Fp8), _) => "takes no 8-bit floats",
                 (Some(Lossy::Fp4), _) => "takes no 4-bit activations",
             })
-        } else if self.pairing.is_some() && variant.input != Input::F16 {
+        } else if self.pairing.is_some() && (variant.input != Input::F16 || variant.is_wgsl()) {
             Some("takes no f16, in which gate and up hand on their results")
         } else if self.quantized && (variant.kind, variant.input) != (Kind::Matvec, Input::Int8) {
             Some("takes no quantized activations")
