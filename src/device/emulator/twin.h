@@ -8,6 +8,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define DEVICE inline
+#define INLINED
 #define KERNEL(threads, resident) constexpr u32 emulated_thread_limit = (threads); static void
 #define TABLE static const
 
