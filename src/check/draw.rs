@@ -246,6 +246,7 @@ fn product(
         widens: false,
         lossy: None,
         pairing: None,
+        precise: false,
     };
     // Half of a gemm's products are of a prompt, and one of a pair if they can be.
     let prefill = pick.flag();
@@ -257,6 +258,16 @@ fn product(
     let suits = |it: &Product| {
         it.pairing.is_some_and(|side| it.can_take_part(side)) && it.admits(&subject.variant)
     };
+    if prefill && product.matrices.iter().all(|it| it.format.row_bytes(1) == Some(4)) {
+        let precise = Product {
+            prefill,
+            precise: true,
+            ..product.clone()
+        };
+        if precise.admits(&subject.variant) && !subject.variant.is_wgsl() {
+            return precise;
+        }
+    }
     (of_a_prompt.into_iter().find(suits)).unwrap_or_else(|| product.rounded(lossy))
 }
 

@@ -6,33 +6,35 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::decoder::packed_of;
+use super::decoder::{has_small_points, packed_of};
 use super::layout::Layout;
 use super::term::{element, place};
 use super::{Dialect, Generator, Head, Source, Type, context_of};
 use crate::error::Result;
 use crate::spec::{BinaryOp, Code, Expr, FieldKind, Format};
 
-/// A balanced matrix has a bound with this exponent. That is the highest which `f16` can round, so a
-/// matrix is hardly ever scaled down, which alone could lose bits.
-const TOP_EXPONENT: i32 = 14;
-
 /// Leaves the matrix's scale a normal number.
 const MOST_SHIFT: i32 = 80;
 
+/// That of a balanced matrix's bound. It is the highest which `f16` can round, so a matrix is hardly ever
+/// scaled down, which alone could lose bits. Small points take their scales times 512.
+fn top_exponent(format: &Format) -> i32 {
+    if has_small_points(format) { 5 } else { 14 }
+}
+
 /// The factor that the kernel gives a matrix for which it found the bound `top`.
-pub fn balancing_factor(top: f32) -> f32 {
+pub fn balancing_factor(format: &Format, top: f32) -> f32 {
     let exponent = (top.to_bits() >> 23) as i32 - 127;
     match top {
         0.0 => 1.0,
-        _ => 2f32.powi((TOP_EXPONENT - exponent).min(MOST_SHIFT)),
+        _ => 2f32.powi((top_exponent(format) - exponent).min(MOST_SHIFT)),
     }
 }
 
 /// A bound on the weights of `format` as they lie on a CUDA device, if it has one.
 pub fn largest_weight(format: &Format) -> Option<f32> {
     if balancing_fields(format).is_some() {
-        return Some(2f32.powi(TOP_EXPONENT + 1));
+        return Some(2f32.powi(top_exponent(format) + 1));
     }
     let term = |term: &Option<Expr>| term.as_ref().map(|it| largest_of(it, format));
     let scaled = term(&format.scale).unwrap_or(1.0) * largest_code(format);
@@ -137,7 +139,7 @@ impl Generator {
             "fields": Vec::from_iter(fields.iter().map(describe)),
             "planes": layout.planes(),
             "largest_code": format!("{:?}f", largest_code(format)),
-            "top_exponent": TOP_EXPONENT,
+            "top_exponent": top_exponent(format),
             "most_shift": MOST_SHIFT,
         }))?);
         let signature = (self.signature().write("tiles", Type::cuda("u8")))

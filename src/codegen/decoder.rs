@@ -83,6 +83,8 @@ enum CodeClass {
         signs: Option<String>,
         /// In place of `signs`: the seven bits of eight weights.
         seven_signs: Option<String>,
+        /// See [`has_small_points`].
+        is_small: bool,
     },
 }
 
@@ -193,6 +195,7 @@ impl Decoder {
                         point,
                         signs,
                         seven_signs,
+                        is_small: has_small_points(format),
                     },
                     -BYTE_BIAS,
                 )
@@ -217,6 +220,12 @@ impl Decoder {
                 .collect(),
         }
     }
+}
+
+/// Whether its codes are a grid's points of 0 to 15 with a sign each, which one instruction turns into `f16`.
+pub fn has_small_points(format: &Format) -> bool {
+    matches!(&format.code, Code::Grid { points, signs: Some(signs), .. }
+        if format.fields[*signs].per == 1 && points.iter().all(|it| (0..16).contains(it)))
 }
 
 /// The table of floats that a format's kernels hold, if it has one.

@@ -116,7 +116,11 @@ impl Generator {
     /// What the `layout` template needs to decode `formats`, and the kernel's [`Source::table`].
     pub fn decoders(&self, formats: &[Arc<Format>]) -> Result<(Context, Vec<u32>)> {
         match self.dialect() {
-            Dialect::Cuda => Ok((context_of(&decoder::Decoders::new(formats))?, Vec::new())),
+            Dialect::Cuda => {
+                let mut context = context_of(&decoder::Decoders::new(formats))?;
+                context.insert("has_fp8", &self.arch.has("fp8"));
+                Ok((context, Vec::new()))
+            }
             Dialect::Wgsl => self.wgsl_decoders(formats),
         }
     }

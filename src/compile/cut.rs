@@ -68,6 +68,7 @@ impl Schedule {
             Self {
                 received: crossing(&lifetimes, start),
                 handed_on,
+                is_in_f32: self.is_in_f32,
                 ..Self::new(graph)
             }
         };

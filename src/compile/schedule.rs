@@ -18,6 +18,8 @@ pub struct Schedule {
     /// In a [cut](Self::cut) model, what it takes from the stage before, and leaves for the one after.
     pub received: Vec<Value>,
     pub handed_on: Vec<Value>,
+    /// Every matrix that the whole model's trunk multiplies is F32.
+    pub is_in_f32: bool,
 }
 
 /// The nodes of a [`DraftBlock`](crate::ops::DraftBlock).
@@ -46,7 +48,10 @@ impl Schedule {
             rest: advance(&mut next_rest, &block.rest),
             logits: block.logits,
         });
+        let is_f32 = |it: &[Matrix]| it[0].tensor.format.row_bytes(1) == Some(4);
+        let mut constants = graph.trunk.iter().flat_map(|it| it.op.constants().0);
         Self {
+            is_in_f32: constants.all(|(_, it)| it.matrices().is_none_or(is_f32)),
             drafts: drafts.collect(),
             nodes: graph.nodes().cloned().collect(),
             head,

@@ -126,6 +126,7 @@ impl Request {
             widens: false,
             lossy: None,
             pairing: None,
+            precise: false,
         })
     }
 }

@@ -18,6 +18,7 @@ const TARGET: Target = Target {
     widens: false,
     kv: KvType::F16,
     lossy: None,
+    precise: false,
 };
 
 /// The first thing that `other` does differently, in words.

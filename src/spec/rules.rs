@@ -19,10 +19,9 @@ const YIELDING_FACTS: [&str; 1] = ["extra_registers"];
 
 const REQUIRED: [&str; 3] = ["threads", "rows", "slices"];
 /// What the kernel around a persistent core reads.
-pub(super) const PERSISTENT_VALUES: [&str; 5] = [
+pub(super) const PERSISTENT_VALUES: [&str; 4] = [
     "blocks",
     "stages",
-    "lag",
     "own_registers",
     "feeder_registers",
 ];

@@ -72,6 +72,7 @@ pub fn decode_target(dialect: Dialect, capacity: Capacity, lossy: Option<Lossy>)
         widens: capacity.serves_many && dialect == Dialect::Cuda,
         kv: capacity.kv,
         lossy,
+        precise: false,
     }
 }
 
@@ -84,7 +85,10 @@ pub fn problems(
     lossy: Option<Lossy>,
 ) -> Result<Vec<Problems>> {
     let dialect = Dialect::of(arch);
-    let decode = decode_target(dialect, capacity, lossy);
+    let decode = Target {
+        precise: schedule.is_in_f32,
+        ..decode_target(dialect, capacity, lossy)
+    };
     let vocabulary = schedule.graph.vocabulary();
     let mut draws: Problems = vec![
         Box::new(Adjust { vocabulary }),
@@ -159,6 +163,7 @@ pub fn prefill_scratch_bytes(schedule: &Schedule, rows: usize) -> Result<usize> 
         widens: false,
         kv: KvType::default(),
         lossy: None,
+        precise: schedule.is_in_f32,
     };
     let problems = prompt_problems(schedule, target, true)?;
     Ok(problems

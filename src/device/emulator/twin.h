@@ -127,6 +127,8 @@ inline void prefetch_l2(const void* from, u32 bytes) {
   load_streaming<16>(ends, static_cast<const u8*>(from) + bytes - 16);
 }
 
+inline void prefetch_line(const void* at) { load_fresh(static_cast<const u8*>(at)); }
+
 inline u32 in_register(u32 constant) { return constant; }
 
 EXPORTED void copy_async(uint4* to, const void* from);
@@ -162,6 +164,7 @@ inline u32 twice_f16(u32 bits) { return (bits & 0xffff) * 0x10001; }
 STATELESS u32 sub_f16x2(u32 a, u32 b);
 STATELESS u32 fma_f16x2(u32 a, u32 b, u32 c);
 STATELESS u32 from_e4m3x2(u32 bytes);
+inline u32 e4m3x2_to_f16x2(u32 bytes) { return fma_f16x2(from_e4m3x2(bytes), 0x5C005C00, 0); }
 EXPORTED void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, int line = __builtin_LINE());
 
 EXPORTED void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
@@ -179,6 +182,7 @@ struct alignas(8) Signal { u16 count, missing; u32 round; };
 
 inline void set_up_signal(Signal& signal, u32 count) { signal = {u16(count), u16(count), 0}; }
 EXPORTED void give_signal(Signal& signal);
+inline void give_signal_if(bool condition, Signal& signal) { if (condition) give_signal(signal); }
 EXPORTED void await_signal(Signal& signal, u32 round, int line = __builtin_LINE());
 EXPORTED void copy_bulk(void* to, const void* from, u32 bytes, Signal& signal);
 inline void signal_copies(Signal& signal) { commit_copies(), await_copies<0>(), give_signal(signal); }

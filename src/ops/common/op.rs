@@ -238,6 +238,8 @@ pub struct Target {
     pub kv: KvType,
     /// Wherever the weights allow it.
     pub lossy: Option<Lossy>,
+    /// Every matrix that the model multiplies is F32.
+    pub precise: bool,
 }
 
 /// The rows of the steps that serve operations whose kernels hardly depend on them.

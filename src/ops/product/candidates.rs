@@ -104,6 +104,10 @@ impl Problem for Product {
         if self.widens && candidates.iter().any(has_twin) {
             candidates.retain(has_twin);
         }
+        let keeps_f32 = |it: &Candidate| !variant_of(it).precision().floats_alike;
+        if self.precise && self.m == 1 && candidates.iter().any(keeps_f32) {
+            candidates.retain(keeps_f32);
+        }
         // A twin is slower than a gemm that may sum in any order.
         if candidates.iter().any(|it| variant_of(it).twin_of.is_none()) {
             candidates.retain(|it| variant_of(it).twin_of.is_none());
@@ -409,13 +413,8 @@ fn check_geometry(product: &Product, candidate: &Candidate) -> Result<()> {
         ("feeder_registers", (24, 256, 8)),
         ("own_registers", (24, 256, 8)),
     ];
-    let mut limits = limits.to_vec();
-    if variant_of(candidate).persistent {
-        // A warpgroup that waits for one before it to be `lag` steps ahead must not hold up the ring.
-        let behind = (threads / 128 - 1).max(1);
-        let most_lag = ((values["stages"] - 2) / behind).min(product.steps() as i64 - 1);
-        limits.extend(of_persistent.into_iter().chain([("lag", (0, most_lag, 1))]));
-    }
+    let of_persistent = (of_persistent.into_iter()).filter(|_| variant_of(candidate).persistent);
+    let limits = limits.into_iter().chain(of_persistent);
     for (name, (least, most, unit)) in limits {
         let value = candidate.configuration.values[name];
         if !(least..=most).contains(&value) || value % unit != 0 {

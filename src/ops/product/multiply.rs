@@ -71,6 +71,7 @@ impl Multiply {
             widens: false,
             lossy: None,
             pairing: None,
+            precise: false,
         }
     }
 }
@@ -137,9 +138,11 @@ impl Op for Multiply {
     }
 
     fn problem(&self, target: &Target) -> Result<Box<dyn Problem>> {
+        let is_f32 = |it: &Weights| it.first().tensor.format.row_bytes(1) == Some(4);
         let product = Product {
             prefill: target.phase == Phase::Prefill && target.dialect.has_prefill(),
             widens: target.widens,
+            precise: target.precise && self.weights.iter().all(is_f32),
             ..self.product(target.tokens)
         };
         // Generated rows keep their precision under fp8.

@@ -38,6 +38,8 @@ pub struct Product {
     pub lossy: Option<Lossy>,
     /// Not part of its name.
     pub pairing: Option<Pairing>,
+    /// All of its model's matrices are F32, so nothing else has rounded its input. Not part of its name.
+    pub precise: bool,
 }
 
 /// In a prompt, gate and up write the operand of the down projection as its kernel takes it, and
@@ -127,6 +129,7 @@ impl Product {
             widens: false,
             lossy: None,
             pairing: None,
+            precise: false,
         })
     }
 
@@ -158,7 +161,12 @@ impl Product {
                     && self.rotation().is_none()
             }
         };
-        suits && self.prefill && self.lossy.is_none()
+        suits && self.prefill && self.lossy.is_none() && !self.precise
+    }
+
+    /// Whether the tensor cores take both sides in two parts.
+    pub fn splits(&self) -> bool {
+        self.precise && self.prefill
     }
 
     /// Whether one more slot holds an expert that every token takes. It needs routing from logits.
@@ -184,6 +192,8 @@ impl Product {
             })
         } else if self.pairing.is_some() && (variant.input != Input::F16 || variant.is_wgsl()) {
             Some("takes no f16, in which gate and up hand on their results")
+        } else if self.splits() && variant.persistent {
+            Some("is persistent, and a model in F32 takes each step three times")
         } else if self.quantized && (variant.kind, variant.input) != (Kind::Matvec, Input::Int8) {
             Some("takes no quantized activations")
         } else if self.quantized && self.rotation().is_some() {

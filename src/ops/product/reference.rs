@@ -22,6 +22,8 @@ pub const EPSILON: f32 = 1e-3;
 /// by about 1e-6 of that. Rounding each weight, scale and activation to `f16` errs by about 4e-4.
 const F32_TOLERANCE: f64 = 2e-5;
 const F16_TOLERANCE: f64 = 3e-3;
+/// With both in two parts, what is left is that the tensor cores cut their sums off and do not round them.
+const SPLIT_TOLERANCE: f64 = 5e-4;
 
 pub struct MatrixData {
     /// [`PERIOD`] rows.
@@ -240,6 +242,7 @@ impl Case {
         let (activations, tolerance) = match precision.input_of(format) {
             None => (&self.activations.exact, F32_TOLERANCE),
             Some(Input::Int8) => (&self.activations.rounded, F32_TOLERANCE),
+            Some(Input::F16) if self.product.splits() => (&self.activations.exact, SPLIT_TOLERANCE),
             Some(Input::F16) => (&self.activations.exact, F16_TOLERANCE),
             Some(Input::Fp8) => {
                 let sums = Fp8Sums::new(format, factor, &self.activations.exact, k);

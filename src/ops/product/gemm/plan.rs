@@ -35,6 +35,8 @@ pub struct Plan {
     pub finishes: bool,
     sums_per_entry: usize,
     prefill: bool,
+    /// Each step takes three products, which together keep the precision of `f32`.
+    splits: bool,
 }
 
 impl Plan {
@@ -78,6 +80,7 @@ impl Plan {
             finishes,
             sums_per_entry: usize::from(finishes) * slices * rows,
             prefill: product.prefill,
+            splits: product.splits(),
         }
     }
 
@@ -120,7 +123,7 @@ impl Plan {
     pub fn scratch(&self, product: &Product) -> Extent {
         /// Each of its parts starts a line of the cache.
         const PADDING: usize = 12 * 128;
-        let own_steps = usize::from(!self.takes_over) * product.steps();
+        let own_steps = usize::from(!self.takes_over) * if self.splits { 3 } else { 1 } * product.steps();
         let sorting = product.experts.map_or(0, |_| 16 + 3 * 32);
         let per_octet = (own_steps + self.handed_steps) * self.octet_bytes()
             + 64 * (1 + self.handed_steps)
