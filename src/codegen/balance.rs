@@ -19,7 +19,10 @@ const MOST_SHIFT: i32 = 80;
 /// That of a balanced matrix's bound. It is the highest which `f16` can round, so a matrix is hardly ever
 /// scaled down, which alone could lose bits. Small points take their scales times 512.
 fn top_exponent(format: &Format) -> i32 {
-    if has_small_points(format) { 5 } else { 14 }
+    match has_small_points(format) {
+        true => 5 + largest_code(format).log2() as i32,
+        false => 14,
+    }
 }
 
 /// The factor that the kernel gives a matrix for which it found the bound `top`.

@@ -4,9 +4,9 @@
 namespace {
 
 // Puts a pair of f16 where `mma` has this lane's word `index` of a.
-void offer_pair(float (*matrix)[64], int index, u32 pair) {
+void offer_pair(float (*matrix)[64], int index, u32 pair, float (*value)(u32) = from_f16) {
   float* to = &matrix[own_lane() / 4 + index % 2 * 8][own_lane() % 4 * 2 + index / 2 * 8];
-  to[0] = from_f16(pair), to[1] = from_f16(pair >> 16);
+  to[0] = value(pair), to[1] = value(pair >> 16);
 }
 
 // Adds this lane's four results, given its two columns of b.
@@ -65,6 +65,15 @@ void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, int line
   Offers& offers = worker->offers[worker->round];
   offer_pair(offers.a, 0, a0), offer_pair(offers.a, 1, a1), offer_pair(offers.a, 2, a2), offer_pair(offers.a, 3, a3);
   offer_pair(offers.b, 0, b0), offer_pair(offers.b, 2, b1);
+  suspend(State::at_exchange, line);
+  accumulate<16>(c, offers, offers.b + own_lane() % 4 * 2);
+}
+
+void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line) {
+  auto value = [](u32 bits) { return as_float(bits << 16); };
+  Offers& offers = worker->offers[worker->round];
+  for (int i = 0; i < 4; ++i) offer_pair(offers.a, i, a[i], value);
+  offer_pair(offers.b, 0, b0, value), offer_pair(offers.b, 2, b1, value);
   suspend(State::at_exchange, line);
   accumulate<16>(c, offers, offers.b + own_lane() % 4 * 2);
 }

@@ -164,9 +164,10 @@ inline u32 twice_f16(u32 bits) { return (bits & 0xffff) * 0x10001; }
 STATELESS u32 sub_f16x2(u32 a, u32 b);
 STATELESS u32 fma_f16x2(u32 a, u32 b, u32 c);
 STATELESS u32 from_e4m3x2(u32 bytes);
-inline u32 e4m3x2_to_f16x2(u32 bytes) { return fma_f16x2(from_e4m3x2(bytes), 0x5C005C00, 0); }
+inline uint2 from_e4m3x4(u32 bytes) { return {fma_f16x2(from_e4m3x2(bytes), 0x5C005C00, 0), fma_f16x2(from_e4m3x2(bytes >> 16), 0x5C005C00, 0)}; }
 EXPORTED void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, int line = __builtin_LINE());
 
+EXPORTED void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
 EXPORTED void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
 inline void mma_int8(int (&c)[4], u32 a0, u32 a1, u32 b, int line = __builtin_LINE()) { mma_int8(c, {a0, a1, 0, 0}, b, 0, line); }
 STATELESS u32 to_e4m3x4(u32 low, u32 high);

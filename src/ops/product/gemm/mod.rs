@@ -9,7 +9,7 @@ use tera::Context;
 use super::Product;
 use super::candidates::{insert_core, parts};
 use crate::codegen::{
-    Candidate, Extent, Generator, Head, Pass, Rendered, STEP_VALUES, Signature, Type, common,
+    Candidate, Extent, GROUP_VALUES, Generator, Head, Pass, Rendered, STEP_VALUES, Signature, Type, common,
     context_of, fp8_unit, grid_words,
 };
 use crate::error::Result;
@@ -41,6 +41,9 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
         "reused": product.m > candidate.value("columns") * product.pool(),
         "fp8_units": Vec::from_iter(units.map(|it| format!("{it:?}f"))),
         "elements": [],
+        // With int8, by a product in bf16.
+        "multiplies_offsets": generator.arch().has("mma_k16")
+            && formats.iter().all(|it| it.offset.is_none() || it.span() == GROUP_VALUES),
     }))?);
     let gemm = Gemm {
         generator,
