@@ -274,7 +274,7 @@ pub fn failures(rig: &Rig, problem: &dyn Problem, effort: Effort) -> Vec<String>
 
 /// The same for any `entrants`, on any `fixture`.
 pub fn failures_among<'a>(
-    rig: &'a Rig,
+    rig: &Rig,
     problem: &dyn Problem,
     entrants: &[Entrant],
     fixture: impl FnOnce(&[&Compiled]) -> Result<Box<dyn Fixture + 'a>>,

@@ -184,6 +184,58 @@ mod on_an_adapter {
         assert!(verdict(&flushing(Some("from_f16s(bits).x")), "Q6_K").is_err());
     }
 
+    /// The adapter, with plain WGSL in place of cooperative matrices.
+    fn with_plain_matrices() -> Rig {
+        let Rig { specs, device, .. } = Rig::adapter();
+        let mut core = specs.shaders()["cores/matrices.wgsl.tera"].clone();
+        for (pattern, plain) in [
+            (r"alias .*", ""),
+            (r"coopLoad<Weights>\(&\w+\[(.*)\]", "weights_at($1"),
+            (r"coopLoadT<Activations>\(&\w+\[(.*)\]", "Activations($1"),
+            (r"&strip\[(.*)\]", "$1"),
+            (
+                r"\(subgroup: u32\) \{",
+                "(real: u32) { let subgroup = thread / 8u;",
+            ),
+        ] {
+            let pattern = regex::Regex::new(pattern).unwrap();
+            assert!(pattern.is_match(&core), "the core no longer has {pattern}");
+            core = pattern.replace_all(&core, plain).into();
+        }
+        core += include_str!("plain_matrices.wgsl");
+        let prelude =
+            specs.shaders()["prelude.wgsl.tera"].replace("enable wgpu_cooperative_matrix;", "");
+        let specs = specs_with(&[
+            ("templates/wgsl/cores/matrices.wgsl.tera", &core),
+            ("templates/wgsl/prelude.wgsl.tera", &prelude),
+        ]);
+        let arch = specs.arch("wgsl+subgroups+f16+matrices+small_matrices");
+        Rig {
+            generator: Generator::new(&specs, &arch.unwrap()).unwrap(),
+            specs,
+            device,
+        }
+    }
+
+    /// So that an adapter without matrices still checks all that is around them.
+    #[test]
+    #[ignore = "needs a WebGPU adapter"]
+    fn a_gemm_matches_the_reference_with_plain_matrices() {
+        let rig = with_plain_matrices();
+        // Larger tiles take a software driver long to compile.
+        let mut variant = Variant::clone(&rig.specs.variant("wgsl_matrices").unwrap());
+        for axis in ["columns=16", "warps=2", "tiles=1", "quarters=2"] {
+            variant.fix(axis).unwrap();
+        }
+        let variant = Arc::new(variant);
+        let draw = |(name, operation)| {
+            let format = rig.specs.format(name).unwrap();
+            draw_kernels(&rig, &format, &variant, &[operation], 1).remove(0)
+        };
+        let kernels = [("Q6_K", Operation::GateUp), ("Q4_K", Operation::MoeDown)].map(draw);
+        check_all(&rig, &kernels, 2);
+    }
+
     /// Weights, caches and activations all pass these limits.
     #[test]
     #[ignore = "needs a WebGPU adapter"]
