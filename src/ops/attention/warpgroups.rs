@@ -18,9 +18,8 @@ const WIDEST_BAND: usize = 256;
 
 const SIGNAL_BYTES: usize = 256;
 
-/// Whether the warpgroups take turns at the tensor cores, whether a warp skips a decay of 1, and by
-/// how many turns keys are asked into L2.
-const OPTIONS: [[usize; 3]; 5] = [[0, 1, 4], [1, 1, 4], [0, 1, 0], [1, 1, 0], [0, 0, 0]];
+/// Whether the warpgroups take turns at the tensor cores, and whether a warp skips a decay of 1.
+const OPTIONS: [[usize; 2]; 3] = [[0, 1], [1, 1], [0, 0]];
 
 #[derive(Clone, Copy)]
 struct Tiling {
@@ -74,15 +73,12 @@ impl AttentionShape {
             .filter_map(|it| Some((it, stages(it)?)))
             .take(2);
         let candidates = |(Tiling { groups, keys }, stages)| {
-            // A longer ring waits for the card's memory by itself.
-            let options = (OPTIONS.into_iter()).filter(move |it| it[2] == 0 || stages == 2);
-            options.map(move |[alternates, skips, ahead]| {
+            OPTIONS.map(|[alternates, skips]| {
                 let free = [
                     ("groups", groups),
                     ("stages", stages),
                     ("alternates", alternates),
                     ("skips", skips),
-                    ("ahead", ahead),
                     ("blocks", space.sms),
                 ];
                 Candidate::listed(NAME, &[("keys", keys)], &free)
@@ -108,7 +104,6 @@ impl AttentionShape {
             "bands": self.warpgroup_bands(),
             "alternates": candidate.value("alternates") != 0,
             "skips": candidate.value("skips") != 0,
-            "ahead": candidate.value("ahead"),
             "copying_registers": copying_registers,
             "registers": registers,
         }))?);

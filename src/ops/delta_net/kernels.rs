@@ -23,6 +23,9 @@ const CHUNK: usize = 32;
 /// `sizeof(Values)`.
 const COLUMN_BYTES: usize = 2 * CHUNK;
 
+/// Blocks of the solve on a multiprocessor. With more, its registers spill.
+const MOST_RESIDENT: usize = 3;
+
 const GATE_WARPS: usize = 8;
 
 /// Results reach 4. A step works in `f32`, and a chunk goes through four products of `f16`.
@@ -59,18 +62,17 @@ impl DeltaNetProblem {
         self.direction_bytes() + 8 * CHUNK * self.shape.head_size.max(CHUNK + 4)
     }
 
-    /// The chunks that the scan holds, and what its warps hand to their helpers.
+    /// The chunks that the scan holds with their signals, and what its warps hand to their helpers.
     fn scan_shared_bytes(&self, warps: usize, helpers: usize, stages: usize) -> usize {
         let stage = self.direction_bytes() + self.solution_bytes() + 16 * warps * COLUMN_BYTES;
-        stages * stage + helpers * 2 * 32 * warps * (self.shape.head_size + 40)
+        stages * (stage + 16) + helpers * 2 * 32 * warps * (self.shape.head_size + 40)
     }
 
-    /// A warp of the scan takes 16 columns of a head's state, with or without a helper, and `stages`
-    /// chunks are in its shared memory. A multiprocessor holds `resident` blocks of the solve.
+    /// A warp of the scan takes 16 columns of a head's state, with or without a helper. `stages`
+    /// chunks are in its shared memory, and come by `bulk` copies or by each thread's own.
     fn chunked_candidates(&self, arch: &Arch) -> Vec<Candidate> {
-        let room = arch.shared_bytes_per_block;
-        let most_resident = arch.blocks_held(self.solve_shared_bytes());
-        let candidate = |(warps, helpers, resident): (usize, usize, usize)| {
+        let candidate = |[warps, helpers, bulk]: [usize; 3]| {
+            let room = arch.shared_bytes_per_block;
             let fits = |&stages: &usize| self.scan_shared_bytes(warps, helpers, stages) <= room;
             // A helper is one chunk behind.
             let stages = (2 + helpers..=4 + helpers).rev().find(fits)?;
@@ -78,23 +80,21 @@ impl DeltaNetProblem {
                 ("warps", warps),
                 ("stages", stages),
                 ("helpers", helpers),
-                ("resident", resident.min(most_resident)),
+                ("bulk", bulk),
             ];
-            (self.shape.head_size.is_multiple_of(16 * warps))
+            // Bulk copies need the signals that come with wgmma.
+            (self.shape.head_size.is_multiple_of(16 * warps) && (bulk == 0 || arch.has("wgmma")))
                 .then(|| Candidate::listed("chunks", &[], &axes))
         };
         let tilings = [
-            (2, 1, 4),
-            (2, 1, 3),
-            (4, 1, 4),
-            (4, 1, 3),
-            (4, 0, 2),
-            (2, 0, 2),
-            (1, 0, 2),
+            [2, 1, 1],
+            [2, 1, 0],
+            [4, 0, 1],
+            [2, 0, 0],
+            [4, 0, 0],
+            [1, 0, 0],
         ];
-        let mut candidates = Vec::from_iter(tilings.into_iter().filter_map(candidate));
-        candidates.dedup_by(|a, b| a.configuration == b.configuration);
-        candidates
+        tilings.into_iter().filter_map(candidate).take(4).collect()
     }
 
     fn context(&self) -> Result<Context> {
@@ -145,10 +145,11 @@ impl DeltaNetProblem {
 
     fn chunked(&self, generator: &Generator, candidate: &Candidate) -> Result<Vec<Pass>> {
         let (shape, size) = (self.shape, self.shape.head_size);
-        let axes = ["warps", "helpers", "stages", "resident"];
-        let [warps, helpers, stages, resident] = axes.map(|axis| candidate.value(axis));
+        let [warps, helpers, stages] = ["warps", "helpers", "stages"].map(|it| candidate.value(it));
+        let resident = (generator.arch().blocks_held(self.solve_shared_bytes())).min(MOST_RESIDENT);
         let mut context = self.context()?;
         context.extend(context_of(&candidate.configuration.values)?);
+        context.insert("resident", &resident);
         let pass = |name: &str, (threads, shared_bytes), signature, blocks| {
             let head =
                 Head::new(format!("delta_net_{name}"), threads, signature).shared(shared_bytes);
