@@ -19,9 +19,10 @@ const YIELDING_FACTS: [&str; 1] = ["extra_registers"];
 
 const REQUIRED: [&str; 3] = ["threads", "rows", "slices"];
 /// What the kernel around a persistent core reads.
-pub(super) const PERSISTENT_VALUES: [&str; 4] = [
+pub(super) const PERSISTENT_VALUES: [&str; 5] = [
     "blocks",
     "stages",
+    "slot_bytes",
     "own_registers",
     "feeder_registers",
 ];

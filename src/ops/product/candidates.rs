@@ -410,6 +410,7 @@ fn check_geometry(product: &Product, candidate: &Candidate) -> Result<()> {
         ("columns", (16, 256, 16)),
         ("blocks", (1, 1 << 16, 1)),
         ("stages", (2, 32, 1)),
+        ("slot_bytes", (16, 1 << 16, 16)),
         ("feeder_registers", (24, 256, 8)),
         ("own_registers", (24, 256, 8)),
     ];

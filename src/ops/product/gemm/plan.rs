@@ -15,6 +15,7 @@ const MANY_TOKENS: usize = 64;
 pub struct Plan {
     #[serde(skip)]
     input: Input,
+    factors: usize,
     int8: bool,
     fp8: bool,
     fp4: bool,
@@ -64,6 +65,7 @@ impl Plan {
         let rows = product.factors() * product.outputs().iter().sum::<usize>();
         Self {
             input,
+            factors: product.factors(),
             int8: input == Input::Int8,
             fp8: input == Input::Fp8,
             fp4: input == Input::Fp4,
@@ -101,8 +103,9 @@ impl Plan {
         let own = match self.persistent {
             true => {
                 let plan = 32 + columns * (8 + 4 * usize::from(self.gathers)) + 3 * 8;
-                let stage = columns / 8 * self.octet_bytes() + 2 * 8;
-                candidate.value("stages") * stage + staging + self.plans * plan + threads / 16
+                let slots = rows * self.factors / 16 * candidate.value("slot_bytes");
+                let stage = columns / 8 * self.octet_bytes() + slots + 2 * 8;
+                candidate.value("stages") * stage + staging + self.plans * plan
             }
             false => core_bytes.max(staging) + 8 * columns,
         };
