@@ -490,3 +490,21 @@ fn only_measurements_take_four_bit_activations() {
         perplexity("four.gguf", "f32")
     );
 }
+
+#[test]
+fn the_cpu_reproduces_the_cost_of_fp8_and_is_no_fallback_for_it() {
+    let folder = workspace(&support::llama());
+    let run = |line: &str, status| expect(kgen(folder.path(), "", line).output(), status);
+    assert!(run("run tiny.gguf -p a --activations fp8", 2).contains("sm_89"));
+    let text = "some words to be read ".repeat(4);
+    fs::write(folder.path().join("text"), text).unwrap();
+    let [exact, rounded] = ["f32", "fp8"].map(|activations| {
+        let line = format!("perplexity tiny.gguf text --device cpu --activations {activations}");
+        let output = run(&line, 0);
+        let number = output
+            .split_whitespace()
+            .find_map(|it| it.parse::<f64>().ok());
+        number.unwrap().ln()
+    });
+    assert!(exact != rounded && (rounded / exact - 1.0).abs() < 0.1);
+}

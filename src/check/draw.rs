@@ -189,7 +189,10 @@ fn product(
     let unit = pick.one_of(&[1, 1, 1, 1, 1, 1, 1, 128]);
     let rows = rows.map(|n| n.next_multiple_of(unit));
     let parts = 1 + pick.below(3);
-    let (is_mixed, other) = (pick.below(3) == 2 && lossy != Some(Lossy::Fp4), pick.one_of(others));
+    let (is_mixed, other) = (
+        pick.below(3) == 2 && lossy != Some(Lossy::Fp4),
+        pick.one_of(others),
+    );
     let is_mixed = is_mixed && other.rotation == format.rotation;
     let biases = [(); 3].map(|()| pick.below(3) == 2);
     let count = pick.one_of(ranges.experts);
@@ -258,7 +261,12 @@ fn product(
     let suits = |it: &Product| {
         it.pairing.is_some_and(|side| it.can_take_part(side)) && it.admits(&subject.variant)
     };
-    if prefill && product.matrices.iter().all(|it| it.format.row_bytes(1) == Some(4)) {
+    if prefill
+        && product
+            .matrices
+            .iter()
+            .all(|it| it.format.row_bytes(1) == Some(4))
+    {
         let precise = Product {
             prefill,
             precise: true,

@@ -56,7 +56,10 @@ impl<'a> Checker<'a> {
     pub fn prepare(&self, formats: &[Arc<Format>]) -> Result<()> {
         let embed = |format| Ok(vec![self.render_embedding(format)?.1.main().clone()]);
         let render = |format| [self.generator.loaders(format), embed(format)];
-        let sources = formats.iter().flat_map(render).collect::<Result<Vec<_>>>()?;
+        let sources = formats
+            .iter()
+            .flat_map(render)
+            .collect::<Result<Vec<_>>>()?;
         let sources = sources.concat();
         let compiled = self.device.compile(&Vec::from_iter(&sources), self.report);
         compiled.into_iter().try_for_each(|it| it.map(drop))

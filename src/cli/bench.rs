@@ -22,8 +22,8 @@ use crate::backend::{Capacity, Draft, ExpertReads};
 use crate::device::{Device, Tracer};
 use crate::error::{Error, Result};
 use crate::ops::product::as_product;
-use crate::spec::Lossy;
 use crate::report::Report;
+use crate::spec::Lossy;
 
 #[derive(Args)]
 pub struct BenchArgs {

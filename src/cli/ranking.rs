@@ -100,9 +100,11 @@ pub fn rank(
     let compiler = compiler_without_card(session, arch, true)?;
     let (mut defaults, mut failure) = (Vec::new(), Ok(()));
     // Unless they are all that is wanted, the candidates for 4-bit activations come as extras.
-    let extras = problems.iter().filter_map(|&it| as_product(it)?.in_lossy(Lossy::Fp4));
-    let extras =
-        extras.filter(|_| arch.has("fp4_mma") && options.lossy.is_none() && options.forced.is_empty());
+    let extras = problems
+        .iter()
+        .filter_map(|&it| as_product(it)?.in_lossy(Lossy::Fp4));
+    let extras = extras
+        .filter(|_| arch.has("fp4_mma") && options.lossy.is_none() && options.forced.is_empty());
     let extras = Vec::from_iter(extras);
     for problem in problems.iter().copied().chain(erased(&extras)) {
         let mut shortlist = space.shortlist(problem, report)?;

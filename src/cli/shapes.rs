@@ -11,7 +11,7 @@ use super::load::positive;
 use crate::error::{Error, Result};
 use crate::ops::product::{Product, note_lossy};
 use crate::report::Report;
-use crate::spec::{Lossy, Format, Operation, ShapeCase, Specs};
+use crate::spec::{Format, Lossy, Operation, ShapeCase, Specs};
 use crate::spec::{LONGEST_ROW, MOST_ROWS, MOST_TOKENS};
 use crate::tune::erased;
 

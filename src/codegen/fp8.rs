@@ -8,7 +8,8 @@ const LARGEST: f32 = 448.0;
 /// The power of two that brings a format's weights, as a card holds them, into E4M3's range. Wider
 /// floats have none: a file keeps those for matrices that need their precision, such as routers.
 pub fn fp8_unit(format: &Format) -> Option<f32> {
-    let largest = largest_weight(format).filter(|_| !format.is_float() || format.block_bytes == 1)?;
+    let largest =
+        largest_weight(format).filter(|_| !format.is_float() || format.block_bytes == 1)?;
     let exponent = (LARGEST / largest).log2().floor();
     // The kernels apply it in `f16`, to weights in `f16`.
     (largest < 65_504.0 && exponent < 15.0).then(|| exponent.exp2())

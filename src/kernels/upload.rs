@@ -145,7 +145,9 @@ impl<'a> Uploader<'a> {
             (self.device).launch(&[kernel.launch(blocks, &[&arguments])?])?;
         }
         let tops = from_device(self.device, tops, count)?;
-        Ok(Vec::from_iter(tops.into_iter().map(|top| balancing_factor(format, top))))
+        Ok(Vec::from_iter(
+            tops.into_iter().map(|top| balancing_factor(format, top)),
+        ))
     }
 
     fn staging(&mut self, bytes: usize) -> Result<Address> {

@@ -33,4 +33,6 @@ pub use mix::{MatrixFacts, Mix};
 pub use rotation::Rotation;
 pub use shapes::{LONGEST_ROW, MOST_ROWS, MOST_TOKENS, ShapeCase, ShapeSet};
 pub use source::Location;
-pub use variant::{Configuration, Facts, GemmFacts, Input, Kind, Lossy, Operation, Precision, Variant};
+pub use variant::{
+    Configuration, Facts, GemmFacts, Input, Kind, Lossy, Operation, Precision, Variant,
+};

@@ -189,7 +189,13 @@ impl Rules {
                 Step::Choose { .. } => false,
             })
         };
-        let read = [&REQUIRED[..], &DEFAULTS.map(|it| it.0), &["strands"], &PERSISTENT_VALUES].concat();
+        let read = [
+            &REQUIRED[..],
+            &DEFAULTS.map(|it| it.0),
+            &["strands"],
+            &PERSISTENT_VALUES,
+        ]
+        .concat();
         let warning = |step: &Step| match step {
             Step::Derive { name, value }
                 if !(read.contains(&&**name) || is_used(name) || is_in_template(name)) =>

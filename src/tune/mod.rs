@@ -29,7 +29,7 @@ use profile::Entry;
 pub use profile::{ONLY, Profile, Store};
 pub use search_space::{Effort, Entrant, SearchSpace, TuneOptions};
 pub use synthetic::{
-    Activations, make_subnormal, random_blocks, random_blocks_near, random_values,
+    Activations, make_subnormal, random_blocks, random_blocks_near, random_values, usual_size,
 };
 
 /// Each problem once, in order of appearance.

@@ -9,8 +9,12 @@ use crate::spec::{FieldKind, Format};
 
 /// Blocks for `values` weights: any bits in the integer fields, and moderate numbers in the floats.
 pub fn random_blocks(format: &Format, values: usize, rng: &mut Rng) -> Vec<u8> {
-    let size = if format.is_float() { 1.0 } else { 1.0 / 256.0 };
-    random_blocks_near(format, values, size, rng)
+    random_blocks_near(format, values, usual_size(format), rng)
+}
+
+/// Of the floats in [`random_blocks`].
+pub fn usual_size(format: &Format) -> f32 {
+    if format.is_float() { 1.0 } else { 1.0 / 256.0 }
 }
 
 /// With floats near `size`, but for those of one byte, which cannot reach every size.

@@ -47,6 +47,7 @@ mod protocols;
 mod quantize;
 mod random_models;
 mod random_specs;
+mod ranges;
 mod real_sizes;
 mod replies;
 mod rig;

@@ -63,6 +63,14 @@ impl Rig {
         Self::new(specs, Rc::new(card))
     }
 
+    /// The card, within the features and limits of `arch`.
+    pub fn gpu_as(arch: &str) -> Self {
+        let specs = Specs::load(None).unwrap();
+        let card = Card::open(0, &specs, &cache_folder().unwrap(), false, None, &Silent).unwrap();
+        let card = card.hold_to(&specs.arch(arch).unwrap()).unwrap();
+        Self::new(specs, Rc::new(card))
+    }
+
     pub fn checker(&self) -> Checker<'_> {
         Checker {
             specs: &self.specs,

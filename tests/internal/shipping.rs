@@ -140,8 +140,7 @@ fn a_back_end_asks_only_for_what_was_shipped_and_names_what_was_not() {
         shipment: Some(&shipment),
         ..rig.space(&full)
     };
-    let problems =
-        crate::backend::gpu::problems_of(&graph, rig.generator.arch(), server(16), None);
+    let problems = crate::backend::gpu::problems_of(&graph, rig.generator.arch(), server(16), None);
     for problem in problems.unwrap() {
         for entrant in sealed.shortlist(&*problem, &Silent).unwrap() {
             assert!(

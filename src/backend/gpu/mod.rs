@@ -30,12 +30,12 @@ use super::{
 use crate::codegen::Dialect;
 use crate::compile::{Schedule, fuse};
 use crate::device::{Link, Transfer};
-use crate::spec::{Arch, Lossy};
 use crate::error::Result;
 use crate::ir::{DeviceRow, Room, Value};
 use crate::kernels::from_device;
 use crate::ops::{Graph, not_drafts, runs};
 use crate::sampling::{Draw, Odds, OddsQuery};
+use crate::spec::{Arch, Lossy};
 use crate::state_digest::StateDigest;
 #[cfg(test)]
 pub use audit::compare_with_cpu;

@@ -95,10 +95,9 @@ impl<'a> Placement<'a> {
                 Constant::Float(value) => arguments.float(name, value),
                 Constant::Vector(values) => arguments.address(name, self.vector(&values)),
                 Constant::Doubles(values) => arguments.address(name, self.vector(&values)),
-                Constant::Table(matrix) | Constant::Matrix(matrix) => {
-                    (arguments.float(Constant::scale_name(&name), self.scale(&matrix)))
-                        .address(name, self.stack(&[matrix]))
-                }
+                Constant::Table(matrix) | Constant::Matrix(matrix) => (arguments
+                    .float(Constant::scale_name(&name), self.scale(&matrix)))
+                .address(name, self.stack(&[matrix])),
                 Constant::Stack(matrices) => {
                     let scales = Vec::from_iter(matrices.iter().map(|it| self.scale(it)));
                     (arguments.address(Constant::scale_name(&name), self.vector(&scales)))
@@ -167,7 +166,9 @@ impl<'a> Placement<'a> {
         let mut table = Table {
             address: 0,
             matrix_bytes,
-            entries: places.zip(matrices.iter().map(|it| self.scale(it))).collect(),
+            entries: places
+                .zip(matrices.iter().map(|it| self.scale(it)))
+                .collect(),
         };
         let address = self.vector(&table.bytes());
         table.address = address;

@@ -140,7 +140,8 @@ impl Problem for Product {
 
     fn forced<'o>(&self, options: &'o TuneOptions) -> Option<&'o Arc<Variant>> {
         // Prompts and lossy activations have variants of their own.
-        let serves = |it: &&Arc<Variant>| self.admits(it) || !(self.prefill || self.lossy.is_some());
+        let serves =
+            |it: &&Arc<Variant>| self.admits(it) || !(self.prefill || self.lossy.is_some());
         options.forced.get(&self.operation).filter(serves)
     }
 

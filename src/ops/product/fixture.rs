@@ -89,7 +89,8 @@ impl<'a> ProductFixture<'a> {
                 &[&data.blocks],
                 period.address,
             )?;
-            let factor = uploader.balance(&shape.format, (PERIOD, product.k), 1, period.address)?[0];
+            let factor =
+                uploader.balance(&shape.format, (PERIOD, product.k), 1, period.address)?[0];
             factors.push(factor);
             let pool = keep(repeated(device, &period, copies * slabs * bytes))?;
             let slab = |copy: usize, slab: usize| pool + ((copy * slabs + slab) * bytes) as u64;
@@ -193,7 +194,8 @@ impl Fixture for ProductFixture<'_> {
             self.expected.borrow_mut(),
             variant_of(candidate).precision(),
         );
-        let expected = (known.entry(precision)).or_insert_with(|| self.case.expected(precision, &self.factors));
+        let expected = (known.entry(precision))
+            .or_insert_with(|| self.case.expected(precision, &self.factors));
         let mut bits = Vec::new();
         for (index, (expected, output)) in expected.iter().zip(&self.written).enumerate() {
             let values: Vec<f32> = from_device(self.device, output.address, expected.len())?;
@@ -213,8 +215,10 @@ impl Fixture for ProductFixture<'_> {
         // The first call leaves what the other product of a pair would.
         let joined = kernel.joined();
         let kernels = [kernel].into_iter().chain(std::iter::repeat(&joined));
-        let launches = (kernels.zip(self.copies.iter().cycle()).take(calls))
-            .map(|(kernel, weights)| kernel.launches(self.case.timed_tokens, &[&self.call, weights]));
+        let launches =
+            (kernels.zip(self.copies.iter().cycle()).take(calls)).map(|(kernel, weights)| {
+                kernel.launches(self.case.timed_tokens, &[&self.call, weights])
+            });
         Ok((launches.collect::<Result<Vec<_>>>()?.concat(), calls))
     }
 }

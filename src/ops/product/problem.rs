@@ -9,7 +9,8 @@ use super::Epilogue;
 use crate::codegen::{Layout, STEP_VALUES, block_scale_field, fp8_unit, grid_words};
 use crate::error::Result;
 use crate::spec::{
-    Arch, Facts, Format, GemmFacts, Input, Kind, Lossy, Operation, Rotation, ShapeCase, Specs, Variant,
+    Arch, Facts, Format, GemmFacts, Input, Kind, Lossy, Operation, Rotation, ShapeCase, Specs,
+    Variant,
 };
 
 /// Everything that is baked into a kernel. Its text is the name under which profiles store it.

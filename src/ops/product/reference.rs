@@ -10,7 +10,7 @@ use super::{MatrixShape, Pairing, Product, Reach};
 use crate::codegen::{TILE_ROWS, round_to_fp4};
 use crate::ir::{Bounded, Scalar};
 use crate::spec::{Format, Input, Operation, Precision};
-use crate::tune::{Activations, make_subnormal, random_blocks, random_values};
+use crate::tune::{Activations, make_subnormal, random_blocks_near, random_values, usual_size};
 
 /// Weights repeat after this many rows, which keeps the reference cheap for any size of matrix. It
 /// is a prime number of tiles, so that no likely stride hides behind it.
@@ -106,7 +106,7 @@ impl Case {
             matrices: product
                 .matrices
                 .iter()
-                .map(|it| MatrixData::new(product, it, rng))
+                .map(|it| MatrixData::new(product, it, 1.0, rng))
                 .collect(),
             input: input.map(|(value, gain)| value / gain).collect(),
             gain,
@@ -115,6 +115,14 @@ impl Case {
             chosen,
             activations,
         }
+    }
+
+    /// Draws the weights again with `factor` in their floats, and its inverse in the matrices' scales.
+    #[cfg(test)]
+    pub fn scale_weights(&mut self, factor: f32) {
+        let (rng, product) = (&mut Rng::with_seed(2), &self.product);
+        let draw = |shape| MatrixData::new(product, shape, factor, rng);
+        self.matrices = product.matrices.iter().map(draw).collect();
     }
 
     /// Gives every fifth row subnormal `f16`s alone, so that no larger scale hides their loss.
@@ -305,8 +313,9 @@ pub fn weights_and_sizes(format: &Format, row: &[u8], k: usize) -> (Vec<f32>, Ve
 }
 
 impl MatrixData {
-    fn new(product: &Product, shape: &MatrixShape, rng: &mut Rng) -> Self {
-        let blocks = random_blocks(&shape.format, PERIOD * product.k, rng);
+    fn new(product: &Product, shape: &MatrixShape, factor: f32, rng: &mut Rng) -> Self {
+        let size = factor * usual_size(&shape.format);
+        let blocks = random_blocks_near(&shape.format, PERIOD * product.k, size, rng);
         // Sums near 1 reach the bend of SiLU, and leave biases and residuals their weight.
         let mut tile = vec![0.0; TILE_ROWS * product.k];
         shape

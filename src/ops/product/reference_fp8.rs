@@ -64,7 +64,8 @@ impl<'a> Fp8Sums<'a> {
                 let term = f64::from(w.value) * f64::from(x.value);
                 value += term;
                 squares += term * term;
-                doubts += f64::from(w.gap * (x.value.abs() + x.gap) + w.value.abs() * x.gap).powi(2);
+                doubts +=
+                    f64::from(w.gap * (x.value.abs() + x.gap) + w.value.abs() * x.gap).powi(2);
             }
             Bounded {
                 value,

@@ -9,8 +9,8 @@ use tera::Context;
 use super::Product;
 use super::candidates::{insert_core, parts};
 use crate::codegen::{
-    Candidate, Extent, GROUP_VALUES, Generator, Head, Pass, Rendered, STEP_VALUES, Signature, Type, common,
-    context_of, fp8_unit, grid_words,
+    Candidate, Extent, GROUP_VALUES, Generator, Head, Pass, Rendered, STEP_VALUES, Signature, Type,
+    common, context_of, fp8_unit, grid_words,
 };
 use crate::error::Result;
 pub use plan::prefill_scratch;

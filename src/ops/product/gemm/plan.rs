@@ -126,7 +126,8 @@ impl Plan {
     pub fn scratch(&self, product: &Product) -> Extent {
         /// Each of its parts starts a line of the cache.
         const PADDING: usize = 12 * 128;
-        let own_steps = usize::from(!self.takes_over) * if self.splits { 3 } else { 1 } * product.steps();
+        let own_steps =
+            usize::from(!self.takes_over) * if self.splits { 3 } else { 1 } * product.steps();
         let sorting = product.experts.map_or(0, |_| 16 + 3 * 32);
         let per_octet = (own_steps + self.handed_steps) * self.octet_bytes()
             + 64 * (1 + self.handed_steps)
