@@ -37,7 +37,8 @@ impl Dialect {
         }
     }
 
-    /// Whether prompts have kernels of their own. Without tensor cores, they take decode's.
+    /// Whether prompts are problems of their own, whose kernels all sum in one order. In WGSL they are
+    /// decode's problems with more tokens.
     pub fn has_prefill(self) -> bool {
         self == Self::Cuda
     }
