@@ -51,6 +51,8 @@ mod library;
 #[cfg(feature = "engine")]
 mod model;
 mod ops;
+#[cfg(feature = "python")]
+mod python;
 #[cfg(feature = "engine")]
 mod quantize;
 mod report;
@@ -70,12 +72,12 @@ mod whole_file;
 #[path = "../tests/internal/mod.rs"]
 mod tests;
 
-pub use cudarc;
 pub use library::{
-    Batch, Blocks, Effort, Error, ErrorKind, Indexed, Input, InputRows, Library, Matmul, MoeDown,
-    MoeGateUp, Options, Quantized, Weights,
+    Batch, Blocks, Effort, Error, ErrorKind, Float, GateUp, Indexed, Input, InputRows, Library,
+    Matmul, MoeDown, MoeGateUp, Options, Quantized, Weights,
 };
 pub use state_digest::{StateDigest, StatePart};
+pub use {cudarc, half};
 #[cfg(feature = "wgpu")]
 pub use {library::webgpu, wgpu};
 

@@ -1,43 +1,51 @@
-//! The public kernel library. This file and `operations` are a thin shell over cudarc's types; the
-//! logic is in `setup` and `operator`, which run on any device.
+//! The public kernel library. The logic is in `stack`, `setup` and `operator`, which run on any
+//! device. The rest is a thin shell over cudarc's types, or over wgpu's.
 
 macro_rules! opaque_debug {
-    ($($name:ty),*) => {$(
-        impl fmt::Debug for $name {
-            fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+    ($($name:ty $(where $parameter:ident)?),*) => {$(
+        impl$(<$parameter>)? std::fmt::Debug for $name {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
                 formatter.debug_struct(stringify!($name)).finish_non_exhaustive()
             }
         }
     )*};
 }
 
+mod access;
 mod error;
+mod float;
+mod input;
 mod operations;
 pub(crate) mod operator;
 mod options;
 pub(crate) mod setup;
+pub(crate) mod stack;
 #[cfg(feature = "wgpu")]
 pub mod webgpu;
 
-use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+use cudarc::driver::{CudaStream, DevicePtr};
 
-use crate::device::{Buffer, Card, Device, Launch, failed_to};
+use crate::device::{Buffer, Card, Device, failed_to};
 use crate::error::Result as Inner;
 use crate::kernels::{from_device, to_device};
+use access::Access;
 use operator::{Span, wrong};
-use setup::{Matrices, Piece, Setup};
+use setup::Setup;
+use stack::{Matrices, Piece};
 
 pub use error::{Error, ErrorKind};
-pub use operations::{Indexed, Input, InputRows, Matmul, MoeDown, MoeGateUp, Quantized};
+pub use float::Float;
+pub use input::{Input, Quantized};
+pub use operations::{GateUp, Indexed, InputRows, Matmul, MoeDown, MoeGateUp};
 pub use options::{Batch, Effort, Options};
 
-/// Makes weights and operations for one cudarc stream. Clones share everything.
+/// Makes weights and operations for a cudarc stream and its context. Clones share everything.
 ///
-/// Its methods are set-up: they allocate, compile, tune and wait. So does dropping what they make.
-/// The operations' `run` methods only queue kernels on the stream.
+/// Its methods are set-up: they allocate, compile, tune and wait. The operations' `run` methods only
+/// queue kernels on the stream, and `run_on` on any other of the context. What it made may be dropped
+/// while those still run: the memory is freed behind them. Only the last drop of all waits.
 #[derive(Clone)]
 pub struct Library(Arc<Shared>);
 
@@ -126,7 +134,7 @@ impl Library {
         scales: Option<&[f32]>,
     ) -> Result<Weights, Error> {
         let repack = || {
-            let mut access = Access::new(self);
+            let mut access = Access::new(self, &self.0.stream)?;
             let pieces = blocks.iter().map(|blocks| {
                 Ok(match blocks.0 {
                     Place::Host(bytes) => Piece::Host(bytes),
@@ -135,7 +143,7 @@ impl Library {
                 })
             });
             let pieces = pieces.collect::<Inner<Vec<_>>>()?;
-            self.synchronize()?;
+            (self.0.stream.synchronize()).map_err(failed_to("finish its queued work"))?;
             (self.setup()).matrices(&self.0.card, format, shape, &pieces, scales)
         };
         Ok(Weights {
@@ -145,18 +153,16 @@ impl Library {
     }
 
     /// Whether any call has met an expert id out of range since this last returned `true`. It waits
-    /// for the stream. Such an id reads nothing out of bounds, but its token's results are unspecified.
+    /// for every stream that has had a call. Such an id reads nothing out of bounds, but its token's results are unspecified.
     pub fn take_id_fault(&self) -> Result<bool, Error> {
         let take = |()| take_fault(&self.0.card, &self.0.fault);
-        self.synchronize().and_then(take).map_err(Error)
+        (self.0.card.wait_for_callers())
+            .and_then(take)
+            .map_err(Error)
     }
 
     fn setup(&self) -> MutexGuard<'_, Setup> {
         (self.0.setup.lock()).unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn synchronize(&self) -> Inner<()> {
-        (self.0.stream.synchronize()).map_err(failed_to("finish its queued work"))
     }
 
     fn owns(&self, what: &str, maker: &Self) -> Inner<()> {
@@ -177,47 +183,4 @@ fn take_fault(device: &dyn Device, fault: &Buffer) -> Inner<bool> {
     Ok(raised)
 }
 
-/// The caller's slices in one call. It holds cudarc's guards, which order the call among their
-/// other users, until the kernels are queued.
-struct Access<'a> {
-    library: &'a Library,
-    guards: Vec<SyncOnDrop<'a>>,
-}
-
-impl<'a> Access<'a> {
-    fn new(library: &'a Library) -> Self {
-        Self {
-            library,
-            guards: Vec::new(),
-        }
-    }
-
-    fn length<T>(&self, what: &str, slice: &(impl DeviceSlice<T> + ?Sized)) -> Inner<usize> {
-        match slice.stream().context() == self.library.0.stream.context() {
-            true => Ok(slice.len()),
-            false => wrong(format!("{what} must be in the Library's CUDA context")),
-        }
-    }
-
-    fn read<T>(&mut self, what: &str, slice: &'a dyn DevicePtr<T>) -> Inner<Span> {
-        let length = self.length(what, slice)?;
-        let (address, guard) = slice.device_ptr(&self.library.0.stream);
-        self.guards.push(guard);
-        Ok(Span { address, length })
-    }
-
-    fn write<T>(&mut self, what: &str, slice: &'a mut dyn DevicePtrMut<T>) -> Inner<Span> {
-        let length = self.length(what, slice)?;
-        let (address, guard) = slice.device_ptr_mut(&self.library.0.stream);
-        self.guards.push(guard);
-        Ok(Span { address, length })
-    }
-
-    fn launch(self, launches: &[Launch]) -> Inner<()> {
-        let Shared { card, stream, .. } = &*self.library.0;
-        card.launch_on(stream, launches)
-    }
-}
-
-opaque_debug!(Library, Weights, Blocks<'_>, Input<'_>, Quantized);
-opaque_debug!(Matmul, MoeGateUp, MoeDown, Indexed);
+opaque_debug!(Library, Weights, Blocks<'_>);

@@ -1,51 +1,16 @@
-//! The four operations and their inputs, in cudarc's types.
+//! The five operations, in cudarc's types.
 
-use cudarc::driver::{DevicePtr, DevicePtrMut};
+use std::marker::PhantomData;
+use std::sync::Arc;
 
-use super::operator::{Activations, Call, Operator, Rows};
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
+
+use super::access::{Access, LastUser};
+use super::operator::{Call, Operator};
 use super::setup::Request;
-use super::{Access, Batch, Error, Library, Weights};
-use crate::error::Result as Inner;
+use super::{Batch, Error, Float, Input, Library, Weights};
+use crate::device::Buffer;
 use crate::spec::Operation;
-
-/// A call's activations: a reference to a cudarc slice or view of `f32`, which must start at a
-/// multiple of 16 bytes, or to [`Quantized`]. Their length decides the number of tokens.
-#[derive(Clone, Copy)]
-pub struct Input<'a>(Form<'a>);
-
-#[derive(Clone, Copy)]
-enum Form<'a> {
-    Floats(&'a dyn DevicePtr<f32>),
-    Quantized(&'a Quantized),
-}
-
-impl<'a, T: DevicePtr<f32>> From<&'a T> for Input<'a> {
-    fn from(floats: &'a T) -> Self {
-        Self(Form::Floats(floats))
-    }
-}
-
-impl<'a> From<&'a Quantized> for Input<'a> {
-    fn from(quantized: &'a Quantized) -> Self {
-        Self(Form::Quantized(quantized))
-    }
-}
-
-/// Rows of activations, rounded to int8 once for any number of operations that were made with
-/// [`Batch::quantized`], whatever their formats.
-pub struct Quantized {
-    activations: Activations,
-    library: Library,
-}
-
-impl Quantized {
-    /// Queues the replacement of its contents by the rows in `x`. It neither allocates nor waits.
-    pub fn fill(&mut self, x: &impl DevicePtr<f32>) -> Result<(), Error> {
-        let mut access = Access::new(&self.library);
-        let launches = (access.read("the input", x)).and_then(|x| self.activations.fill(x));
-        launches.and_then(|it| access.launch(&it)).map_err(Error)
-    }
-}
 
 /// The two forms of the input of [`Indexed`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,36 +22,46 @@ pub enum InputRows {
     PerSlot,
 }
 
-/// An operator with all that its addresses point into.
-struct Bound {
+/// An operator for `T`, with all that its addresses point into.
+struct Bound<T> {
     operator: Operator,
+    scratch: Buffer,
+    /// Of the scratch memory.
+    last_user: LastUser,
     library: Library,
     _weights: Vec<Weights>,
+    _dtype: PhantomData<T>,
 }
 
-impl Bound {
+impl<T> Bound<T> {
+    fn stream(&self) -> Arc<CudaStream> {
+        self.library.0.stream.clone()
+    }
+
     fn run(
         &mut self,
-        x: Input,
+        stream: &Arc<CudaStream>,
+        x: Input<T>,
         ids: Option<&dyn DevicePtr<u32>>,
         shares: Option<&dyn DevicePtr<f32>>,
-        out: &mut dyn DevicePtrMut<f32>,
-    ) -> Inner<()> {
-        let mut access = Access::new(&self.library);
-        let call = Call {
-            input: match x.0 {
-                Form::Floats(x) => Rows::Floats(access.read("the input", x)?),
-                Form::Quantized(x) => {
-                    self.library.owns("the activations", &x.library)?;
-                    Rows::Quantized(&x.activations)
-                }
-            },
-            ids: ids.map(|it| access.read("the ids", it)).transpose()?,
-            shares: shares.map(|it| access.read("the shares", it)).transpose()?,
-            output: access.write("the output", out)?,
-            fault: self.library.0.fault.address,
+        out: &mut dyn DevicePtrMut<T>,
+    ) -> Result<(), Error> {
+        let run = || {
+            let mut access = Access::new(&self.library, stream)?;
+            if self.scratch.bytes > 0 {
+                access.follow(&self.last_user);
+            }
+            let call = Call {
+                input: x.rows(&self.library, &mut access)?,
+                ids: ids.map(|it| access.read("the ids", it)).transpose()?,
+                shares: shares.map(|it| access.read("the shares", it)).transpose()?,
+                output: access.write("the output", out)?,
+                scratch: self.scratch.address,
+                fault: self.library.0.fault.address,
+            };
+            access.launch(&self.operator.launches(&call)?)
         };
-        access.launch(&self.operator.launches(&call)?)
+        run().map_err(Error)
     }
 }
 
@@ -94,37 +69,53 @@ impl Bound {
 /// experts that a token takes, is at most 32.
 impl Library {
     /// For `weights` of `[1, n, k]`.
-    pub fn matmul(&self, weights: &Weights, batch: Batch) -> Result<Matmul, Error> {
+    pub fn matmul<T: Float>(&self, weights: &Weights, batch: Batch<T>) -> Result<Matmul<T>, Error> {
         let request = Request::new(Operation::Matmul, 1, batch);
         self.bind(request, &[weights]).map(Matmul)
     }
 
+    /// For `gate` and `up` of `[1, n, k]`, whose formats may differ.
+    pub fn gate_up<T: Float>(
+        &self,
+        gate: &Weights,
+        up: &Weights,
+        batch: Batch<T>,
+    ) -> Result<GateUp<T>, Error> {
+        let request = Request::new(Operation::GateUp, 1, batch);
+        self.bind(request, &[gate, up]).map(GateUp)
+    }
+
     /// For `gate` and `up` of `[experts, n, k]`, whose formats may differ.
-    pub fn moe_gate_up(
+    pub fn moe_gate_up<T: Float>(
         &self,
         gate: &Weights,
         up: &Weights,
         used: usize,
-        batch: Batch,
-    ) -> Result<MoeGateUp, Error> {
+        batch: Batch<T>,
+    ) -> Result<MoeGateUp<T>, Error> {
         let request = Request::new(Operation::MoeGateUp, used, batch);
         self.bind(request, &[gate, up]).map(MoeGateUp)
     }
 
     /// For `down` of `[experts, n, k]`.
-    pub fn moe_down(&self, down: &Weights, used: usize, batch: Batch) -> Result<MoeDown, Error> {
+    pub fn moe_down<T: Float>(
+        &self,
+        down: &Weights,
+        used: usize,
+        batch: Batch<T>,
+    ) -> Result<MoeDown<T>, Error> {
         let request = Request::new(Operation::MoeDown, used, batch);
         self.bind(request, &[down]).map(MoeDown)
     }
 
     /// For `weights` of `[experts, n, k]`.
-    pub fn indexed(
+    pub fn indexed<T: Float>(
         &self,
         weights: &Weights,
         used: usize,
         rows: InputRows,
-        batch: Batch,
-    ) -> Result<Indexed, Error> {
+        batch: Batch<T>,
+    ) -> Result<Indexed<T>, Error> {
         let request = Request {
             row_for_each_slot: rows == InputRows::PerSlot,
             ..Request::new(Operation::MoeMatmul, used, batch)
@@ -132,87 +123,153 @@ impl Library {
         self.bind(request, &[weights]).map(Indexed)
     }
 
-    /// Room for up to `rows` rows of `k` activations. It holds none at first.
-    pub fn quantized(&self, rows: usize, k: usize) -> Result<Quantized, Error> {
-        let activations = self.setup().activations(&self.0.card, rows, k);
-        Ok(Quantized {
-            activations: activations.map_err(Error)?,
-            library: self.clone(),
-        })
-    }
-
-    fn bind(&self, request: Request, weights: &[&Weights]) -> Result<Bound, Error> {
+    fn bind<T>(&self, request: Request, weights: &[&Weights]) -> Result<Bound<T>, Error> {
         for weights in weights {
             self.owns("the weights", &weights.library).map_err(Error)?;
         }
         let matrices: Vec<_> = weights.iter().map(|it| &*it.matrices).collect();
         let operator = self.setup().operator(&self.0.card, request, &matrices);
+        let operator = operator.map_err(Error)?;
         Ok(Bound {
-            operator: operator.map_err(Error)?,
+            scratch: operator.allocate_scratch(&self.0.card).map_err(Error)?,
+            operator,
+            last_user: LastUser::default(),
             library: self.clone(),
             _weights: weights.iter().copied().cloned().collect(),
+            _dtype: PhantomData,
         })
     }
 }
 
 /// `out[t] = weights · x[t]`.
-pub struct Matmul(Bound);
+pub struct Matmul<T = f32>(Bound<T>);
 
-impl Matmul {
+impl<T: Float> Matmul<T> {
     /// Queues it for `x` of `[tokens, k]` and `out` of `[tokens, n]`.
     pub fn run<'a>(
         &mut self,
-        x: impl Into<Input<'a>>,
-        out: &mut impl DevicePtrMut<f32>,
+        x: impl Into<Input<'a, T>>,
+        out: &mut impl DevicePtrMut<T>,
     ) -> Result<(), Error> {
-        self.0.run(x.into(), None, None, out).map_err(Error)
+        self.run_on(&self.0.stream(), x, out)
+    }
+
+    /// As [`Self::run`], on any stream of the library's context.
+    pub fn run_on<'a>(
+        &mut self,
+        stream: &Arc<CudaStream>,
+        x: impl Into<Input<'a, T>>,
+        out: &mut impl DevicePtrMut<T>,
+    ) -> Result<(), Error> {
+        self.0.run(stream, x.into(), None, None, out)
+    }
+}
+
+/// `out[t] = silu(gate · x[t]) * (up · x[t])`.
+pub struct GateUp<T = f32>(Bound<T>);
+
+impl<T: Float> GateUp<T> {
+    /// Queues it for `x` of `[tokens, k]` and `out` of `[tokens, n]`.
+    pub fn run<'a>(
+        &mut self,
+        x: impl Into<Input<'a, T>>,
+        out: &mut impl DevicePtrMut<T>,
+    ) -> Result<(), Error> {
+        self.run_on(&self.0.stream(), x, out)
+    }
+
+    /// As [`Self::run`], on any stream of the library's context.
+    pub fn run_on<'a>(
+        &mut self,
+        stream: &Arc<CudaStream>,
+        x: impl Into<Input<'a, T>>,
+        out: &mut impl DevicePtrMut<T>,
+    ) -> Result<(), Error> {
+        self.0.run(stream, x.into(), None, None, out)
     }
 }
 
 /// `out[t, s] = silu(gate[ids[t, s]] · x[t]) * (up[ids[t, s]] · x[t])`.
-pub struct MoeGateUp(Bound);
+pub struct MoeGateUp<T = f32>(Bound<T>);
 
-impl MoeGateUp {
+impl<T: Float> MoeGateUp<T> {
     /// Queues it for `x` of `[tokens, k]`, `ids` of `[tokens, used]` and `out` of `[tokens, used, n]`.
     pub fn run<'a>(
         &mut self,
-        x: impl Into<Input<'a>>,
+        x: impl Into<Input<'a, T>>,
         ids: &impl DevicePtr<u32>,
-        out: &mut impl DevicePtrMut<f32>,
+        out: &mut impl DevicePtrMut<T>,
     ) -> Result<(), Error> {
-        self.0.run(x.into(), Some(ids), None, out).map_err(Error)
+        self.run_on(&self.0.stream(), x, ids, out)
+    }
+
+    /// As [`Self::run`], on any stream of the library's context.
+    pub fn run_on<'a>(
+        &mut self,
+        stream: &Arc<CudaStream>,
+        x: impl Into<Input<'a, T>>,
+        ids: &impl DevicePtr<u32>,
+        out: &mut impl DevicePtrMut<T>,
+    ) -> Result<(), Error> {
+        self.0.run(stream, x.into(), Some(ids), None, out)
     }
 }
 
 /// `out[t] = Σ shares[t, s] * (down[ids[t, s]] · x[t, s])`, summed in the order of `s`.
-pub struct MoeDown(Bound);
+pub struct MoeDown<T = f32>(Bound<T>);
 
-impl MoeDown {
+impl<T: Float> MoeDown<T> {
     /// Queues it for `x` of `[tokens, used, k]`, `ids` and `shares` (the routing weights) of
     /// `[tokens, used]`, and `out` of `[tokens, n]`.
     pub fn run<'a>(
         &mut self,
-        x: impl Into<Input<'a>>,
+        x: impl Into<Input<'a, T>>,
         ids: &impl DevicePtr<u32>,
         shares: &impl DevicePtr<f32>,
-        out: &mut impl DevicePtrMut<f32>,
+        out: &mut impl DevicePtrMut<T>,
     ) -> Result<(), Error> {
-        (self.0.run(x.into(), Some(ids), Some(shares), out)).map_err(Error)
+        self.run_on(&self.0.stream(), x, ids, shares, out)
+    }
+
+    /// As [`Self::run`], on any stream of the library's context.
+    pub fn run_on<'a>(
+        &mut self,
+        stream: &Arc<CudaStream>,
+        x: impl Into<Input<'a, T>>,
+        ids: &impl DevicePtr<u32>,
+        shares: &impl DevicePtr<f32>,
+        out: &mut impl DevicePtrMut<T>,
+    ) -> Result<(), Error> {
+        self.0.run(stream, x.into(), Some(ids), Some(shares), out)
     }
 }
 
 /// The indexed MoE product: `out[t, s] = weights[ids[t, s]] · x[t]`, or `· x[t, s]`.
-pub struct Indexed(Bound);
+pub struct Indexed<T = f32>(Bound<T>);
 
-impl Indexed {
+impl<T: Float> Indexed<T> {
     /// Queues it for `x` as its [`InputRows`] say, `ids` of `[tokens, used]` and `out` of
     /// `[tokens, used, n]`.
     pub fn run<'a>(
         &mut self,
-        x: impl Into<Input<'a>>,
+        x: impl Into<Input<'a, T>>,
         ids: &impl DevicePtr<u32>,
-        out: &mut impl DevicePtrMut<f32>,
+        out: &mut impl DevicePtrMut<T>,
     ) -> Result<(), Error> {
-        self.0.run(x.into(), Some(ids), None, out).map_err(Error)
+        self.run_on(&self.0.stream(), x, ids, out)
+    }
+
+    /// As [`Self::run`], on any stream of the library's context.
+    pub fn run_on<'a>(
+        &mut self,
+        stream: &Arc<CudaStream>,
+        x: impl Into<Input<'a, T>>,
+        ids: &impl DevicePtr<u32>,
+        out: &mut impl DevicePtrMut<T>,
+    ) -> Result<(), Error> {
+        self.0.run(stream, x.into(), Some(ids), None, out)
     }
 }
+
+opaque_debug!(Matmul<T> where T, GateUp<T> where T, Indexed<T> where T);
+opaque_debug!(MoeGateUp<T> where T, MoeDown<T> where T);

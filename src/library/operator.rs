@@ -1,10 +1,10 @@
 //! The library's calls on any device: lengths are checked, and a batch is cut into launches.
 
 use crate::codegen::common;
-use crate::device::{Address, Buffer, Launch};
+use crate::device::{Address, Buffer, Device, Launch};
 use crate::error::{Error, Result};
 use crate::kernels::{Arguments, Compiled};
-use crate::ops::product::{Product, StageKernel};
+use crate::ops::product::{Dtype, Product, Scratch, StageKernel};
 
 pub fn wrong<T>(message: impl Into<String>) -> Result<T> {
     Err(Error::Usage(message.into()))
@@ -32,12 +32,13 @@ impl Span {
         Ok(self.length / unit)
     }
 
-    /// Checks that it has `each` four-byte elements for each token, and finds a token's.
+    /// Checks that it has `each` elements of so many `bytes` for each token, and finds a token's.
     fn rows(
         self,
         what: &str,
         tokens: usize,
         each: usize,
+        bytes: usize,
     ) -> Result<impl Fn(usize) -> Address + use<>> {
         if tokens.checked_mul(each) != Some(self.length) {
             return wrong(format!(
@@ -45,13 +46,14 @@ impl Span {
                 self.length
             ));
         }
-        Ok(move |token| self.address + (4 * token * each) as u64)
+        Ok(move |token| self.address + (bytes * token * each) as u64)
     }
 }
 
 /// Rows in int8, one after another, as every kernel of a `quantized` product takes them.
 pub struct Activations {
-    pub kernel: StageKernel,
+    /// One for each of [`Dtype::ALL`].
+    pub kernels: Vec<StageKernel>,
     pub buffer: Buffer,
     pub k: usize,
     pub capacity: usize,
@@ -59,14 +61,15 @@ pub struct Activations {
 }
 
 impl Activations {
-    pub fn fill(&mut self, x: Span) -> Result<Vec<Launch>> {
+    pub fn fill(&mut self, x: Span, dtype: Dtype) -> Result<Vec<Launch>> {
         let (rows, capacity) = (x.count(self.k)?, self.capacity);
         if rows > capacity {
             return wrong(format!(
                 "the input has {rows} rows, and there is room for {capacity}"
             ));
         }
-        let launch = (rows > 0).then(|| self.kernel.launch(x.address, rows, self.buffer.address));
+        let kernel = &self.kernels[dtype as usize];
+        let launch = (rows > 0).then(|| kernel.launch(x.address, rows, self.buffer.address));
         let launches = launch.into_iter().collect::<Result<_>>()?;
         self.rows = rows;
         Ok(launches)
@@ -86,6 +89,8 @@ pub struct Call<'a> {
     pub ids: Option<Span>,
     pub shares: Option<Span>,
     pub output: Span,
+    /// Of [`Operator::scratch_bytes`].
+    pub scratch: Address,
     pub fault: Address,
 }
 
@@ -96,18 +101,30 @@ pub struct Operator {
     pub weights: Arguments,
     /// The kernel's tokens for each of the caller's: above 1 where each slot has its own input.
     pub spread: usize,
-    /// The most tokens in a launch, for which `scratch` has room.
+    /// The most tokens in a launch.
     pub at_once: usize,
-    pub scratch: Buffer,
+    pub scratch: Scratch,
+    /// Of the output, and of input that is not quantized.
+    pub dtype: Dtype,
 }
 
 impl Operator {
+    pub fn scratch_bytes(&self, tokens: usize) -> usize {
+        self.scratch.bytes(tokens.min(self.at_once))
+    }
+
+    /// Scratch memory for any call, which is ready for any stream.
+    pub fn allocate_scratch(&self, device: &dyn Device) -> Result<Buffer> {
+        let scratch = device.allocate(self.scratch_bytes(self.at_once))?;
+        device.wait().map(|()| scratch)
+    }
+
     pub fn launches(&self, call: &Call) -> Result<Vec<Launch>> {
         let product = &self.product;
         let (tokens, input, token_bytes) = self.input(call.input)?;
         let used = product.experts.map_or(1, |experts| experts.used);
         let routes = |what, span: Option<Span>| {
-            let rows = span.map(|span| span.rows(what, tokens, used));
+            let rows = span.map(|span| span.rows(what, tokens, used, 4));
             rows.transpose()
         };
         let (ids, shares) = (
@@ -115,25 +132,30 @@ impl Operator {
             routes("the shares", call.shares)?,
         );
         let outputs = product.slots() * product.matrices[0].n;
-        let output = call.output.rows("the output", tokens, outputs)?;
+        let output = (call.output).rows("the output", tokens, outputs, self.dtype.bytes())?;
 
         let mut launches = Vec::new();
         for first in (0..tokens).step_by(self.at_once) {
             let input = input + (first * token_bytes) as u64;
             let staged = matches!(call.input, Rows::Quantized(_));
             let mut arguments = Arguments::default();
+            if let Some(ids) = &ids {
+                (arguments
+                    .address("ids", ids(first))
+                    .address("fault", call.fault))
+                .address("shares", shares.as_ref().map_or(0, |shares| shares(first)));
+            }
             (arguments
                 .address("x", if staged { 0 } else { input })
                 .address("out0", output(first)))
-            .address("ids", ids.as_ref().map_or(0, |ids| ids(first)))
-            .address("shares", shares.as_ref().map_or(0, |shares| shares(first)))
-            .address("fault", call.fault)
             // Staged rows stand in for the scratch memory that the first launch would fill.
-            .address(
-                common::SCRATCH,
-                if staged { input } else { self.scratch.address },
-            );
+            .address(common::SCRATCH, if staged { input } else { call.scratch });
             let count = self.at_once.min(tokens - first);
+            if self.scratch.copies != [0, 0] {
+                for (name, offset) in Scratch::COPIES.into_iter().zip(self.scratch.offsets(count)) {
+                    arguments.address(name, call.scratch + offset as u64);
+                }
+            }
             let own = self.kernel.launches(count, &[&arguments, &self.weights])?;
             // The first of a quantized product's two launches would do the staging.
             launches.extend(own.into_iter().skip(staged.into()));
@@ -147,10 +169,10 @@ impl Operator {
         match input {
             Rows::Floats(x) => {
                 let tokens = x.count(spread * inputs * k)? * spread;
-                Ok((tokens, x.address, 4 * inputs * k))
+                Ok((tokens, x.address, self.dtype.bytes() * inputs * k))
             }
             Rows::Quantized(_) if !self.product.quantized => wrong(
-                "this operation takes f32 only; make it with Batch::quantized to pass it Quantized",
+                "this operation takes floats only; make it with Batch::quantized to pass it Quantized",
             ),
             Rows::Quantized(x) if x.k != k || !x.rows.is_multiple_of(spread * inputs) => {
                 wrong(format!(
@@ -163,7 +185,7 @@ impl Operator {
             Rows::Quantized(x) => Ok((
                 x.rows / inputs,
                 x.buffer.address,
-                inputs * x.kernel.row_bytes,
+                inputs * x.kernels[0].row_bytes,
             )),
         }
     }

@@ -1,8 +1,10 @@
 //! What a caller may choose: for a library, and for one operation.
 
 use std::collections::BTreeMap;
+use std::marker::PhantomData;
 use std::path::PathBuf;
 
+use super::Float;
 use crate::error::Result;
 use crate::jit::cache_folder;
 use crate::spec::Specs;
@@ -74,12 +76,13 @@ impl Options {
     }
 }
 
-/// The calls that an operation is tuned for.
+/// The calls that an operation is made for. `T` is the type of their input and output.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Batch {
+pub struct Batch<T = f32> {
     pub(super) tokens: usize,
     pub(super) quantized: bool,
+    dtype: PhantomData<T>,
 }
 
 impl Batch {
@@ -88,10 +91,23 @@ impl Batch {
         Self {
             tokens,
             quantized: false,
+            dtype: PhantomData,
+        }
+    }
+}
+
+impl<T> Batch<T> {
+    /// The operation reads and writes `U`, as in `Batch::of(1).dtype::<bf16>()`. Its results are
+    /// those for the same values in `f32`, rounded once.
+    pub fn dtype<U: Float>(self) -> Batch<U> {
+        Batch {
+            tokens: self.tokens,
+            quantized: self.quantized,
+            dtype: PhantomData,
         }
     }
 
-    /// The operation takes [`Quantized`](super::Quantized) activations as well as `f32`. That rules
+    /// The operation takes [`Quantized`](super::Quantized) activations as well as floats. That rules
     /// out some kernels, and weights in a float format.
     pub fn quantized(mut self) -> Self {
         self.quantized = true;

@@ -7,22 +7,20 @@ use std::slice;
 use std::sync::Arc;
 
 use super::Batch;
-use super::operator::{Activations, Operator, Span, wrong};
-use crate::codegen::{Generator, Layout};
-use crate::device::{Buffer, Device, DeviceInfo};
+use super::float::{Float, dtype_of};
+use super::operator::{Activations, Operator, wrong};
+use super::stack::{Matrices, Piece, Stack, check_size};
+use crate::codegen::Generator;
+use crate::device::{Address, Buffer, Device, DeviceInfo};
 use crate::error::Result;
-use crate::kernels::{Arguments, Compiled, ExpertEntry, Uploader, to_device};
+use crate::kernels::{Arguments, Compiled, Uploader};
 use crate::ops::product::{
-    Epilogue, ExpertShape, MOST_SLOTS, MatrixShape, Operand, Product, RoutingInput, StageKernel,
-    pass_operand,
+    Dtype, Epilogue, ExpertShape, MOST_SLOTS, MatrixShape, Product, RoutingInput, Scratch,
+    StageKernel, pass_operand,
 };
 use crate::report::Silent;
-use crate::spec::{Format, Operation, Specs};
-use crate::spec::{LONGEST_ROW, MOST_ROWS};
+use crate::spec::{LONGEST_ROW, Operation, Specs};
 use crate::tune::{Key, Problem, SearchSpace, Store, TuneOptions, Tuner};
-
-/// A block keeps the table of experts in shared memory, so far fewer than this can run.
-const MOST_EXPERTS: usize = 1 << 16;
 
 /// Larger batches are tuned as this many tokens, which fill any card.
 const MOST_TUNED_TOKENS: usize = 512;
@@ -33,31 +31,6 @@ const LEAST_AT_ONCE: usize = 64;
 /// A kernel reads staged rows in chunks of up to this many, whether or not they hold tokens.
 const WIDEST_CHUNK: usize = 8;
 
-/// Whole matrices of blocks.
-#[derive(Clone, Copy)]
-pub enum Piece<'a> {
-    Host(&'a [u8]),
-    Device(Span),
-}
-
-impl Piece<'_> {
-    fn bytes(&self) -> usize {
-        match self {
-            Self::Host(bytes) => bytes.len(),
-            Self::Device(span) => span.length,
-        }
-    }
-}
-
-pub struct Matrices {
-    format: Arc<Format>,
-    /// `[experts, n, k]`.
-    shape: [usize; 3],
-    tiles: Buffer,
-    table: Buffer,
-    first_scale: f32,
-}
-
 #[derive(Clone, Copy)]
 pub struct Request {
     pub operation: Operation,
@@ -65,15 +38,20 @@ pub struct Request {
     pub batch: Batch,
     /// Only for [`Operation::MoeMatmul`].
     pub row_for_each_slot: bool,
+    pub dtype: Dtype,
+    /// Only for [`Operation::Matmul`]: an `f32` for each output.
+    pub bias: Option<Address>,
 }
 
 impl Request {
-    pub fn new(operation: Operation, used: usize, batch: Batch) -> Self {
+    pub fn new<T: Float>(operation: Operation, used: usize, batch: Batch<T>) -> Self {
         Self {
             operation,
             used,
-            batch,
+            batch: batch.dtype(),
             row_for_each_slot: false,
+            dtype: dtype_of::<T>(),
+            bias: None,
         }
     }
 
@@ -102,12 +80,14 @@ impl Request {
             (matrices.iter()).find(|it| batch.quantized && it.format.has_float_codes())
         {
             let name = &floats.format.name;
-            return wrong(format!("{name} weights take f32 activations only"));
+            return wrong(format!(
+                "{name} weights take floats such as f32 only; drop Batch::quantized"
+            ));
         }
         let matrix = |it: &&Matrices| MatrixShape {
             format: it.format.clone(),
             n,
-            bias: false,
+            bias: self.bias.is_some(),
         };
         Ok(Product {
             operation,
@@ -131,20 +111,21 @@ impl Request {
 
 /// Every method must be given the device that it was made for.
 pub struct Setup {
-    specs: Specs,
+    specs: Arc<Specs>,
     generator: Generator,
     options: TuneOptions,
     cache: PathBuf,
-    kernels: HashMap<Key, Compiled>,
+    kernels: HashMap<(Key, Dtype), (Compiled, Scratch)>,
 }
 
 impl Setup {
     pub fn new(
-        specs: Specs,
+        specs: impl Into<Arc<Specs>>,
         options: TuneOptions,
         cache: PathBuf,
         device: &DeviceInfo,
     ) -> Result<Self> {
+        let specs = specs.into();
         Ok(Self {
             generator: Generator::new(&specs, &device.arch)?,
             specs,
@@ -158,48 +139,25 @@ impl Setup {
         &self,
         device: &dyn Device,
         format: &str,
-        shape @ [count, n, k]: [usize; 3],
+        shape: [usize; 3],
         pieces: &[Piece],
         scales: Option<&[f32]>,
     ) -> Result<Matrices> {
-        let format = self.specs.format(format)?;
-        let file_bytes = check_blocks(&format, shape, pieces)?;
-        let scales = scales.map_or_else(|| vec![1.0; count], <[f32]>::to_vec);
-        if scales.len() != count {
-            let scales = scales.len();
-            return wrong(format!("there are {scales} scales for {count} matrices"));
-        }
+        let stack = Stack::new(self.specs.format(format)?, shape, pieces, scales)?;
+        let [tiles, table] = stack.sizes().map(|bytes| device.allocate(bytes));
+        self.place(device, &stack, [tiles?, table?])
+    }
 
-        let stride = Layout::new(&format).matrix_bytes(n, k);
-        let tiles = device.allocate(count * stride)?;
-        let place = |matrix: usize| tiles.address + (matrix * stride) as u64;
-        let formats = slice::from_ref(&format);
-        let mut uploader = Uploader::new(device, &self.generator, formats, &Silent)?;
-        let mut done = 0;
-        for piece in pieces {
-            let own = piece.bytes() / file_bytes;
-            match *piece {
-                Piece::Host(bytes) => {
-                    let each: Vec<_> = bytes.chunks(file_bytes).collect();
-                    uploader.upload(&format, (n, k), &each, place(done))?;
-                }
-                Piece::Device(from) => {
-                    uploader.repack(&format, (n, k), own, from.address, place(done))?;
-                }
-            }
-            done += own;
-        }
-        let entry = |(matrix, &scale)| ExpertEntry::new(place(matrix), scale);
-        let entries: Vec<_> = scales.iter().enumerate().map(entry).collect();
-        let table = to_device(device, &entries)?;
-        device.wait()?;
-        Ok(Matrices {
-            format,
-            shape,
-            tiles,
-            table,
-            first_scale: scales[0],
-        })
+    /// `memory` has the stack's [sizes](Stack::sizes).
+    pub fn place(
+        &self,
+        device: &dyn Device,
+        stack: &Stack,
+        memory: [Buffer; 2],
+    ) -> Result<Matrices> {
+        let formats = slice::from_ref(&stack.format);
+        let uploader = Uploader::new(device, &self.generator, formats, &Silent)?;
+        stack.upload(device, uploader, memory)
     }
 
     pub fn operator(
@@ -209,34 +167,39 @@ impl Setup {
         matrices: &[&Matrices],
     ) -> Result<Operator> {
         let product = request.product(matrices)?;
-        let kernel = self.kernel(device, &product)?;
+        let (kernel, scratch) = self.kernel(device, &product, request.dtype)?;
         let at_once = match product.m {
             1 => 1,
-            _ if kernel.scratch.of(1) == 0 => MOST_TUNED_TOKENS,
+            _ if scratch.bytes(1) == 0 => MOST_TUNED_TOKENS,
             m => m.max(LEAST_AT_ONCE),
         };
         let mut weights = Arguments::default();
         for (index, it) in matrices.iter().enumerate() {
-            let (tiles, table, scale) = (it.tiles.address, it.table.address, it.first_scale);
-            let operand = match product.experts {
-                Some(_) => Operand::Experts { table, tiles },
-                None => Operand::Dense { tiles, scale },
-            };
-            pass_operand(&mut weights, index, operand);
+            pass_operand(&mut weights, index, it.operand(product.experts.is_some()));
+        }
+        if let Some(bias) = request.bias {
+            weights.address("bias0", bias);
         }
         Ok(Operator {
             weights,
-            scratch: device.allocate(kernel.scratch.of(at_once))?,
+            scratch,
             spread: request.spread(),
+            dtype: request.dtype,
             product,
             kernel,
             at_once,
         })
     }
 
-    fn kernel(&mut self, device: &dyn Device, product: &Product) -> Result<Compiled> {
-        if let Some(kernel) = self.kernels.get(&product.key()) {
-            return Ok(kernel.clone());
+    fn kernel(
+        &mut self,
+        device: &dyn Device,
+        product: &Product,
+        dtype: Dtype,
+    ) -> Result<(Compiled, Scratch)> {
+        let key = (product.key(), dtype);
+        if let Some(found) = self.kernels.get(&key) {
+            return Ok(found.clone());
         }
         let mut tuner = Tuner {
             device,
@@ -250,9 +213,15 @@ impl Setup {
             store: Store::open(&self.cache, device.info(), &Silent),
             report: &Silent,
         };
-        let (_, kernel) = tuner.choose(&[product])?.remove(0);
-        self.kernels.insert(product.key(), kernel.clone());
-        Ok(kernel)
+        let (candidate, mut kernel) = tuner.choose(&[product])?.remove(0);
+        let mut scratch = Scratch::without_copies(kernel.scratch);
+        if dtype != Dtype::F32 {
+            let source;
+            (source, scratch) = product.render_in(&self.generator, &candidate, dtype)?;
+            kernel = Compiled::all(device, &[&source], &Silent).remove(0)?;
+        }
+        self.kernels.insert(key, (kernel.clone(), scratch));
+        Ok((kernel, scratch))
     }
 
     pub fn activations(&self, device: &dyn Device, rows: usize, k: usize) -> Result<Activations> {
@@ -261,50 +230,20 @@ impl Setup {
         if !k.is_multiple_of(32) {
             return wrong(format!("k must be a multiple of 32, and {k} is not"));
         }
-        let kernel = StageKernel::new(device, &self.generator, &self.specs, k)?;
-        let buffer = device.allocate((rows + WIDEST_CHUNK - 1) * kernel.row_bytes)?;
+        let kernel = |dtype| StageKernel::new(device, &self.generator, &self.specs, k, dtype);
+        let kernels = Dtype::ALL
+            .into_iter()
+            .map(kernel)
+            .collect::<Result<Vec<_>>>()?;
+        let buffer = device.allocate((rows + WIDEST_CHUNK - 1) * kernels[0].row_bytes)?;
         device.fill(buffer.address, 0, buffer.bytes)?;
         device.wait()?;
         Ok(Activations {
-            kernel,
+            kernels,
             buffer,
             k,
             capacity: rows,
             rows: 0,
         })
-    }
-}
-
-fn check_size(name: &str, size: usize, most: usize) -> Result<()> {
-    match (1..=most).contains(&size) {
-        true => Ok(()),
-        false => wrong(format!("{name} must be from 1 to {most}, not {size}")),
-    }
-}
-
-/// Gives the bytes of one matrix's blocks.
-fn check_blocks(format: &Format, shape: [usize; 3], pieces: &[Piece]) -> Result<usize> {
-    let ([count, n, k], name) = (shape, &format.name);
-    check_size("experts", count, MOST_EXPERTS)?;
-    check_size("n", n, MOST_ROWS)?;
-    check_size("k", k, LONGEST_ROW)?;
-    let unit = format.block_values.max(32);
-    let Some(row_bytes) = format.row_bytes(k).filter(|_| k.is_multiple_of(unit)) else {
-        return wrong(format!(
-            "k must be a multiple of {unit} for {name}, and {k} is not"
-        ));
-    };
-    let each = n * row_bytes;
-    let mut sizes = pieces.iter().map(Piece::bytes);
-    if let Some(bytes) = sizes.find(|&it| it == 0 || !it.is_multiple_of(each)) {
-        return wrong(format!(
-            "a {name} matrix of {n} x {k} takes {each} bytes, so {bytes} bytes are not whole matrices"
-        ));
-    }
-    match pieces.iter().map(|it| it.bytes() / each).sum::<usize>() {
-        given if given == count => Ok(each),
-        given => wrong(format!(
-            "the blocks hold {given} matrices, but the shape {shape:?} has {count}"
-        )),
     }
 }

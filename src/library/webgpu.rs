@@ -22,13 +22,13 @@
 //! # }
 //! ```
 
-use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use wgpu::{BufferSlice, BufferUsages, ComputePass};
 
 use super::operator::{Call, Operator, Rows, Span, wrong};
-use super::setup::{Matrices, Piece, Request, Setup};
+use super::setup::{Request, Setup};
+use super::stack::{Matrices, Piece};
 use super::{Batch, Error, InputRows, Options, take_fault};
 use crate::device::{Adapter, Buffer, Device};
 use crate::error::Result as Inner;
@@ -58,6 +58,7 @@ pub struct Weights {
 /// The indexed MoE product: `out[t, s] = weights[ids[t, s]] · x[t]`, or `· x[t, s]`.
 pub struct Indexed {
     operator: Operator,
+    scratch: Buffer,
     weights: Weights,
 }
 
@@ -118,8 +119,10 @@ impl Library {
         } else {
             (self.setup()).operator(&self.0.adapter, request, &[&weights.matrices])
         };
+        let operator = operator.map_err(Error)?;
         Ok(Indexed {
-            operator: operator.map_err(Error)?,
+            scratch: (operator.allocate_scratch(&self.0.adapter)).map_err(Error)?,
+            operator,
             weights: weights.clone(),
         })
     }
@@ -175,6 +178,7 @@ impl Indexed {
                 ids: Some(ids.1),
                 shares: None,
                 output: out.1,
+                scratch: self.scratch.address,
                 fault: library.0.fault.address,
             })?;
             library.0.adapter.encode(&launches, pass)

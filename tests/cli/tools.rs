@@ -124,6 +124,59 @@ fn export_writes_a_header_and_kernels_that_follow_the_tuning_file() {
 }
 
 #[test]
+fn export_of_a_model_has_a_kernel_for_each_of_its_matrices() {
+    let export = |model: &support::Gguf, flags: &str| {
+        let workspace = Workspace::with(model);
+        let mut command = Command::new(env!("CARGO_BIN_EXE_kgen"));
+        command.args("export tiny.gguf --out kernels --offline".split(' '));
+        command.args(flags.split(' ')).current_dir(&workspace.0);
+        let command = (command.env("CUDA_VISIBLE_DEVICES", "")).env("KGEN_CACHE", "cache");
+        (Outcome::from(command.output().unwrap()), workspace)
+    };
+    // Only the first has a plain SwiGLU.
+    for (model, operation) in [
+        (support::qwen3_moe(), "moe_gate_up"),
+        (support::gpt_oss(), "moe_matmul"),
+    ] {
+        let (outcome, workspace) =
+            export(&model, "--arch sm_80 --dtype bf16 --random-weights Q8_0");
+        outcome.succeeded();
+        let read = |file: &str| fs::read_to_string(workspace.path("kernels").join(file)).unwrap();
+        let manifest: serde_json::Value = read("tensors.json").parse().unwrap();
+        let kernels = manifest["kernels"].as_object().unwrap();
+        for name in kernels.keys() {
+            assert!(name.ends_with("_bf16"), "{name}");
+            assert!(read(&format!("{name}.h")).contains("const uint16_t* x, uint16_t* out"));
+            assert!(read(&format!("{name}.cu")).contains("narrow("));
+        }
+        for (tensor, operation) in [
+            ("blk.0.attn_q.", "matmul"),
+            ("blk.1.attn_output.", "matmul"),
+            ("blk.0.ffn_gate_inp.", "matmul"),
+            ("blk.0.ffn_gate_exps.", operation),
+            ("blk.1.ffn_up_exps.", operation),
+            ("blk.1.ffn_down_exps.", "moe_down"),
+        ] {
+            let takers = kernels
+                .iter()
+                .filter(|it| it.1.to_string().contains(tensor));
+            let names = Vec::from_iter(takers.map(|it| it.0));
+            assert_eq!(names.len(), 2, "{tensor} is in {names:?}");
+            for (name, tokens) in names.iter().zip(["_m1_", "_m512_"]) {
+                assert!(
+                    name.starts_with(&format!("kgen_{operation}_")) && name.contains(tokens),
+                    "{name}"
+                );
+            }
+        }
+    }
+    let refuse = |flags, cause| export(&support::llama(), flags).0.failed(2, cause);
+    refuse("--arch wgsl --dtype f16", "drop --dtype");
+    refuse("--dtype f64", "f32, f16 or bf16");
+    refuse("--shapes 35b", "cannot be used with");
+}
+
+#[test]
 fn inspect_gives_the_mix_and_the_memory() {
     let mut gguf = support::llama();
     gguf.add("v.patch_embd.weight", Kind::F16, &[4], vec![1.0; 4]);

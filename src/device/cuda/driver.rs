@@ -7,6 +7,7 @@ use cudarc::driver::result::{self, DriverError, stream::StreamKind};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaStream};
 
+use super::callers::Callers;
 use crate::error::{Error, Result};
 
 /// Versions of CUDA, as the driver counts them. The oldest came with driver 535.
@@ -130,9 +131,9 @@ pub struct Stream {
     pub(super) device: sys::CUdevice,
     pub(super) context: sys::CUcontext,
     raw: sys::CUstream,
-    /// A caller's stream, which also runs kgen's kernels. The context is then the caller's, and
+    /// A caller's streams, which also run kgen's kernels. The context is then the caller's, and
     /// otherwise kgen's own hold on the primary one.
-    lent: Option<Arc<CudaStream>>,
+    pub(super) callers: Option<Callers>,
 }
 
 // SAFETY: the driver is thread-safe, and every use begins with `enter`.
@@ -148,6 +149,10 @@ impl Stream {
     }
 
     pub fn new(probe: &Probe, lent: Option<&Arc<CudaStream>>) -> Result<Arc<Self>> {
+        let callers = lent.map(|stream| {
+            let pools = probe.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED);
+            Callers::new(stream, pools.is_ok_and(|it| it != 0))
+        });
         let context = match lent {
             Some(stream) => Ok(stream.context().cu_ctx()),
             // SAFETY: the driver gave out this device, and `drop` releases the context.
@@ -157,7 +162,7 @@ impl Stream {
             device: probe.device,
             context: context.map_err(failed_to("open the GPU"))?,
             raw: ptr::null_mut(),
-            lent: lent.cloned(),
+            callers,
         };
         stream.enter()?;
         stream.raw = result::stream::create(StreamKind::NonBlocking)
@@ -172,6 +177,11 @@ impl Stream {
         Ok(self.raw)
     }
 
+    /// The callers, if memory comes from the card's pool and so is freed without a wait.
+    pub(super) fn pool(&self) -> Option<&Callers> {
+        self.callers.as_ref().filter(|it| it.has_pool)
+    }
+
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is live.
         unsafe { result::stream::synchronize(self.enter()?) }
@@ -181,11 +191,7 @@ impl Stream {
     /// Frees something once no queued work can use it. A destructor has no one to tell of an
     /// error, and a kernel's fault is reported again by every later call.
     pub fn release(&self, free: impl FnOnce() -> Result<(), DriverError>) {
-        // SAFETY: the stream is live, and `wait` has made its context current.
-        let drained = |lent: &Arc<CudaStream>| {
-            unsafe { result::stream::synchronize(lent.cu_stream()) }.is_ok()
-        };
-        if self.wait().is_ok() && self.lent.as_ref().is_none_or(drained) {
+        if self.wait().is_ok() && self.callers.as_ref().is_none_or(|it| it.wait().is_ok()) {
             free().ok();
         }
     }
@@ -196,9 +202,12 @@ impl Drop for Stream {
         // SAFETY: nothing that uses the stream or this hold on the context is left.
         unsafe {
             if !self.raw.is_null() {
+                if let (Some(callers), Ok(own)) = (&self.callers, self.enter()) {
+                    callers.free(None, own).ok();
+                }
                 self.release(|| result::stream::destroy(self.raw));
             }
-            if self.lent.is_none() {
+            if self.callers.is_none() {
                 result::primary_ctx::release(self.device).ok();
             }
         }

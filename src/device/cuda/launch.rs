@@ -83,6 +83,15 @@ pub fn load(stream: &Arc<Stream>, source: &Source, cubin: &Cubin) -> Result<Func
 /// With `overlap`, every kernel but the first may start before its predecessor ends.
 /// `stream` is live, and its context current.
 pub fn queue(stream: sys::CUstream, launches: &[Launch], overlap: bool) -> Result<()> {
+    queue_early_from(stream, launches, overlap.then_some(1))
+}
+
+/// The same, where the kernels from the index `first_early` on may.
+pub fn queue_early_from(
+    stream: sys::CUstream,
+    launches: &[Launch],
+    first_early: Option<usize>,
+) -> Result<()> {
     let mut early_start = sys::CUlaunchAttribute {
         id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
         pad: [0; 4],
@@ -104,7 +113,7 @@ pub fn queue(stream: sys::CUstream, launches: &[Launch], overlap: bool) -> Resul
             sharedMemBytes: kernel.shared_bytes,
             hStream: stream,
             attrs: &mut early_start,
-            numAttrs: u32::from(overlap && index > 0),
+            numAttrs: u32::from(first_early.is_some_and(|first| index >= first)),
         };
         let mut arguments: Vec<*mut c_void> = (launch.arguments.iter())
             .map(|argument| ptr::from_ref(argument).cast_mut().cast())

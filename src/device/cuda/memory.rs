@@ -25,11 +25,18 @@ pub fn usage(stream: &Stream) -> Result<(usize, usize)> {
     result::mem_get_info().map_err(failed_to("measure its memory"))
 }
 
-/// Each buffer is an allocation of its exact size, so that compute-sanitizer sees overruns.
+/// Each buffer is an allocation of its exact size, so that compute-sanitizer sees overruns. A caller's
+/// stream may use it once `stream` has been waited for.
 pub fn allocate(stream: &Arc<Stream>, bytes: usize) -> Result<Buffer> {
-    stream.enter()?;
+    let own = stream.enter()?;
     // SAFETY: a buffer's contents are declared undefined. The driver refuses a size of zero.
-    let address = match unsafe { result::malloc_sync(bytes.max(1)) } {
+    let allocated = unsafe {
+        match stream.pool() {
+            Some(_) => result::malloc_async(own, bytes.max(1)),
+            None => result::malloc_sync(bytes.max(1)),
+        }
+    };
+    let address = match allocated {
         Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
             let (free, total) = usage(stream)?;
             let [needed, free, total] = [bytes, free, total].map(|bytes| bytes as f64 / 1e6);
@@ -56,8 +63,12 @@ struct Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: this is the allocation's only owner.
-        self.stream
-            .release(|| unsafe { result::free_sync(self.address) });
+        unsafe {
+            match (self.stream.pool(), self.stream.enter()) {
+                (Some(callers), Ok(own)) => _ = callers.free(Some(self.address), own),
+                _ => self.stream.release(|| result::free_sync(self.address)),
+            }
+        }
     }
 }
 

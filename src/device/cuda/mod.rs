@@ -1,5 +1,6 @@
 //! An NVIDIA card as a [`Device`].
 
+mod callers;
 mod driver;
 mod launch;
 mod memory;
@@ -130,11 +131,44 @@ impl Card {
         })
     }
 
-    /// As [`Device::launch`], on the stream that this card is [`Self::beside`].
-    pub fn launch_on(&self, stream: &CudaStream, launches: &[Launch]) -> Result<()> {
+    /// As [`Device::launch`], on a stream of the context that this card is [`Self::beside`]. The
+    /// kernels come after all work on the `earlier` streams, unless either side is being captured.
+    pub fn launch_on<'a>(
+        &self,
+        stream: &Arc<CudaStream>,
+        earlier: impl Iterator<Item = &'a Arc<CudaStream>>,
+        launches: &[Launch],
+    ) -> Result<()> {
         // This also reports any failure of cudarc's to make the stream wait for the operands.
         (stream.context().bind_to_thread()).map_err(failed_to("prepare the stream"))?;
+        if let Some(callers) = &self.stream.callers {
+            callers.admit(stream, self.stream.enter()?);
+        }
+        for earlier in earlier.filter(|it| it.cu_stream() != stream.cu_stream()) {
+            if !callers::is_capturing(stream) && !callers::is_capturing(earlier) {
+                callers::follow(earlier, stream.cu_stream())
+                    .map_err(failed_to("order two streams"))?;
+            }
+        }
         launch::queue(stream.cu_stream(), launches, self.overlaps())
+    }
+
+    /// Waits for every stream that [`Self::launch_on`] has had.
+    pub fn wait_for_callers(&self) -> Result<()> {
+        self.stream.enter()?;
+        let callers = self.stream.callers.as_ref();
+        (callers.map_or(Ok(()), |it| it.wait())).map_err(failed_to("finish its queued work"))
+    }
+
+    /// Queues kernels of which the first too may start before the stream's earlier work has ended.
+    /// That work must not write their weights.
+    ///
+    /// # Safety
+    /// `stream` is live, and of this card's context.
+    #[cfg(feature = "python")]
+    pub unsafe fn launch_early_on(&self, stream: sys::CUstream, launches: &[Launch]) -> Result<()> {
+        self.stream.enter()?;
+        launch::queue_early_from(stream, launches, self.overlaps().then_some(0))
     }
 
     fn staging(&self) -> MutexGuard<'_, Staging> {

@@ -2,17 +2,16 @@
 
 use serde_json::json;
 
-use super::Product;
+use super::{Dtype, Product};
 use crate::codegen::{Candidate, Extent, Generator, Layout, Source, context_of, repack_threads};
 use crate::error::{Error, Result};
 use crate::spec::Operation;
-use crate::tune::Problem;
 
 /// Bounds a launcher's scratch memory. More tokens take several launches.
 const MOST_AT_ONCE: usize = 4096;
 
 /// The parameters that a launcher has values for, by these names.
-const ARGUMENTS: [&str; 20] = [
+const ARGUMENTS: [&str; 22] = [
     "weights0",
     "weights1",
     "scale0",
@@ -26,6 +25,8 @@ const ARGUMENTS: [&str; 20] = [
     "staged",
     "tokens",
     "out0",
+    "x_f32",
+    "out_f32",
     "blocks",
     "tiles",
     "matrices",
@@ -44,15 +45,15 @@ pub struct Export {
 
 impl Generator {
     /// `product` is a bare operation in one format, as [`Product::from_case`] gives.
-    pub fn export(&self, product: &Product, candidate: &Candidate) -> Result<Export> {
+    pub fn export(&self, product: &Product, candidate: &Candidate, dtype: Dtype) -> Result<Export> {
         let (format, n, k) = (
             &product.matrices[0].format,
             product.matrices[0].n,
             product.k,
         );
         let experts = product.experts;
-        let name = export_name(product);
-        let source = product.render(self, candidate)?;
+        let name = export_name(product, dtype);
+        let (source, scratch) = product.render_in(self, candidate, dtype)?;
         let fits = |&tokens: &usize| {
             (source.passes.iter()).all(|pass| pass.blocks.of(tokens) <= i32::MAX as usize)
         };
@@ -89,7 +90,10 @@ impl Generator {
                 1 => 1,
                 _ => (1..=MOST_AT_ONCE).rev().find(fits).unwrap_or(1),
             },
-            "scratch": (source.scratch.per_chunk > 0).then_some(source.scratch),
+            "scratch": (scratch.bytes(1) > 0).then_some(scratch.own),
+            "copies": (scratch.copies != [0, 0]).then_some(scratch.copies),
+            "dtype": dtype.context(),
+            "element": if dtype == Dtype::F32 { "float" } else { "uint16_t" },
             "prelude": self.prelude().trim_end(),
             "repack": describe(&repack, None)?,
             "passes": passes.collect::<Result<Vec<_>>>()?,
@@ -102,17 +106,21 @@ impl Generator {
     }
 }
 
-pub fn export_name(product: &Product) -> String {
+pub fn export_name(product: &Product, dtype: Dtype) -> String {
     let (matrix, experts) = (&product.matrices[0], product.experts);
     format!(
-        "kgen_{}_{}_m{}_n{}_k{}{}{}",
+        "kgen_{}_{}_m{}_n{}_k{}{}{}{}",
         product.operation,
         matrix.format.name.to_lowercase(),
         product.m,
         matrix.n,
         product.k,
         experts.map_or(String::new(), |it| format!("_{}of{}", it.used, it.count)),
-        if product.fp4 { "_fp4" } else { "" }
+        if product.fp4 { "_fp4" } else { "" },
+        match dtype {
+            Dtype::F32 => String::new(),
+            _ => format!("_{}", dtype.name()),
+        }
     )
 }
 

@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::Product;
-use super::export::export_name;
+use super::{Dtype, Product, export_name};
 use crate::codegen::{Candidate, Generator, Layout, Source, repack_threads};
 use crate::error::Result;
 use crate::tune::Problem;
@@ -15,7 +14,10 @@ impl Generator {
         product: &Product,
         candidate: &Candidate,
     ) -> Result<Vec<(String, String)>> {
-        let (name, source) = (export_name(product), product.render(self, candidate)?);
+        let (name, source) = (
+            export_name(product, Dtype::F32),
+            product.render(self, candidate)?,
+        );
         let (matrix, k) = (&product.matrices[0], product.k);
         let mut files = Vec::new();
         let mut describe = |suffix: &str, kernel: &Source, blocks: usize| {

@@ -3,10 +3,11 @@
 use serde::Serialize;
 use serde_json::json;
 
-use super::Product;
 use super::candidates::{insert_core, variant_of};
+use super::{Dtype, Product};
 use crate::codegen::{
-    Candidate, Extent, Generator, Head, Pass, Rendered, Type, common, context_of, grid_words,
+    Candidate, Extent, Generator, Head, Pass, Rendered, Signature, Type, common, context_of,
+    grid_words,
 };
 use crate::error::Result;
 use crate::spec::{Input, Operation};
@@ -38,6 +39,16 @@ impl Takes {
 }
 
 pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -> Result<Rendered> {
+    render_in(generator, product, candidate, Dtype::F32)
+}
+
+/// Only a bare operation may have another `dtype` than `f32`.
+pub fn render_in(
+    generator: &Generator,
+    product: &Product,
+    candidate: &Candidate,
+    dtype: Dtype,
+) -> Result<Rendered> {
     let [threads, columns] = ["threads", "columns"].map(|name| candidate.value(name));
     let inline = candidate.value("inline") != 0;
     let quarters = columns * product.inputs() * product.steps() * 16;
@@ -49,14 +60,19 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
         "takes": Takes::new(product, candidate),
         "staged_bytes": staged_bytes,
         "stages": true,
+        "dtype": dtype.context(),
         "held_quarters": quarters.div_ceil(threads).min(MOST_HELD_QUARTERS),
         "requests_early": product.experts.is_none() || is_down && router.is_some_and(|it| it.settled),
         "releases_late": router.is_some() && !is_down,
     }))?);
 
+    let take_input = |signature: Signature| match dtype {
+        Dtype::F32 => product.take_input(signature),
+        _ => signature.read("x", dtype.element()),
+    };
     let (mut passes, staged) = (Vec::new(), Type::cuda("Staged"));
     if !inline {
-        let signature = product.take_input(generator.signature());
+        let signature = take_input(generator.signature());
         let signature = signature
             .integer(common::TOKENS, Type::SIGNED)
             .write(common::SCRATCH, staged);
@@ -74,13 +90,16 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
         .when(product.norm, |it| it.float("epsilon"))
         .integer("release", Type::SIGNED)
         .integer("prefetch_mb", Type::SIGNED)
-        .when(inline, |it| product.take_input(it))
+        .when(inline, take_input)
         .when(!inline, |it| it.read(common::SCRATCH, staged))
         .when(product.m > 1, |it| it.integer(common::TOKENS, Type::SIGNED));
     let head = Head::new(
         product.kernel_name(),
         threads,
-        product.take_outputs(signature),
+        match dtype {
+            Dtype::F32 => product.take_outputs(signature),
+            _ => signature.write("out0", dtype.element()),
+        },
     )
     .shared(shared_bytes(
         product,

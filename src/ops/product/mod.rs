@@ -3,6 +3,7 @@
 
 mod candidates;
 mod choices;
+mod dtype;
 mod epilogue;
 mod export;
 mod export_wgsl;
@@ -16,6 +17,8 @@ mod stage;
 mod wgsl;
 
 #[cfg(feature = "engine")]
+mod bare;
+#[cfg(feature = "engine")]
 mod cpu;
 #[cfg(feature = "engine")]
 mod functions;
@@ -27,7 +30,9 @@ mod multiply;
 mod routing;
 
 pub use candidates::{MOST_SLOTS, as_product, note_fp4};
+pub use dtype::{Dtype, Scratch};
 pub use epilogue::{Epilogue, Reach};
+pub use export::export_name;
 pub use fixture::ProductFixture;
 pub use operands::{Operand, pass_operand};
 pub use problem::{ExpertShape, Groups, MatrixShape, Product, Router, RoutingInput};

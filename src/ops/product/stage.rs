@@ -1,15 +1,14 @@
 //! The first kernel of a `quantized` product, on its own.
 
-use super::Product;
+use super::{Dtype, Product};
 use crate::codegen::{Generator, common};
 use crate::device::{Address, Device, Launch};
 use crate::error::{Error, Result};
 use crate::kernels::{Arguments, Kernel};
 use crate::report::Silent;
 use crate::spec::{Operation, ShapeCase, Specs};
-use crate::tune::Problem;
 
-/// Rounds rows of `f32` to int8. The staged rows follow one another, however many of them a product
+/// Rounds rows of floats to int8. The staged rows follow one another, however many of them a product
 /// takes at a time, so the result serves every `quantized` product of the same `k` without a norm.
 pub struct StageKernel {
     kernel: Kernel,
@@ -23,6 +22,7 @@ impl StageKernel {
         generator: &Generator,
         specs: &Specs,
         k: usize,
+        dtype: Dtype,
     ) -> Result<Self> {
         let missing = || Error::Compile("no spec gives a kernel that stages int8".into());
         // Nothing of the weights reaches this kernel, so any format that takes plain int8 will do.
@@ -42,7 +42,7 @@ impl StageKernel {
             ..Product::from_case(&case, specs)?
         };
         let candidates = product.candidates_among(generator, specs.variants(), 1)?;
-        let source = product.render(generator, &candidates[0])?;
+        let (source, _) = product.render_in(generator, &candidates[0], dtype)?;
         let stage = &source.passes[0];
         Ok(Self {
             kernel: Kernel::compile(device, &stage.source, &Silent)?,

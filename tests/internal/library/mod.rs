@@ -1,7 +1,8 @@
-//! The kernel library: its logic in the emulator, and its cudarc shell on the card.
+//! The kernel library's logic, in the emulator.
 
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaSlice, DevicePtr};
+mod dtypes;
+mod gpu;
+
 use fastrand::Rng;
 
 use super::emulator::Emulator;
@@ -9,10 +10,12 @@ use crate::device::{Buffer, Device};
 use crate::error::{Error, Result};
 use crate::kernels::{from_device, to_device};
 use crate::library::operator::{Call, Operator, Rows, Span};
-use crate::library::setup::{Matrices, Piece, Request, Setup};
+use crate::library::setup::{Request, Setup};
+use crate::library::stack::{Matrices, Piece};
+use crate::ops::product::Dtype;
 use crate::spec::{Operation, Specs};
 use crate::tune::random_blocks;
-use crate::{Batch, Blocks, Effort, ErrorKind, InputRows, Library, Options};
+use crate::{Batch, Effort, Library, Options};
 
 const N: usize = 21;
 const K: usize = 256;
@@ -88,7 +91,7 @@ impl Inputs {
         };
         let gated = |(gate, up): (f32, f32)| gate / (1.0 + (-gate).exp()) * up;
         match operation {
-            Operation::MoeGateUp => slots
+            Operation::GateUp | Operation::MoeGateUp => slots
                 .flat_map(|slot| {
                     product(0, slot)
                         .into_iter()
@@ -148,9 +151,17 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
+        Self::forcing(None)
+    }
+
+    /// With that variant for every operation.
+    fn forcing(variant: Option<&str>) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let options = Options::default().effort(Effort::Off).cache(folder.path());
-        let (specs, tuning, cache) = options.resolve().unwrap();
+        let (specs, mut tuning, cache) = options.resolve().unwrap();
+        if let Some(variant) = variant.map(|it| specs.variant(it).unwrap()) {
+            (tuning.forced).extend(variant.operations.iter().map(|&it| (it, variant.clone())));
+        }
         let device = Emulator::new(specs.arch("sm_90a").unwrap(), 4);
         Self {
             setup: Setup::new(specs, tuning, cache, device.info()).unwrap(),
@@ -186,16 +197,20 @@ impl Bench {
             ids: operation.has_experts().then(|| self.span(&inputs.ids)),
             shares: (operation == Operation::MoeDown).then(|| self.span(&inputs.shares)),
             output: self.span(&vec![f32::NAN; outputs]),
+            scratch: 0,
             fault: self.fault.address,
         }
     }
 
-    fn run(&self, operator: &Operator, call: &Call) -> Vec<f32> {
+    fn run<T: bytemuck::Pod>(&self, operator: &Operator, call: &Call) -> Vec<T> {
         let Span { address, length } = call.output;
-        self.device.fill(address, 0xFF, 4 * length).unwrap();
         self.device
-            .launch(&operator.launches(call).unwrap())
+            .fill(address, 0xFF, size_of::<T>() * length)
             .unwrap();
+        let memory = operator.allocate_scratch(&self.device).unwrap();
+        let scratch = memory.address;
+        let launches = operator.launches(&Call { scratch, ..*call }).unwrap();
+        self.device.launch(&launches).unwrap();
         from_device(&self.device, address, length).unwrap()
     }
 
@@ -213,6 +228,7 @@ fn each_operation_takes_any_batch_from_f32_or_from_shared_quantized_rows() {
     for (operation, own_rows, formats, batch) in [
         (Operation::Matmul, false, &["Q4_K"][..], quantized(5)),
         (Operation::Matmul, false, &["F16"], Batch::of(1)),
+        (Operation::GateUp, false, &["Q4_K", "Q8_0"], Batch::of(2)),
         (Operation::MoeGateUp, false, &["Q4_K", "Q8_0"], quantized(2)),
         (Operation::MoeDown, false, &["Q8_0"], quantized(2)),
         (Operation::MoeMatmul, false, &["Q4_K"], quantized(1)),
@@ -237,10 +253,14 @@ fn each_operation_takes_any_batch_from_f32_or_from_shared_quantized_rows() {
             let got = bench.run(&operator, &call);
             assert_close(&got, &expected, &what);
             if operator.product.quantized {
-                let launches = activations.fill(bench.span(&inputs.x)).unwrap();
+                let launches = activations.fill(bench.span(&inputs.x), Dtype::F32).unwrap();
                 bench.device.launch(&launches).unwrap();
                 let input = Rows::Quantized(&activations);
-                assert_eq!(bench.run(&operator, &Call { input, ..call }), got, "{what}");
+                assert_eq!(
+                    bench.run::<f32>(&operator, &Call { input, ..call }),
+                    got,
+                    "{what}"
+                );
             }
         }
     }
@@ -275,7 +295,7 @@ fn wrong_calls_are_refused_and_a_wrong_id_is_reported() {
         bench.call(operation, &inputs, expected.len()),
         bench.span(&inputs.x),
     );
-    assert_refused(activations.fill(x), "room for 1");
+    assert_refused(activations.fill(x, Dtype::F32), "room for 1");
     let short = |span: Span| Span {
         length: span.length - 1,
         ..span
@@ -385,116 +405,9 @@ fn the_public_types_can_cross_threads() {
     check::<(Library, crate::Weights, crate::Quantized, crate::Error)>();
     check::<(
         crate::Matmul,
+        crate::GateUp<half::bf16>,
         crate::MoeGateUp,
         crate::MoeDown,
         crate::Indexed,
     )>();
-}
-
-type Outcome = Result<(), Box<dyn std::error::Error>>;
-
-/// Not the primary context, where cudarc's waits would end the captures of other tests.
-fn gpu_context() -> std::sync::Arc<CudaContext> {
-    // This installs NVRTC if need be, which the library never does.
-    super::rig::Rig::gpu();
-    CudaContext::new_non_primary(0, 0).unwrap()
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn the_library_runs_each_operation_on_a_callers_gpu_stream() -> Outcome {
-    let (context, rng) = (gpu_context(), &mut Rng::with_seed(4));
-    // Operands come from another stream, so only cudarc's events order the two.
-    let (stream, other) = (context.default_stream(), context.new_stream()?);
-    let library = Library::new(&stream, &Options::default().effort(Effort::Off))?;
-    let stacks = [("Q4_K", EXPERTS), ("Q8_0", EXPERTS), ("Q4_K", 1)];
-    let [gate, up, dense] = stacks.map(|(format, count)| Stack::new(format, count, rng));
-    let weights = |stack: &Stack, blocks: &[Blocks]| {
-        library.weights(stack.format, stack.shape(), blocks, Some(&stack.scales))
-    };
-    let dense_weights = weights(&dense, &[Blocks::host(&dense.blocks)])?;
-    let gate_weights = weights(&gate, &[Blocks::device(&other.clone_htod(&gate.blocks)?)])?;
-    let table = up.blocks.chunks(up.blocks.len() / EXPERTS);
-    let table: Vec<CudaSlice<u8>> = table.map(|it| stream.clone_htod(it).unwrap()).collect();
-    // SAFETY: the slices outlive the call, and only the library's stream wrote them.
-    let pointer =
-        |it: &CudaSlice<u8>| unsafe { Blocks::pointer(it.device_ptr(&stream).0, it.len()) };
-    let up_weights = weights(&up, &table.iter().map(pointer).collect::<Vec<_>>())?;
-    drop(table);
-
-    let (batch, tokens) = (Batch::of(2).quantized(), 8193);
-    let mut rows = library.quantized(tokens * USED, K)?;
-    for (operation, own_rows, stacks) in [
-        (Operation::Matmul, false, &[&dense][..]),
-        (Operation::MoeGateUp, false, &[&gate, &up]),
-        (Operation::MoeDown, false, &[&up]),
-        (Operation::MoeMatmul, false, &[&gate]),
-        (Operation::MoeMatmul, true, &[&gate]),
-    ] {
-        let inputs = Inputs::new(&request(operation, own_rows, batch), tokens, rng);
-        let expected = inputs.expected(operation, stacks);
-        let (x, ids) = (other.clone_htod(&inputs.x)?, other.clone_htod(&inputs.ids)?);
-        let shares = other.clone_htod(&inputs.shares)?;
-        let form = if own_rows {
-            InputRows::PerSlot
-        } else {
-            InputRows::Shared
-        };
-        rows.fill(&x)?;
-        for x in [crate::Input::from(&x), (&rows).into()] {
-            let out = &mut other.alloc_zeros(expected.len())?;
-            match operation {
-                Operation::Matmul => library.matmul(&dense_weights, batch)?.run(x, out)?,
-                Operation::MoeGateUp => library
-                    .moe_gate_up(&gate_weights, &up_weights, USED, batch)?
-                    .run(x, &ids, out)?,
-                Operation::MoeDown => library
-                    .moe_down(&up_weights, USED, batch)?
-                    .run(x, &ids, &shares, out)?,
-                _ => library
-                    .indexed(&gate_weights, USED, form, batch)?
-                    .run(x, &ids, out)?,
-            }
-            assert_close(&other.clone_dtoh(out)?, &expected, operation.name());
-        }
-    }
-    assert!(!library.take_id_fault()? && context.is_event_tracking());
-
-    let stranger = Library::new(&stream, &Options::default())?;
-    let refusal = stranger.matmul(&dense_weights, batch).unwrap_err();
-    assert_eq!(refusal.kind(), ErrorKind::Usage);
-    Ok(())
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn a_library_call_replays_from_a_gpu_graph_and_reports_a_wrong_id() -> Outcome {
-    let (context, rng) = (gpu_context(), &mut Rng::with_seed(5));
-    // SAFETY: everything here is on one stream.
-    unsafe { context.disable_event_tracking() };
-    let stream = context.new_stream()?;
-    let library = Library::new(&stream, &Options::default().effort(Effort::Off))?;
-    let (stack, batch) = (Stack::new("Q4_K", EXPERTS, rng), Batch::of(2).quantized());
-    let blocks = [Blocks::host(&stack.blocks)];
-    let weights = library.weights(stack.format, stack.shape(), &blocks, Some(&stack.scales))?;
-    let mut indexed = library.indexed(&weights, USED, InputRows::Shared, batch)?;
-    let (mut x, mut ids) = (stream.alloc_zeros(2 * K)?, stream.alloc_zeros(2 * USED)?);
-    let mut out = stream.alloc_zeros(2 * USED * N)?;
-
-    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-    indexed.run(&x, &ids, &mut out)?;
-    let graph = stream.end_capture(CUgraphInstantiate_flags(0))?.unwrap();
-    for _ in 0..3 {
-        let inputs = Inputs::new(&request(Operation::MoeMatmul, false, batch), 2, rng);
-        stream.memcpy_htod(&inputs.x, &mut x)?;
-        stream.memcpy_htod(&inputs.ids, &mut ids)?;
-        graph.launch()?;
-        let expected = inputs.expected(Operation::MoeMatmul, &[&stack]);
-        assert_close(&stream.clone_dtoh(&out)?, &expected, "a replay");
-    }
-    assert!(!library.take_id_fault()?);
-    stream.memcpy_htod(&[u32::MAX; 2 * USED], &mut ids)?;
-    graph.launch()?;
-    assert!(library.take_id_fault()? && !library.take_id_fault()?);
-    Ok(())
 }

@@ -1,0 +1,73 @@
+//! One call's hold on memory, which orders it among that memory's users on other streams.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+
+use super::Library;
+use super::operator::{Span, wrong};
+use crate::device::Launch;
+use crate::error::Result;
+
+/// The stream of the last call that used some memory of kgen's own, for which the next must wait.
+#[derive(Default)]
+pub struct LastUser(Mutex<Option<Arc<CudaStream>>>);
+
+/// It holds cudarc's guards for the caller's slices, and kgen's own, until the kernels are queued.
+pub struct Access<'a> {
+    library: &'a Library,
+    stream: &'a Arc<CudaStream>,
+    guards: Vec<SyncOnDrop<'a>>,
+    last_users: Vec<MutexGuard<'a, Option<Arc<CudaStream>>>>,
+}
+
+impl<'a> Access<'a> {
+    pub fn new(library: &'a Library, stream: &'a Arc<CudaStream>) -> Result<Self> {
+        let access = Self {
+            library,
+            stream,
+            guards: Vec::new(),
+            last_users: Vec::new(),
+        };
+        access.check_context("the stream", stream)?;
+        Ok(access)
+    }
+
+    fn check_context(&self, what: &str, stream: &CudaStream) -> Result<()> {
+        match stream.context() == self.library.0.stream.context() {
+            true => Ok(()),
+            false => wrong(format!("{what} must be in the Library's CUDA context")),
+        }
+    }
+
+    fn length<T>(&self, what: &str, slice: &(impl DeviceSlice<T> + ?Sized)) -> Result<usize> {
+        (self.check_context(what, slice.stream())).map(|()| slice.len())
+    }
+
+    pub fn read<T>(&mut self, what: &str, slice: &'a dyn DevicePtr<T>) -> Result<Span> {
+        let length = self.length(what, slice)?;
+        let (address, guard) = slice.device_ptr(self.stream);
+        self.guards.push(guard);
+        Ok(Span { address, length })
+    }
+
+    pub fn write<T>(&mut self, what: &str, slice: &'a mut dyn DevicePtrMut<T>) -> Result<Span> {
+        let length = self.length(what, slice)?;
+        let (address, guard) = slice.device_ptr_mut(self.stream);
+        self.guards.push(guard);
+        Ok(Span { address, length })
+    }
+
+    pub fn follow(&mut self, last: &'a LastUser) {
+        (self.last_users).push(last.0.lock().unwrap_or_else(PoisonError::into_inner));
+    }
+
+    pub fn launch(mut self, launches: &[Launch]) -> Result<()> {
+        let earlier = self.last_users.iter().filter_map(|it| it.as_ref());
+        let queued = (self.library.0.card).launch_on(self.stream, earlier, launches);
+        for last in &mut self.last_users {
+            **last = Some(self.stream.clone());
+        }
+        queued
+    }
+}
