@@ -18,6 +18,7 @@ mod generate;
 mod gpu;
 mod imatrix;
 mod inspect;
+mod invocation;
 mod load;
 mod logits;
 mod models;
@@ -40,6 +41,7 @@ mod tokenize;
 mod tune;
 
 use std::cell::RefCell;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -55,6 +57,8 @@ use crate::report::Report;
 use crate::spec::Specs;
 use crate::text::TextSettings;
 use console::Console;
+#[cfg(feature = "python")]
+pub use invocation::Hosted;
 
 const MODEL_HELP: &str =
     "A GGUF file, a safetensors folder, or on the hub owner/repo, owner/repo:Q4_K_M or an address";
@@ -90,7 +94,7 @@ enum Command {
     Tune(tune::TuneArgs),
     /// Print a kernel as CUDA, WGSL, PTX or machine code
     Gen(generate::GenArgs),
-    /// Write tuned kernels as CUDA files with C headers, or as WGSL
+    /// Write tuned kernels for a model or for shapes, as CUDA files with C headers or as WGSL
     Export(export::ExportArgs),
     /// Write the logits after each of some tokens
     Logits(logits::LogitsArgs),
@@ -157,7 +161,7 @@ pub fn run_command_line() -> ExitCode {
         return status;
     }
     quiet_wayland();
-    let command_line = CommandLine::parse();
+    let command_line = CommandLine::parse_from(words());
     let offline = command_line.offline;
     let Err(error) = execute(command_line) else {
         return ExitCode::SUCCESS;
@@ -181,6 +185,10 @@ pub fn run_command_line() -> ExitCode {
     }
 }
 
+fn words() -> impl Iterator<Item = OsString> {
+    ["kgen".into()].into_iter().chain(invocation::arguments())
+}
+
 /// Mesa's Vulkan layer looks for a Wayland display. Outside a desktop session, as in a container,
 /// Wayland's library then prints an error, unless it is given a whole path to find nothing at.
 fn quiet_wayland() {
@@ -198,7 +206,7 @@ fn execute(command_line: CommandLine) -> Result<()> {
         offline: command_line.offline,
         report: Console::new(),
         files: RefCell::default(),
-        shipping: shipping::command_for(&CommandLine::command().get_matches()),
+        shipping: shipping::command_for(&CommandLine::command().get_matches_from(words())),
     };
     for warning in session.specs.warnings() {
         session.report.note(&format!("warning: {warning}"));

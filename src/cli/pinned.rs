@@ -4,6 +4,7 @@
 use std::process::{Command, ExitCode};
 use std::{env, io};
 
+use super::invocation;
 use crate::device::Card;
 use crate::error::{Error, Result};
 use crate::jit::{CompilerOptions, HOME_VARIABLE, cache_folder, install_pinned};
@@ -26,9 +27,9 @@ pub fn try_again(offline: bool, report: &dyn Report) -> Result<Option<ExitCode>>
         folder.display()
     ));
     let failed = || Error::io("start", "kgen".as_ref());
-    let mut command = Command::new(env::current_exe().map_err(failed())?);
+    let mut command = invocation::again(env::current_exe).map_err(failed())?;
     command
-        .args(env::args_os().skip(1))
+        .args(invocation::arguments())
         .env(HOME_VARIABLE, folder);
     hand_over(&mut command).map(Some).map_err(failed())
 }

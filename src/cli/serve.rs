@@ -14,7 +14,7 @@ use super::console::print_to_stderr;
 use super::embed::{self, PoolingArg};
 use super::load::DeviceArgs;
 use super::sampling::{SamplingArgs, ThinkArg};
-use super::{MODEL_HELP, Session};
+use super::{MODEL_HELP, Session, invocation};
 use crate::backend::{Capacity, Draft, MOST_SEQUENCES, PAGE};
 use crate::engine::Scheduler;
 use crate::error::{Error, Result};
@@ -201,20 +201,21 @@ fn chat_format(source: Option<String>, text: &mut TextSettings) -> Result<Option
 }
 
 fn renderer() -> io::Result<Command> {
-    // This stays the running program when an upgrade replaces its file.
-    let itself = PathBuf::from("/proc/self/exe");
-    let mut command = Command::new(if itself.exists() {
-        itself
-    } else {
-        env::current_exe()?
-    });
+    let mut command = invocation::again(|| {
+        // This stays the running program when an upgrade replaces its file.
+        let itself = PathBuf::from("/proc/self/exe");
+        match itself.exists() {
+            true => Ok(itself),
+            false => env::current_exe(),
+        }
+    })?;
     command.arg(RENDERER);
     Ok(command)
 }
 
 /// `None` unless a server started this process as its renderer.
 pub fn run_as_renderer() -> Option<ExitCode> {
-    env::args_os().skip(1).eq([RENDERER]).then(|| {
+    (invocation::arguments() == [RENDERER]).then(|| {
         let outcome = render_for_parent(io::stdin().lock(), io::stdout().lock());
         outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
     })

@@ -16,6 +16,14 @@ pub const HOME_VARIABLE: &str = "CUDA_HOME";
 /// The first library that this process took.
 static CHOSEN: OnceLock<PathBuf> = OnceLock::new();
 
+/// The folders `nvidia` of the Python environment that kgen is installed in.
+static WHEELS: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+#[cfg(feature = "python")]
+pub fn look_among_wheels(folders: Vec<PathBuf>) {
+    WHEELS.get_or_init(|| folders);
+}
+
 /// Installs the pinned release if no other suits.
 pub fn find_or_install(options: &CompilerOptions, report: &dyn Report) -> Result<Nvrtc> {
     let mut search = Search {
@@ -94,7 +102,10 @@ impl Search<'_> {
         loadable(self.options).find_map(|release| {
             let pinned = release.root_in(&self.options.cache);
             let mut roots = usual_toolkit().into_iter().chain([pinned]);
-            self.consider("the loader's path", release.open_by_name())
+            // By name the loader would give the one that PyTorch has opened, without its builtins.
+            let mut wheels = WHEELS.get().into_iter().flatten();
+            (wheels.find_map(|it| in_toolkit(self, release, &release.root_among(it))))
+                .or_else(|| self.consider("the loader's path", release.open_by_name()))
                 .or_else(|| roots.find_map(|root| in_toolkit(self, release, &root)))
         })
     }
@@ -133,12 +144,15 @@ impl Search<'_> {
                 Some(_) => "was found in no version that suits",
                 None => "was not found",
             };
+            let place = match WHEELS.get() {
+                Some(_) => String::new(),
+                None => format!("--target \"{}\" ", wanted.target_in(cache).display()),
+            };
             Error::Compile(format!(
                 "NVRTC, the CUDA compiler library, {finding}, and {reason}\nTried:\n{tried}\
                  Set {HOME_VARIABLE} to a CUDA {} toolkit, or install the library with:\n  \
-                 {PYTHON} -m pip install --target \"{}\" {}",
+                 {PYTHON} -m pip install {place}{}",
                 wanted.major,
-                wanted.target_in(cache).display(),
                 wanted.requirement(),
             ))
         };

@@ -26,6 +26,8 @@ use cache::Entry;
 
 pub use disassemble::disassemble;
 pub use files::{cache_folder, digest, profile_name};
+#[cfg(feature = "python")]
+pub use locate::look_among_wheels;
 pub use locate::{HOME_VARIABLE, find_or_install, install_pinned};
 pub use nvrtc::Nvrtc;
 pub use shipment::Shipment;

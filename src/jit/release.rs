@@ -74,7 +74,12 @@ impl Release {
 
     /// The part of the wheel that is laid out as a toolkit is.
     pub fn root_in(&self, cache: &Path) -> PathBuf {
-        self.target_in(cache).join("nvidia").join(self.folder)
+        self.root_among(&self.target_in(cache).join("nvidia"))
+    }
+
+    /// The same in the folder `nvidia`, which all of NVIDIA's wheels share.
+    pub fn root_among(&self, wheels: &Path) -> PathBuf {
+        wheels.join(self.folder)
     }
 
     fn file_name(&self) -> String {

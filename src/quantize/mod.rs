@@ -28,4 +28,6 @@ pub use importance::Importance;
 pub use job::Job;
 pub use recipe::{Choices, Recipe, format_for};
 pub use source::as_gguf;
+#[cfg(feature = "python")]
+pub use stream::encode_matrix;
 pub use stream::{Errors, write};

@@ -102,6 +102,21 @@ pub fn write(
     file.finish().map_err(Error::io("write", path))
 }
 
+/// The blocks of a matrix on its own, and its side scale, which is 1 unless it may be `scaled`.
+#[cfg(feature = "python")]
+pub fn encode_matrix(tensor: &Tensor, encoder: &Encoder, scaled: bool) -> Result<(Vec<u8>, f32)> {
+    let matrix = Matrix {
+        tensor,
+        encoder,
+        rows: 0..tensor.dims[1],
+        old_scale: 1.0,
+        importance: vec![1.0; tensor.dims[0]],
+    };
+    let side_scale = if scaled { matrix.side_scale()? } else { 1.0 };
+    let (blocks, _) = matrix.encode(&Vec::from_iter(matrix.rows.clone()), side_scale)?;
+    Ok((blocks, side_scale))
+}
+
 /// Of the file that [`write`] would make of `jobs`.
 pub(super) fn file_size(jobs: &[Job], metadata: &GgufMetadata, specs: &Specs) -> Result<usize> {
     Ok(GgufWriter::new(io::sink(), metadata, &headers(jobs, specs)?, specs)?.size())
