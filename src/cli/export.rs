@@ -18,8 +18,7 @@ use crate::device::{Card, find_adapter, validate_wgsl};
 use crate::error::{Error, Result};
 use crate::ops::product::{Dtype, Multiply, Product, export_name};
 use crate::report::Report;
-use crate::spec::Arch;
-use crate::spec::MOST_TOKENS;
+use crate::spec::{Arch, Lossy, MOST_TOKENS};
 use crate::tune::{Effort, Problem, SearchSpace, TuneOptions, erased};
 use crate::whole_file::write_whole;
 
@@ -61,6 +60,12 @@ pub struct ExportArgs {
 }
 
 pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
+    if args.activations.lossy() == Some(Lossy::Fp8) {
+        return Err(Error::Usage(
+            "exported kernels cannot bring their weights into fp8's range; drop --activations fp8"
+                .into(),
+        ));
+    }
     prepare_output(Some(&args.out))?;
     let specs = &session.specs;
     let arch = args.arch.as_deref().map(|name| specs.arch(name));
@@ -124,7 +129,10 @@ fn of_model(session: &Session, model: &str, args: &ExportArgs) -> Result<(Vec<Pr
     for &tokens in &args.tokens {
         let multiplies = graph.nodes().filter_map(|it| it.as_a::<Multiply>());
         for (product, tensors) in multiplies.flat_map(|it| it.bare_products(tokens as usize)) {
-            let name = export_name(&product.clone().rounded(args.activations.fp4()), args.dtype);
+            let name = export_name(
+                &product.clone().rounded(args.activations.lossy()),
+                args.dtype,
+            );
             let (calls, tensors) = (kernels.entry(name).or_insert(json!([])), json!(tensors));
             if let Some(calls) = calls.as_array_mut().filter(|it| !it.contains(&tensors)) {
                 calls.push(tensors);

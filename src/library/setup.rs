@@ -104,7 +104,8 @@ impl Request {
             quantized: batch.quantized,
             prefill: false,
             widens: false,
-            fp4: false,
+            lossy: None,
+            pairing: None,
         })
     }
 }

@@ -93,8 +93,15 @@ impl<'a> Stack<'a> {
             }
             done += own;
         }
+        let factors = uploader.balance(format, (n, k), count, tiles.address)?;
+        let scales = Vec::from_iter(
+            self.scales
+                .iter()
+                .zip(factors)
+                .map(|(scale, by)| scale / by),
+        );
         let entry = |(matrix, &scale)| ExpertEntry::new(place(matrix), scale);
-        let entries: Vec<_> = self.scales.iter().enumerate().map(entry).collect();
+        let entries: Vec<_> = scales.iter().enumerate().map(entry).collect();
         device.write(table.address, bytemuck::cast_slice(&entries))?;
         device.wait()?;
         Ok(Matrices {
@@ -102,7 +109,7 @@ impl<'a> Stack<'a> {
             shape: self.shape,
             tiles,
             table,
-            first_scale: self.scales[0],
+            first_scale: scales[0],
         })
     }
 }

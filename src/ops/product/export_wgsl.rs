@@ -2,9 +2,11 @@
 
 use serde_json::{Value, json};
 
+use super::candidates::variant_of;
 use super::{Dtype, Product, export_name};
 use crate::codegen::{Candidate, Generator, Layout, Source, repack_threads};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::spec::Kind;
 use crate::tune::Problem;
 
 impl Generator {
@@ -14,6 +16,12 @@ impl Generator {
         product: &Product,
         candidate: &Candidate,
     ) -> Result<Vec<(String, String)>> {
+        if variant_of(candidate).kind == Kind::Gemm {
+            return Err(Error::Usage(format!(
+                "a manifest cannot describe the passes of {candidate}, which is a gemm; choose a \
+                 matvec with --variant wgsl_tile"
+            )));
+        }
         let (name, source) = (
             export_name(product, Dtype::F32),
             product.render(self, candidate)?,
