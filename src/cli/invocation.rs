@@ -9,7 +9,6 @@ use std::{env, io};
 
 static HOSTED: OnceLock<Hosted> = OnceLock::new();
 
-#[cfg_attr(not(feature = "python"), expect(dead_code))]
 pub struct Hosted {
     pub interpreter: PathBuf,
     /// The interpreter's own arguments, up to those of the command.

@@ -116,7 +116,10 @@ pub struct Setup {
     generator: Generator,
     options: TuneOptions,
     cache: PathBuf,
+    /// It keeps every kernel, also because unloading one would wait for the caller's streams.
     kernels: HashMap<(Key, Dtype), (Compiled, Scratch)>,
+    /// By the length of a row.
+    stages: HashMap<usize, Vec<StageKernel>>,
 }
 
 impl Setup {
@@ -133,6 +136,7 @@ impl Setup {
             options,
             cache,
             kernels: HashMap::new(),
+            stages: HashMap::new(),
         })
     }
 
@@ -225,17 +229,23 @@ impl Setup {
         Ok((kernel, scratch))
     }
 
-    pub fn activations(&self, device: &dyn Device, rows: usize, k: usize) -> Result<Activations> {
+    pub fn activations(
+        &mut self,
+        device: &dyn Device,
+        rows: usize,
+        k: usize,
+    ) -> Result<Activations> {
         check_size("rows", rows, i32::MAX as usize)?;
         check_size("k", k, LONGEST_ROW)?;
         if !k.is_multiple_of(32) {
             return wrong(format!("k must be a multiple of 32, and {k} is not"));
         }
-        let kernel = |dtype| StageKernel::new(device, &self.generator, &self.specs, k, dtype);
-        let kernels = Dtype::ALL
-            .into_iter()
-            .map(kernel)
-            .collect::<Result<Vec<_>>>()?;
+        if !self.stages.contains_key(&k) {
+            let kernel = |dtype| StageKernel::new(device, &self.generator, &self.specs, k, dtype);
+            let kernels = Dtype::ALL.into_iter().map(kernel).collect::<Result<_>>()?;
+            self.stages.insert(k, kernels);
+        }
+        let kernels = self.stages[&k].clone();
         let buffer = device.allocate((rows + WIDEST_CHUNK - 1) * kernels[0].row_bytes)?;
         device.fill(buffer.address, 0, buffer.bytes)?;
         device.wait()?;

@@ -10,6 +10,7 @@ use crate::spec::{Operation, ShapeCase, Specs};
 
 /// Rounds rows of floats to int8. The staged rows follow one another, however many of them a product
 /// takes at a time, so the result serves every `quantized` product of the same `k` without a norm.
+#[derive(Clone)]
 pub struct StageKernel {
     kernel: Kernel,
     blocks_per_row: usize,
