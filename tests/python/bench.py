@@ -24,7 +24,8 @@ from torch import Tensor
 
 MOST_OVER_BENCH, MOST_HOST_MICROSECONDS = 1.10, 15.0
 LAYERS, CALLS, ROUNDS = 16, 128, 15
-INT4_GROUP = 32
+# With a scale and a zero point in bf16, that is Q4_K's 4.5 bits a weight.
+INT4_GROUP = 64
 
 Call = Callable[[Tensor], object]
 
