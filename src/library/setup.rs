@@ -106,6 +106,7 @@ impl Request {
             widens: false,
             lossy: None,
             pairing: None,
+            precise: false,
         })
     }
 }

@@ -22,7 +22,7 @@ const REQUIRED: [&str; 3] = ["threads", "rows", "slices"];
 pub(super) const PERSISTENT_VALUES: [&str; 5] = [
     "blocks",
     "stages",
-    "lag",
+    "slot_bytes",
     "own_registers",
     "feeder_registers",
 ];

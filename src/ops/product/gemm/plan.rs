@@ -15,6 +15,7 @@ const MANY_TOKENS: usize = 64;
 pub struct Plan {
     #[serde(skip)]
     input: Input,
+    factors: usize,
     int8: bool,
     fp8: bool,
     fp4: bool,
@@ -35,6 +36,8 @@ pub struct Plan {
     pub finishes: bool,
     sums_per_entry: usize,
     prefill: bool,
+    /// Each step takes three products, which together keep the precision of `f32`.
+    splits: bool,
 }
 
 impl Plan {
@@ -62,6 +65,7 @@ impl Plan {
         let rows = product.factors() * product.outputs().iter().sum::<usize>();
         Self {
             input,
+            factors: product.factors(),
             int8: input == Input::Int8,
             fp8: input == Input::Fp8,
             fp4: input == Input::Fp4,
@@ -78,6 +82,7 @@ impl Plan {
             finishes,
             sums_per_entry: usize::from(finishes) * slices * rows,
             prefill: product.prefill,
+            splits: product.splits(),
         }
     }
 
@@ -98,8 +103,9 @@ impl Plan {
         let own = match self.persistent {
             true => {
                 let plan = 32 + columns * (8 + 4 * usize::from(self.gathers)) + 3 * 8;
-                let stage = columns / 8 * self.octet_bytes() + 2 * 8;
-                candidate.value("stages") * stage + staging + self.plans * plan + threads / 16
+                let slots = rows * self.factors / 16 * candidate.value("slot_bytes");
+                let stage = columns / 8 * self.octet_bytes() + slots + 2 * 8;
+                candidate.value("stages") * stage + staging + self.plans * plan
             }
             false => core_bytes.max(staging) + 8 * columns,
         };
@@ -120,7 +126,7 @@ impl Plan {
     pub fn scratch(&self, product: &Product) -> Extent {
         /// Each of its parts starts a line of the cache.
         const PADDING: usize = 12 * 128;
-        let own_steps = usize::from(!self.takes_over) * product.steps();
+        let own_steps = usize::from(!self.takes_over) * if self.splits { 3 } else { 1 } * product.steps();
         let sorting = product.experts.map_or(0, |_| 16 + 3 * 32);
         let per_octet = (own_steps + self.handed_steps) * self.octet_bytes()
             + 64 * (1 + self.handed_steps)
