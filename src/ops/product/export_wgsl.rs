@@ -2,9 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::Product;
 use super::candidates::variant_of;
-use super::export::export_name;
+use super::{Dtype, Product, export_name};
 use crate::codegen::{Candidate, Generator, Layout, Source, repack_threads};
 use crate::error::{Error, Result};
 use crate::spec::Kind;
@@ -23,7 +22,10 @@ impl Generator {
                  matvec with --variant wgsl_tile"
             )));
         }
-        let (name, source) = (export_name(product), product.render(self, candidate)?);
+        let (name, source) = (
+            export_name(product, Dtype::F32),
+            product.render(self, candidate)?,
+        );
         let (matrix, k) = (&product.matrices[0], product.k);
         let mut files = Vec::new();
         let mut describe = |suffix: &str, kernel: &Source, blocks: usize| {

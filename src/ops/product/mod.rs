@@ -3,6 +3,7 @@
 
 mod candidates;
 mod choices;
+mod dtype;
 mod epilogue;
 mod export;
 mod export_wgsl;
@@ -18,6 +19,8 @@ mod wgsl;
 mod wgsl_gemm;
 
 #[cfg(feature = "engine")]
+mod bare;
+#[cfg(feature = "engine")]
 mod cpu;
 #[cfg(feature = "engine")]
 mod functions;
@@ -31,7 +34,9 @@ mod pairs;
 mod routing;
 
 pub use candidates::{MOST_SLOTS, as_product, note_lossy};
+pub use dtype::{Dtype, Scratch};
 pub use epilogue::{Epilogue, Reach};
+pub use export::export_name;
 pub use fixture::ProductFixture;
 pub use operands::{Operand, pass_operand};
 pub use problem::{ExpertShape, Groups, MatrixShape, Pairing, Product, Router, RoutingInput};
