@@ -1,6 +1,7 @@
 //! Back ends run a graph on batches of rows. They know no architecture by name.
 
 pub mod cpu;
+mod drafting;
 pub mod gpu;
 
 use std::ops::Range;
@@ -10,6 +11,9 @@ pub use crate::ir::{KvType, MOST_DRAFTS, PAGE, Phase, Row};
 use crate::ir::{Room, Value, segments};
 use crate::sampling::{Draw, Odds, OddsQuery};
 use crate::state_digest::StateDigest;
+pub use drafting::{
+    BlockOutline, Chain, Draft, DraftBlocks, MOST_DRAFTING_ROWS, MOST_DRAFTING_SEQUENCES, Rounds,
+};
 
 #[derive(Clone, Copy)]
 pub enum Output<'a> {
@@ -42,27 +46,6 @@ impl<'a> Output<'a> {
 
 /// The most sequences of an engine, and the most rows of a step with drafts.
 pub const MOST_SEQUENCES: usize = 256;
-
-/// Where the tokens come from that a decode step verifies beside its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Draft {
-    /// One token a step
-    None,
-    /// What followed the last few tokens earlier in the text
-    Ngram,
-    /// What the model's own MTP blocks predict
-    Mtp,
-}
-
-impl Draft {
-    /// The most draft rows of one sequence in a step.
-    pub fn most(self) -> usize {
-        match self {
-            Self::None => 0,
-            Self::Ngram | Self::Mtp => MOST_DRAFTS,
-        }
-    }
-}
 
 /// How much a back end must hold.
 #[derive(Clone, Copy, Debug)]
@@ -134,8 +117,17 @@ impl Capacity {
             sequences: self.sequences,
             pages: (contexts.saturating_mul(context.div_ceil(PAGE))).saturating_add(partial),
             slots: self.slots(),
-            stashes: self.slots() * usize::from(self.drafts() > 0),
+            stashes: self.stashes(),
             ring_rows,
+        }
+    }
+
+    /// A stash takes up to half as much as its slot, and few of a large pool's sequences draft at once.
+    fn stashes(self) -> usize {
+        match (self.drafts(), self.pool) {
+            (0, _) => 0,
+            (_, Some(_)) if self.sequences > MOST_DRAFTING_SEQUENCES => MOST_DRAFTING_SEQUENCES,
+            _ => self.slots(),
         }
     }
 
@@ -165,10 +157,16 @@ impl Capacity {
 
     /// The most rows of a decode step.
     pub fn width(self) -> usize {
-        let with_drafts = self.sequences * (1 + self.drafts());
-        with_drafts.min(MOST_SEQUENCES).max(self.sequences)
+        let shared = self.sequences * (1 + self.drafts().min(SHARED_DRAFTS));
+        let with_drafts = shared.max(1 + self.drafts());
+        let most = self.pool.map_or(MOST_SEQUENCES, |_| MOST_DRAFTING_ROWS);
+        with_drafts.min(most).max(self.sequences)
     }
 }
+
+/// A step has rows for so many drafts of each sequence, and for the longest draft of a lone one. Each
+/// further width would have kernels of its own to compile.
+pub const SHARED_DRAFTS: usize = 3;
 
 /// A chat wants two captures to go on or be edited, and one server sees a few chats.
 const FEWEST_CAPTURES: usize = 8;
@@ -311,13 +309,10 @@ pub trait Backend {
     /// most [`Draft::most`]. Keys and values need no undoing: they are written over.
     fn take_back(&mut self, slot: u32, count: usize) -> Result<()>;
 
-    /// The graph's blocks that draft tokens. Every `run` keeps their KV caches up to date.
-    fn draft_blocks(&self) -> usize;
-
-    /// Draws the token after each row, as a draft block predicts it; [`Self::logits`] then gives
-    /// the block's. A sequence has one row: in step 0 the token that it will decode next, and in
-    /// each further step the one just drawn. Nothing that a `run` reads changes.
-    fn draft(&mut self, step: usize, rows: &[Row], draws: &[Draw]) -> Result<Vec<u32>>;
+    /// If its graph has any.
+    fn draft_blocks(&mut self) -> Option<&mut dyn DraftBlocks> {
+        None
+    }
 
     /// Adds all that is stored for the sequence that ends with `last`: the logits and the hidden
     /// row of its `output` row in the last `run`, then each layer's live KV or state.
@@ -332,17 +327,6 @@ pub trait Pipeline {
     /// Gives the tokens of the step that is queued. Before it waits for them it queues `next`: the
     /// same sequences, with those tokens in place of the rows' own.
     fn end(&mut self, draws: &[Draw], next: Option<&[Row]>) -> Result<Vec<u32>>;
-}
-
-/// A single draft block serves every step. Of several, each serves one.
-fn serving_block(step: usize, blocks: usize) -> Result<usize> {
-    match blocks {
-        1 => Ok(0),
-        _ if step < blocks => Ok(step),
-        _ => Err(Error::Usage(format!(
-            "the model has no MTP block for draft step {step}"
-        ))),
-    }
 }
 
 /// The rows of a chunk that have an output.

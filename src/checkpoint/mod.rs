@@ -1,6 +1,7 @@
 //! Model files: GGUF, safetensors folders and the hub.
 
 mod bus_error;
+mod companion;
 mod composed;
 mod cyclic;
 mod embedded;
@@ -157,6 +158,11 @@ impl Checkpoint {
     pub fn has_tensor_from(&self, start: &str) -> bool {
         let next = self.tensors.range(start.to_owned()..).next();
         next.is_some_and(|(name, _)| name.starts_with(start))
+    }
+
+    /// Each with the name under which it is found.
+    pub fn named_tensors(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        self.tensors.iter().map(|(name, it)| (&**name, it))
     }
 
     /// In the order of their names.

@@ -11,6 +11,7 @@ use super::bench_ops::bench_ops;
 use super::bench_profile::{print_profile, write_trace};
 use super::bench_test::Test;
 use super::console::print_line;
+use super::drafts::DRAFT_MODEL_HELP;
 use super::gpu::Gpu;
 use super::load::DeviceArgs;
 use super::output::{prepare_output, spare_inputs};
@@ -34,9 +35,11 @@ pub struct BenchArgs {
     ops: bool,
     #[arg(long, help = RANDOM_HELP, value_name = "FORMAT", conflicts_with = "ops")]
     random_weights: Option<Option<String>>,
-    /// `ppN` or `tgN [depth=D] [batch=B] [verify=V | draft=MODE]`; may be repeated [default: the six standard tests]
+    /// `ppN` or `tgN [depth=D] [batch=B] [verify=V | draft=MODE [accept=A]]`; may be repeated [default: the six standard tests]
     #[arg(long = "test", value_name = "T")]
     tests: Vec<Test>,
+    #[arg(long, value_name = "MODEL", help = DRAFT_MODEL_HELP, conflicts_with_all = ["ops", "random_weights"])]
+    draft_model: Option<String>,
     /// Print each result as a line of JSON
     #[arg(long)]
     json: bool,
@@ -110,7 +113,7 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
         );
     };
     let random = args.random_weights.as_ref().map(Option::as_deref);
-    let subject = Subject::open(session, model, random)?;
+    let subject = Subject::open(session, model, random, args.draft_model.as_deref())?;
     let checkpoint = &subject.checkpoint;
     spare_inputs(args.trace.as_deref(), &checkpoint.files())?;
     let graph = subject.graph()?;
@@ -131,18 +134,18 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
 
     // Each batch size gets a back end with just the memory for it, and so does each kind of draft.
     for tests in group_by_batch(tests) {
+        let started = Instant::now();
+        let (loaded, draft) = match tests[0].draft() {
+            draft @ (Draft::None | Draft::Ngram) => (graph.clone(), draft),
+            draft => subject.drafting_graph(draft)?,
+        };
         let capacity = Capacity {
             context: tests.iter().map(|test| test.context()).max(),
-            sequences: tests[0].batch(),
+            sequences: tests[0].sequences(),
             serves_many: true,
             kv: loader.kv,
-            draft: tests[0].draft(),
+            draft,
             ..Capacity::default()
-        };
-        let started = Instant::now();
-        let loaded = match capacity.draft {
-            Draft::Mtp => subject.drafting_graph()?,
-            _ => graph.clone(),
         };
         let mut engine = loader.load(loaded, capacity)?;
         let seconds = started.elapsed().as_secs_f64();
@@ -237,7 +240,7 @@ fn group_by_batch(tests: Vec<Test>) -> Vec<Vec<Test>> {
     for test in tests {
         match groups
             .iter_mut()
-            .find(|g| (g[0].batch(), g[0].draft()) == (test.batch(), test.draft()))
+            .find(|g| (g[0].sequences(), g[0].draft()) == (test.sequences(), test.draft()))
         {
             Some(group) => group.push(test),
             None => groups.push(vec![test]),

@@ -1,19 +1,14 @@
-//! The tests of `kgen bench MODEL`: their names, and how each is timed.
+//! The tests of `kgen bench MODEL`, and how each is timed.
 //!
 //! The method is llama-bench's, so that figures compare: tokens are random. As in a server, each step
 //! also draws its tokens and returns them to the host; the next step does not use them.
 
-use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 
-use clap::ValueEnum;
-
-use super::load::positive;
-use crate::backend::{Draft, MOST_DRAFTS, Output};
+use crate::backend::{Draft, MOST_DRAFTS, Output, SHARED_DRAFTS};
 use crate::engine::{DraftStatistics, Engine, Sequence, Turn};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::report::{Report, Silent};
 use crate::sampling::{Draw, Sampling};
 
@@ -22,10 +17,10 @@ const DECODE_RUNS: usize = 4;
 const WARM_UP_STEPS: usize = 8;
 /// A decode test that must first prefill more tokens than this runs only once.
 const CHEAP_PREFILL: usize = 2048;
-/// Over all sequences. No device caches more, and the random tokens alone could exhaust memory.
-const MOST_POSITIONS: usize = 1 << 26;
 /// Text of so few different tokens always holds a match for prompt lookup.
 const REPEATING_TOKENS: u32 = 2;
+/// Most of a real text is among the first so many tokens, where draft blocks take their short heads.
+const COMMON_TOKENS: usize = 32768;
 
 /// What a decode step does for each sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,13 +30,15 @@ pub enum Step {
     Verify(usize),
     /// `draft=MODE`: a step of generation. Its draw is thrown away, so that drafts keep missing.
     Drafted(Draft),
+    /// `draft=MODE accept=A`: a round of A + 1 drafts, or of the most that there can be, that keeps A.
+    Forced(Draft, usize),
 }
 
 impl Step {
     fn rows(self) -> usize {
         match self {
             Self::Verify(rows) => rows,
-            Self::Plain | Self::Drafted(_) => 1,
+            Self::Plain | Self::Drafted(_) | Self::Forced(..) => 1,
         }
     }
 }
@@ -86,7 +83,7 @@ impl Test {
                 ..
             } => Draft::Ngram,
             Self::Decode {
-                step: Step::Drafted(draft),
+                step: Step::Drafted(draft) | Step::Forced(draft, _),
                 ..
             } => draft,
             _ => Draft::None,
@@ -100,10 +97,34 @@ impl Test {
         }
     }
 
+    /// What the engine must be opened for, so that a step has all the rows.
+    pub fn sequences(self) -> usize {
+        let (batch, rows) = match self {
+            Self::Decode {
+                batch,
+                step: Step::Verify(rows),
+                ..
+            } => (batch, rows),
+            Self::Decode {
+                batch,
+                step: Step::Forced(_, kept),
+                ..
+            } => (batch, 1 + MOST_DRAFTS.min(kept + 1)),
+            _ => (self.batch(), 1),
+        };
+        batch.max((batch * rows).div_ceil(1 + SHARED_DRAFTS))
+    }
+
     /// The positions that each sequence needs.
     pub fn context(self) -> usize {
         match self {
             Self::Prefill { tokens } => tokens,
+            Self::Decode {
+                steps,
+                depth,
+                step: Step::Forced(_, kept),
+                ..
+            } => depth + WARM_UP_STEPS + steps.next_multiple_of(1 + kept) + 1,
             Self::Decode {
                 steps, depth, step, ..
             } => depth + WARM_UP_STEPS + steps * step.rows(),
@@ -126,6 +147,17 @@ impl Test {
     /// Tokens a second, summed over the batch, from the median run.
     pub fn measure(self, engine: &mut Engine, report: &dyn Report) -> Result<f64> {
         let mut runner = Runner {
+            vocabulary: match self {
+                Self::Decode {
+                    step: Step::Forced(Draft::Ngram, _),
+                    ..
+                } => REPEATING_TOKENS as usize,
+                Self::Decode {
+                    step: Step::Forced(..),
+                    ..
+                } => engine.vocabulary().min(COMMON_TOKENS),
+                _ => engine.vocabulary(),
+            },
             engine,
             drawn: 0,
             drafts: DraftStatistics::default(),
@@ -139,11 +171,11 @@ impl Test {
                 step,
             } => {
                 let cheap = depth * batch <= CHEAP_PREFILL;
-                (
-                    steps * batch * step.rows(),
-                    0,
-                    if cheap { DECODE_RUNS } else { 1 },
-                )
+                let each = match step {
+                    Step::Forced(_, kept) => steps.next_multiple_of(1 + kept),
+                    _ => steps * step.rows(),
+                };
+                (each * batch, 0, if cheap { DECODE_RUNS } else { 1 })
             }
         };
         let (name, runs) = (self.to_string(), warm_up_runs + timed_runs);
@@ -164,6 +196,7 @@ impl Test {
         if let DraftStatistics {
             verified: verified @ 1..,
             accepted,
+            ..
         } = runner.drafts
         {
             report.note(&format!(
@@ -183,6 +216,8 @@ fn median(times: &mut [Duration]) -> Duration {
 
 struct Runner<'a> {
     engine: &'a mut Engine,
+    /// Random tokens are below this.
+    vocabulary: usize,
     /// How many random tokens have been drawn. Each is a hash of this count.
     drawn: u64,
     drafts: DraftStatistics,
@@ -191,7 +226,7 @@ struct Runner<'a> {
 impl Runner<'_> {
     fn random_tokens(&mut self, count: usize) -> Vec<u32> {
         let hasher = BuildHasherDefault::<DefaultHasher>::default();
-        let vocabulary = self.engine.vocabulary() as u64;
+        let vocabulary = self.vocabulary as u64;
         let first = self.drawn;
         self.drawn += count as u64;
         (first..self.drawn)
@@ -224,6 +259,7 @@ impl Runner<'_> {
         self.steps(&mut sequences, WARM_UP_STEPS, 1)?;
         match step {
             Step::Drafted(_) => self.drafted_steps(&mut sequences, steps),
+            Step::Forced(_, kept) => self.forced_rounds(&mut sequences, steps, kept),
             Step::Plain | Step::Verify(_) => self.steps(&mut sequences, steps, step.rows()),
         }
     }
@@ -252,14 +288,8 @@ impl Runner<'_> {
                 .zip(&left)
                 .filter(|(_, most)| **most > 0);
             let mut turns: Vec<Turn> = unfinished
-                .map(|(sequence, &most)| Turn {
-                    adjuster: None,
-                    guide: None,
-                    sequence,
-                    token: tokens[most - 1] % REPEATING_TOKENS,
-                    sampling: Sampling::GREEDY,
-                    most,
-                    stop_tokens: &[],
+                .map(|(sequence, &most)| {
+                    greedy_turn(sequence, tokens[most - 1] % REPEATING_TOKENS, most)
                 })
                 .collect();
             let drawn = self.engine.step(&mut turns)?;
@@ -270,81 +300,42 @@ impl Runner<'_> {
         }
         Ok(start.elapsed())
     }
-}
 
-impl FromStr for Test {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let test = parse(text)?;
-        if test.context().saturating_mul(test.batch()) > MOST_POSITIONS {
-            return Err(format!("a test holds at most {MOST_POSITIONS} positions"));
+    /// Until each sequence has at least `count` more tokens.
+    fn forced_rounds(
+        &mut self,
+        sequences: &mut [Sequence],
+        count: usize,
+        kept: usize,
+    ) -> Result<Duration> {
+        let tokens = self.random_tokens(count.div_ceil(1 + kept) * sequences.len());
+        let start = Instant::now();
+        for tokens in tokens.chunks(sequences.len()) {
+            let turn = |(sequence, &token)| greedy_turn(sequence, token, usize::MAX);
+            let mut turns = Vec::from_iter(sequences.iter_mut().zip(tokens).map(turn));
+            for drawn in self.engine.forced_round(&mut turns, kept + 1, Some(kept))? {
+                let DraftStatistics { verified, .. } = drawn.drafts;
+                if verified < kept.max(1) {
+                    return Err(Error::Usage(format!(
+                        "a round got {verified} drafts, too few for accept={kept}; lower that or the \
+                         batch, or give n-grams a depth of 64 to find matches in"
+                    )));
+                }
+                self.drafts += drawn.drafts;
+            }
         }
-        Ok(test)
+        Ok(start.elapsed())
     }
 }
 
-fn parse(text: &str) -> Result<Test, String> {
-    let malformed =
-        || "expected `ppN` or `tgN [depth=D] [batch=B] [verify=V | draft=MODE]`".to_owned();
-    let mut words = text.split_whitespace().peekable();
-    match words.next().and_then(|word| word.split_at_checked(2)) {
-        Some(("pp", tokens)) if words.peek().is_none() => Ok(Test::Prefill {
-            tokens: positive(tokens)?,
-        }),
-        Some(("tg", steps)) => {
-            let (mut depth, mut batch, mut step) = (None, None, None);
-            for word in words {
-                match word.split_once('=') {
-                    Some(("depth", "0")) if depth.is_none() => depth = Some(0),
-                    Some(("depth", value)) if depth.is_none() => depth = Some(positive(value)?),
-                    Some(("batch", value)) if batch.is_none() => batch = Some(positive(value)?),
-                    Some(("verify", value)) if step.is_none() => {
-                        let most = 1 + MOST_DRAFTS;
-                        let rows = value.parse().ok().filter(|it| (1..=most).contains(it));
-                        step = Some(Step::Verify(
-                            rows.ok_or(format!("verify takes 1 to {most} rows"))?,
-                        ));
-                    }
-                    Some(("draft", value)) if step.is_none() => {
-                        let draft = Draft::from_str(value, false);
-                        step = Some(Step::Drafted(
-                            draft.or(Err("draft takes none, ngram or mtp"))?,
-                        ));
-                    }
-                    _ => return Err(malformed()),
-                }
-            }
-            Ok(Test::Decode {
-                steps: positive(steps)?,
-                depth: depth.unwrap_or(0),
-                batch: batch.unwrap_or(1),
-                step: step.unwrap_or(Step::Plain),
-            })
-        }
-        _ => Err(malformed()),
-    }
-}
-
-impl fmt::Display for Test {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Prefill { tokens } => write!(formatter, "pp{tokens}"),
-            Self::Decode {
-                steps,
-                depth,
-                batch,
-                step,
-            } => {
-                write!(formatter, "tg{steps} depth={depth} batch={batch}")?;
-                match step {
-                    Step::Plain => Ok(()),
-                    Step::Verify(rows) => write!(formatter, " verify={rows}"),
-                    Step::Drafted(draft) => {
-                        write!(formatter, " draft={}", format!("{draft:?}").to_lowercase())
-                    }
-                }
-            }
-        }
+fn greedy_turn(sequence: &mut Sequence, token: u32, most: usize) -> Turn<'_> {
+    Turn {
+        adjuster: None,
+        guide: None,
+        sequence,
+        token,
+        sampling: Sampling::GREEDY,
+        most,
+        stop_tokens: &[],
     }
 }

@@ -2,8 +2,8 @@
 
 use super::gpu::Gpu;
 use super::load::Loader;
-use crate::backend::Capacity;
 use crate::backend::gpu::{Budget, GpuBackend, Site, Spread, fewest_cards};
+use crate::backend::{Capacity, Draft};
 use crate::device::Card;
 use crate::error::Result;
 use crate::ops::Graph;
@@ -20,10 +20,21 @@ impl<'a> Loader<'a> {
         let named = self.gpus.iter().skip(1).map(|&it| self.open_card(it));
         let mut others = named.collect::<Result<Vec<_>>>()?;
         let mut takes_first = true;
-        if self.looks_further(first, &graph, capacity)? {
+        // Drafts that nobody asked for are no reason to take a further card.
+        let (needed, least) = match capacity.draft {
+            Draft::Auto => (
+                graph.without_drafter(),
+                Capacity {
+                    draft: Draft::None,
+                    ..capacity
+                },
+            ),
+            _ => (graph.clone(), capacity),
+        };
+        if self.looks_further(first, &needed, least)? {
             others = self.usable_others()?;
             let budgets = [first].into_iter().chain(&others).map(budget);
-            let chosen = fewest_cards(&graph, capacity, &budgets.collect::<Result<Vec<_>>>()?);
+            let chosen = fewest_cards(&needed, least, &budgets.collect::<Result<Vec<_>>>()?);
             others.retain(|it| chosen.contains(&it.ordinal));
             takes_first = chosen.contains(&first.ordinal);
             if let ([only], false) = (&others[..], takes_first) {

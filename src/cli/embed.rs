@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use clap::Args;
 
+use super::drafts::DraftArgs;
 use super::load::{DeviceArgs, Loader, positive};
 use super::{MODEL_HELP, Session, console};
-use crate::backend::{Capacity, Draft};
+use crate::backend::Capacity;
 use crate::checkpoint::Pooling;
 use crate::engine::{Engine, Readout, no_readout};
 use crate::error::{Error, Result};
@@ -77,7 +78,7 @@ pub fn load(
 
 pub fn embed(session: &Session, args: &EmbedArgs) -> Result<()> {
     let loader = args.device.resolve(session)?;
-    let (_, graph, text) = session.open_with_text(&args.model, Draft::None)?;
+    let (_, graph, text, _) = session.open_with_text(&args.model, &DraftArgs::NONE)?;
     let readout = args.pooling.readout(&graph, &text).ok_or_else(no_readout)?;
     args.check_suits(&readout)?;
     let inputs = args.inputs(&text)?;

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use super::Session;
 use super::gpu::{Gpu, TuningArgs};
 use crate::backend::cpu::{self, Activations, CpuBackend};
-use crate::backend::{Backend, Capacity, KvType};
+use crate::backend::{Backend, Capacity, Draft, KvType};
 use crate::compile;
 use crate::device::{Card, Tracer, adapters, find_adapter};
 use crate::engine::Engine;
@@ -242,7 +242,17 @@ impl<'a> Loader<'a> {
     pub fn open(&self, graph: Graph, mut capacity: Capacity) -> Result<Engine> {
         capacity.context = self.context.or(capacity.context);
         let trained = graph.context;
-        let backend = self.open_backend(graph, capacity, true);
+        let plain = (capacity.draft == Draft::Auto).then(|| graph.without_drafter());
+        let backend = match (self.open_backend(graph, capacity, true), plain) {
+            // A user's variant may have kernels for one row alone.
+            (Err(Error::Tune(cause)), Some(plain)) => {
+                capacity.draft = Draft::None;
+                let backend = self.open_backend(plain, capacity, true);
+                let note = format!("there are no drafts, since {cause}");
+                backend.inspect(|_| self.session.report.note(&note))
+            }
+            (backend, _) => backend,
+        };
         let files = self.session.files.borrow();
         let backend = files.check().and(backend)?;
         let context = backend.room().context;
@@ -258,6 +268,7 @@ impl<'a> Loader<'a> {
             backend.device_name()
         ));
         let mut engine = Engine::new(backend, capacity.draft);
+        engine.times_steps = true;
         // A GPU has its own copy of the weights by now.
         if self.gpu()?.is_none() {
             engine.files = files.clone();

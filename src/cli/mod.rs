@@ -1,6 +1,7 @@
 //! The `kgen` command. Results go to stdout, and progress and statistics to stderr.
 
 mod bench;
+mod bench_name;
 mod bench_ops;
 mod bench_profile;
 mod bench_test;
@@ -11,6 +12,7 @@ mod check;
 mod check_products;
 mod console;
 mod doctor;
+mod drafts;
 mod editor;
 mod embed;
 mod export;
@@ -55,6 +57,7 @@ use crate::report::Report;
 use crate::spec::Specs;
 use crate::text::TextSettings;
 use console::Console;
+use drafts::{DraftArgs, DraftModel};
 
 const MODEL_HELP: &str =
     "A GGUF file, a safetensors folder, or on the hub owner/repo, owner/repo:Q4_K_M or an address";
@@ -139,15 +142,25 @@ impl Session {
         Ok(checkpoint)
     }
 
-    /// A model's name, graph and text settings. The faults of all show together, before a back end opens.
-    fn open_with_text(&self, model: &str, draft: Draft) -> Result<(String, Graph, TextSettings)> {
-        let checkpoint = model::open_partly(model, &self.specs, self.offline, &self.report)?;
+    /// A model's name, graph and text settings, and its mode of drafts. The faults of all show together,
+    /// before a back end opens.
+    fn open_with_text(
+        &self,
+        model: &str,
+        drafts: &DraftArgs,
+    ) -> Result<(String, Graph, TextSettings, Draft)> {
+        let draft = drafts.checked()?;
+        let mut checkpoint = model::open_partly(model, &self.specs, self.offline, &self.report)?;
         self.files.borrow_mut().extend(checkpoint.watch());
         let text = TextSettings::load(checkpoint.metadata());
-        let mut survey = model::Inspection::new(&checkpoint, &self.specs, draft == Draft::Mtp);
-        (survey.problems).extend(text.as_ref().err().map(ToString::to_string));
-        let graph = survey.into_graph()?;
-        Ok((checkpoint.name().to_owned(), graph, text?))
+        let draft_model = DraftModel::open(self, drafts.model(), &mut checkpoint)?;
+        let draft = draft_model.mode(draft)?;
+        let graph = draft_model.graph(self, (&checkpoint, draft), |mtp| {
+            let mut inspection = model::Inspection::new(&checkpoint, &self.specs, mtp);
+            (inspection.problems).extend(text.as_ref().err().map(ToString::to_string));
+            Ok(inspection)
+        })?;
+        Ok((checkpoint.name().to_owned(), graph, text?, draft))
     }
 }
 

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::chat::Chat;
+use super::drafts::DraftArgs;
 use super::load::{DeviceArgs, positive};
 use super::sampling::{SamplingArgs, ThinkArg, describe_sampling};
 use super::speaker::Speaker;
 use super::{MODEL_HELP, Session};
-use crate::backend::{Capacity, Draft};
+use crate::backend::Capacity;
 use crate::error::{Error, Result};
 use crate::report::Report;
 use crate::text::{ChatFormat, TextSettings, TextStream};
@@ -36,9 +37,8 @@ pub struct RunArgs {
     chat_template: Option<PathBuf>,
     #[command(flatten)]
     think: ThinkArg,
-    /// Verify guessed tokens along with each step; the answer stays the same
-    #[arg(long, value_enum, default_value_t = Draft::None)]
-    draft: Draft,
+    #[command(flatten)]
+    drafts: DraftArgs,
     /// After each answer, print the SHA-256 of all that the sequence stores
     #[arg(long)]
     digest: bool,
@@ -50,7 +50,7 @@ pub struct RunArgs {
 
 pub fn run(session: &Session, args: &RunArgs) -> Result<()> {
     let loader = args.device.resolve(session)?;
-    let (_, plan, mut text) = session.open_with_text(&args.model, args.draft)?;
+    let (_, plan, mut text, draft) = session.open_with_text(&args.model, &args.drafts)?;
     let sampling = args.sampling.resolve(text.sampling)?;
     let chat = (!args.raw).then(|| new_chat(session, args, &mut text));
     let chat = chat.transpose()?;
@@ -58,7 +58,7 @@ pub fn run(session: &Session, args: &RunArgs) -> Result<()> {
     let capacity = Capacity {
         kv: loader.kv,
         captures: usize::from(args.prompt.is_none() && plan.needs_slots()),
-        draft: args.draft,
+        draft,
         ..Capacity::default()
     };
     let engine = loader.load(plan, capacity)?;

@@ -11,11 +11,12 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
 use super::console::print_to_stderr;
+use super::drafts::DraftArgs;
 use super::embed::{self, PoolingArg};
 use super::load::DeviceArgs;
 use super::sampling::{SamplingArgs, ThinkArg};
 use super::{MODEL_HELP, Session};
-use crate::backend::{Capacity, Draft, MOST_SEQUENCES, PAGE};
+use crate::backend::{Capacity, MOST_SEQUENCES, PAGE};
 use crate::engine::Scheduler;
 use crate::error::{Error, Result};
 use crate::report::Report;
@@ -57,9 +58,8 @@ pub struct ServeArgs {
     chat_template: Option<PathBuf>,
     #[command(flatten)]
     think: ThinkArg,
-    /// Verify guessed tokens along with each step; the answers stay the same
-    #[arg(long, value_enum, default_value_t = Draft::None)]
-    draft: Draft,
+    #[command(flatten)]
+    drafts: DraftArgs,
     #[command(flatten)]
     pooling: PoolingArg,
     #[command(flatten)]
@@ -111,7 +111,7 @@ pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
         report.note("anyone who can reach this machine can use the server; --api-key guards it");
     }
 
-    let (name, plan, mut text) = session.open_with_text(&args.model, args.draft)?;
+    let (name, plan, mut text, draft) = session.open_with_text(&args.model, &args.drafts)?;
     // A default out of range would otherwise fail each request that leaves it open.
     if let Err(error) = args.sampling.resolve(text.sampling) {
         report.note(&format!("{error}, or set it in each request"));
@@ -146,7 +146,7 @@ pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
     let parallel = args.parallel.map(usize::from);
     let capacity = Capacity {
         kv: loader.kv,
-        draft: args.draft,
+        draft,
         ..Capacity::of_a_server(parallel, loader.context, plan.needs_slots())
     };
     let engine = embed::load(session, &loader, plan, capacity, readout)?;

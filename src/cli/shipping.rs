@@ -16,10 +16,11 @@ use crate::report::Report;
 use crate::tune::SearchSpace;
 
 /// Those that decide which kernels a model needs. `tune` takes them all.
-const FLAGS: [&str; 6] = [
+const FLAGS: [&str; 7] = [
     "specs",
     "kv",
     "draft",
+    "draft_model",
     "variant",
     "activations",
     "random_weights",

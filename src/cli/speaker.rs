@@ -73,7 +73,11 @@ impl Speaker<'_> {
             0 => String::new(),
             cached => format!(" ({cached} cached)"),
         };
-        let DraftStatistics { verified, accepted } = generation.drafts;
+        let DraftStatistics {
+            verified,
+            accepted,
+            rounds,
+        } = generation.drafts;
         let decoded = generation.decode_steps + accepted;
         self.report.note(&format!(
             "prompt: {prompt_length} tokens{cached}{}; generated: {} tokens{}",
@@ -83,8 +87,10 @@ impl Speaker<'_> {
         ));
         if verified > 0 {
             self.report.note(&format!(
-                "drafts: {accepted} of {verified} tokens accepted ({:.0}%), {:.2} tokens a step",
+                "drafts: {accepted} of {verified} tokens accepted ({:.0}%), {:.2} tokens a round, \
+                 {:.2} a step",
                 100.0 * accepted as f64 / verified as f64,
+                1.0 + accepted as f64 / rounds as f64,
                 decoded as f64 / generation.decode_steps as f64,
             ));
         }

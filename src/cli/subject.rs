@@ -1,9 +1,11 @@
 //! The weights that `bench` and `tune` work with: the model's own, or random ones of their shapes.
 
 use super::Session;
+use super::drafts::DraftModel;
+use crate::backend::Draft;
 use crate::checkpoint::{Checkpoint, Metadata};
 use crate::error::{Error, Result};
-use crate::model::{Formats, Inspection};
+use crate::model::{Formats, Inspection, with_random_weights};
 use crate::ops::Graph;
 use crate::report::Report;
 use crate::spec::{Mix, Specs};
@@ -16,13 +18,19 @@ pub struct Subject<'a> {
     pub checkpoint: Checkpoint,
     /// `None` for the model's own weights.
     random: Option<Formats>,
+    draft_model: DraftModel,
 }
 
 impl<'a> Subject<'a> {
     /// `random` is the flag `--random-weights`, with any format that it names.
-    pub fn open(session: &'a Session, model: &str, random: Option<Option<&str>>) -> Result<Self> {
+    pub fn open(
+        session: &'a Session,
+        model: &str,
+        random: Option<Option<&str>>,
+        draft_model: Option<&str>,
+    ) -> Result<Self> {
         let Session { specs, report, .. } = session;
-        let (checkpoint, random) = match random {
+        let (mut checkpoint, random) = match random {
             None => (session.open_checkpoint(model)?, None),
             Some(name) => {
                 let named = name.map(|name| format_or_mix(specs, name)).transpose()?;
@@ -36,6 +44,7 @@ impl<'a> Subject<'a> {
         };
         Ok(Self {
             session,
+            draft_model: DraftModel::open(session, draft_model, &mut checkpoint)?,
             checkpoint,
             random,
         })
@@ -43,22 +52,27 @@ impl<'a> Subject<'a> {
 
     /// Also says what random weights it has.
     pub fn graph(&self) -> Result<Graph> {
-        let (graph, weights) = self.build(false)?;
+        let (inspection, weights) = self.inspect(false)?;
+        let graph = inspection.into_graph()?;
         weights.inspect(|it| self.session.report.note(it));
         Ok(graph)
     }
 
-    pub fn drafting_graph(&self) -> Result<Graph> {
-        Ok(self.build(true)?.0)
+    /// The graph for `draft`, and the mode that this comes to.
+    pub fn drafting_graph(&self, draft: Draft) -> Result<(Graph, Draft)> {
+        let draft = self.draft_model.mode(draft)?;
+        let inspect = |mtp| Ok(self.inspect(mtp)?.0);
+        let graph = (self.draft_model).graph(self.session, (&self.checkpoint, draft), inspect)?;
+        Ok((graph, draft))
     }
 
-    fn build(&self, mtp: bool) -> Result<(Graph, Option<String>)> {
+    fn inspect(&self, mtp: bool) -> Result<(Inspection<'_>, Option<String>)> {
         let (checkpoint, specs) = (&self.checkpoint, &self.session.specs);
         let Some(formats) = &self.random else {
-            return Ok((Inspection::new(checkpoint, specs, mtp).into_graph()?, None));
+            return Ok((Inspection::new(checkpoint, specs, mtp), None));
         };
-        let (graph, weights) = crate::model::with_random_weights(checkpoint, specs, mtp, formats)?;
-        Ok((graph, Some(weights)))
+        let (inspection, weights) = with_random_weights(checkpoint, specs, mtp, formats)?;
+        Ok((inspection, Some(weights)))
     }
 }
 

@@ -6,6 +6,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::console::print_line;
+use super::drafts::{DRAFT_MODEL_HELP, check_flags};
 use super::gpu::{EffortArgs, Gpu, GpuFlag};
 use super::load::KvFlag;
 use super::output::{prepare_output, spare_inputs};
@@ -40,8 +41,10 @@ pub struct TuneArgs {
     #[arg(long, value_enum, default_value_t = KvFlag::F16, requires = "model")]
     kv: KvFlag,
     /// Also take the kernels that the model needs for these drafts
-    #[arg(long, value_enum, default_value_t = Draft::None, requires = "model")]
+    #[arg(long, value_enum, default_value_t = Draft::Auto, requires = "model")]
     draft: Draft,
+    #[arg(long, value_name = "MODEL", help = DRAFT_MODEL_HELP, requires = "model", conflicts_with = "random_weights")]
+    draft_model: Option<String>,
     #[arg(long, help = RANDOM_HELP, value_name = "FORMAT", requires = "model")]
     random_weights: Option<Option<String>>,
     /// Whose kernels are tuned
@@ -63,6 +66,7 @@ pub struct TuneArgs {
 
 pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
     prepare_output(args.out.as_deref())?;
+    check_flags(args.draft, args.draft_model.as_deref())?;
     let specs = &session.specs;
     let arch = args
         .arch
@@ -85,9 +89,9 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
     }
     let open = |model| {
         let random = args.random_weights.as_ref().map(Option::as_deref);
-        let subject = Subject::open(session, model, random)?;
+        let subject = Subject::open(session, model, random, args.draft_model.as_deref())?;
         spare_inputs(args.out.as_deref(), &subject.checkpoint.files())?;
-        let drafting = (args.draft == Draft::Mtp).then(|| subject.drafting_graph());
+        let drafting = (args.draft != Draft::None).then(|| subject.drafting_graph(args.draft));
         Result::Ok((subject.graph()?, drafting.transpose()?))
     };
     let (graph, drafting) = args.model.as_deref().map(open).transpose()?.unzip();
@@ -98,24 +102,23 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
     };
     // One sequence, and a server, which has kernels of its own for every width of a step.
     let mut loads = Vec::new();
-    let drafted = drafting
-        .as_ref()
-        .or(graph.as_ref())
-        .filter(|_| args.draft != Draft::None);
-    for (graph, draft) in [(graph.as_ref(), Draft::None), (drafted, args.draft)] {
+    let plain = graph.iter().map(|it| (it, Draft::None));
+    for (graph, draft) in plain.chain(drafting.iter().map(|(it, draft)| (it, *draft))) {
         let server = Capacity::of_a_server(Some(MOST_SEQUENCES), None, false);
         let kinds = [alone, server].map(|it| Capacity {
             kv: alone.kv,
             draft,
             ..it
         });
-        loads.extend(
-            graph
-                .into_iter()
-                .flat_map(|graph| kinds.map(|it| (graph, it))),
-        );
+        // Without draft blocks, a server's steps have every width anyway.
+        let count = match (draft, graph.is_encoder()) {
+            (Draft::None, true) => 1,
+            (_, true) => 0,
+            (Draft::None, false) => 2,
+            (_, false) => 1 + usize::from(!graph.drafter.blocks.is_empty()),
+        };
+        loads.extend(kinds[..count].iter().map(|&it| (graph, it)));
     }
-    loads.retain(|(graph, capacity)| capacity.pool.is_none() || !graph.is_encoder());
     let shapes = match graph {
         Some(_) => Vec::new(),
         None => args.shapes.products(session, "35b")?,

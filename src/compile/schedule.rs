@@ -8,7 +8,8 @@ use crate::ops::{Constant, Graph, Node};
 
 pub struct Schedule {
     pub graph: Graph,
-    /// The trunk, all that keeps the draft blocks up to date, the head, and the rest of each block.
+    /// The trunk, all that keeps the draft blocks up to date, the head, the rest of each block, and
+    /// their [short heads](Graph::short_heads).
     pub nodes: Vec<Node>,
     /// All before it run for every row.
     pub head: Range<usize>,
@@ -24,6 +25,7 @@ pub struct Schedule {
 pub struct DraftNodes {
     pub fill: Range<usize>,
     pub rest: Range<usize>,
+    pub short_head: Option<usize>,
     pub logits: Value,
 }
 
@@ -41,14 +43,17 @@ impl Schedule {
             |next: &mut usize, nodes: &[Node]| std::mem::replace(next, *next + nodes.len())..*next;
         let (mut next_fill, mut next_rest) = (graph.trunk.len(), graph.every_row().count());
         let head = advance(&mut next_rest, &graph.head);
+        let (short_heads, first) = (graph.short_heads(), graph.nodes().count());
+        let mut places = first..first + short_heads.len();
         let drafts = graph.drafter.blocks.iter().map(|block| DraftNodes {
+            short_head: places.next(),
             fill: advance(&mut next_fill, &block.fill),
             rest: advance(&mut next_rest, &block.rest),
             logits: block.logits,
         });
         Self {
             drafts: drafts.collect(),
-            nodes: graph.nodes().cloned().collect(),
+            nodes: graph.nodes().cloned().chain(short_heads).collect(),
             head,
             on_host,
             received: Vec::new(),
@@ -59,6 +64,11 @@ impl Schedule {
 
     pub fn every_row(&self) -> &[Node] {
         &self.nodes[..self.head.start]
+    }
+
+    /// If its draft blocks have short heads.
+    pub fn short_vocabulary(&self) -> Option<usize> {
+        (self.drafts.first()?.short_head).and(self.graph.drafter.short_vocabulary)
     }
 
     /// The values that are in place before its first node runs.

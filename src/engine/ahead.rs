@@ -3,21 +3,20 @@
 
 use super::speculate::Drawn;
 use super::{DraftStatistics, Engine, Turn};
-use crate::backend::Draft;
 use crate::error::{Error, Result};
 use crate::sampling::{Draw, Sampling};
 
 impl Engine {
     pub(super) fn can_run_ahead(&mut self) -> bool {
-        self.draft == Draft::None && self.backend.pipeline().is_some()
+        self.backend.pipeline().is_some()
     }
 
-    /// Whether a step is queued. Nothing else may run until [`Self::step_ahead`] has taken it.
+    /// Whether a step is queued. Nothing else may run until [`Self::step_before`] has taken it.
     pub(super) fn is_ahead(&self) -> bool {
         self.queued_rows.is_some()
     }
 
-    /// As [`Self::step`], for turns without guides. With `goes_on` it may queue the next step, and then
+    /// A plain step for turns without guides, which have room for their tokens. With `goes_on` it may queue the next step, and then
     /// the logits are lost. That step's turns must be some of these, with the tokens that they drew.
     pub(super) fn step_ahead(&mut self, turns: &mut [Turn], goes_on: bool) -> Result<Vec<Drawn>> {
         let queued = self.queued_rows.take();
@@ -35,8 +34,6 @@ impl Engine {
         self.runs += 1;
         for (turn, &place) in turns.iter_mut().zip(&places) {
             let length = turn.sequence.tokens.len() + 1;
-            self.check(length - 1, &[turn.token])?;
-            self.make_room(turn.sequence, length)?;
             turn.sequence.tokens.push(turn.token);
             (turn.sequence.output, turn.sequence.drafts) = (Some(self.output_row(place)), 0);
             draws[place] = Draw::first(turn.sampling, turn.adjuster);
@@ -46,6 +43,7 @@ impl Engine {
                 && turn.sequence.growth_left() > 0
                 && turn.sequence.pages.grow_to(length + 1).is_ok();
         }
+        self.keep_blocks_up(turns.iter().map(|it| &*it.sequence));
         let mut rows = Vec::from_iter(turns.iter().flat_map(|it| it.sequence.last_row()));
         let no_pipeline = || Error::Device("this back end cannot run ahead".into());
         let pipeline = self.backend.pipeline().ok_or_else(no_pipeline)?;

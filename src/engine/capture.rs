@@ -25,21 +25,34 @@ impl Engine {
         self.backend.needs_slots()
     }
 
-    /// Whether there is a slot for one more capture or sequence, or none is needed.
+    /// Whether there is a slot for one more sequence, or none is needed.
     pub fn has_free_slot(&self) -> bool {
-        !self.needs_captures() || self.free_slot().is_some()
+        !self.needs_captures() || self.free_slot(0).is_some()
+    }
+
+    /// The same for a capture.
+    pub(super) fn can_capture(&self) -> bool {
+        !self.needs_captures() || self.free_slot(self.first_for_captures()).is_some()
+    }
+
+    /// Where only the first slots can hold drafts, they are left to sequences.
+    fn first_for_captures(&self) -> usize {
+        match self.room.stashes < self.slots.len() {
+            true => self.room.stashes,
+            false => 0,
+        }
     }
 
     /// Captures `sequence` at any length. Full pages are shared, and the rest is copied. No
     /// token of `sequence` may be taken back afterwards.
     pub fn capture(&mut self, sequence: &Sequence) -> Result<Capture> {
-        self.copy(sequence).map(Capture)
+        self.copy(sequence, self.first_for_captures()).map(Capture)
     }
 
     /// A new sequence that is to the bit what was captured. It takes a slot of its own, so drop
     /// the one that it replaces first.
     pub fn restore(&mut self, Capture(captured): &Capture) -> Result<Sequence> {
-        self.copy(captured)
+        self.copy(captured, 0)
     }
 
     /// The SHA-256 of all that `sequence` stores. Its logits and its last hidden row are part of
@@ -53,13 +66,15 @@ impl Engine {
         Ok(digest.finish())
     }
 
-    /// A slot is free while nothing holds a clone of it.
-    fn free_slot(&self) -> Option<&Rc<u32>> {
-        self.slots.iter().find(|slot| Rc::strong_count(slot) == 1)
+    /// The lowest from `first` on. A slot is free while nothing holds a clone of it.
+    fn free_slot(&self, first: usize) -> Option<&Rc<u32>> {
+        self.slots[first..]
+            .iter()
+            .find(|slot| Rc::strong_count(slot) == 1)
     }
 
-    pub(super) fn take_slot(&self) -> Result<Rc<u32>> {
-        self.free_slot().cloned().ok_or_else(|| {
+    pub(super) fn take_slot(&self, first: usize) -> Result<Rc<u32>> {
+        self.free_slot(first).cloned().ok_or_else(|| {
             Error::Device(format!(
                 "all {} slots for sequences and captures are in use; drop one first",
                 self.slots.len()
@@ -67,8 +82,8 @@ impl Engine {
         })
     }
 
-    fn copy(&mut self, source: &Sequence) -> Result<Sequence> {
-        let slot = (source.slot.as_ref().map(|_| self.take_slot())).transpose()?;
+    fn copy(&mut self, source: &Sequence, first_slot: usize) -> Result<Sequence> {
+        let slot = (source.slot.as_ref().map(|_| self.take_slot(first_slot))).transpose()?;
         let (length, full) = (source.tokens.len(), source.tokens.len() / PAGE);
         let mut pages = source.pages.share(full);
         pages.grow_to(length)?;

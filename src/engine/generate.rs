@@ -73,7 +73,7 @@ impl Engine {
         let end = prompt.len().saturating_sub(OPENING_TOKENS) / PAGE * PAGE;
         // The sequence's own slot comes first.
         self.make_room(sequence, 0)?;
-        if end == 0 || !(self.needs_captures() && self.has_free_slot()) {
+        if end == 0 || !(self.needs_captures() && self.can_capture()) {
             return Ok(0);
         }
         let mut computed = 0;

@@ -10,6 +10,7 @@ mod pages;
 mod pooled;
 mod prefixes;
 mod readout;
+mod round;
 mod scheduler;
 mod sequence;
 mod speculate;
@@ -24,6 +25,7 @@ use crate::error::{Error, Result};
 use crate::ir::Room;
 use crate::report::Report;
 use crate::sampling::{Odds, OddsQuery, are_finite, not_finite};
+use drafts::Speculation;
 use pages::PageList;
 use sequence::OutputRow;
 
@@ -49,6 +51,9 @@ pub struct Engine {
     room: Room,
     long_after: usize,
     draft: Draft,
+    speculation: Speculation,
+    /// Whether the lengths of drafts follow the clock too. Without that, the same calls give the same drafts.
+    pub times_steps: bool,
     /// For sequences and captures alike.
     slots: Vec<Rc<u32>>,
     /// How often the back end has run.
@@ -70,10 +75,17 @@ pub struct Prefill {
 }
 
 impl Engine {
-    /// `draft` is what `backend` was opened for.
-    pub fn new(backend: Box<dyn Backend>, draft: Draft) -> Self {
+    /// `draft` is what `backend` was opened for. It may have found no room for that.
+    pub fn new(mut backend: Box<dyn Backend>, draft: Draft) -> Self {
         let room = backend.room();
+        let draft = if room.stashes == 0 {
+            Draft::None
+        } else {
+            draft
+        };
         Self {
+            speculation: Speculation::new(draft, backend.draft_blocks().map(|it| it.outline())),
+            times_steps: false,
             no_pages: PageList::in_new_pool(room.pages),
             vocabulary: backend.vocabulary(),
             long_after: backend.long_after(),
@@ -176,6 +188,7 @@ impl Engine {
     fn read(&mut self, parts: &mut [(&mut Sequence, &[u32])], output: Output) -> Result<Vec<u32>> {
         let rows = parts.iter().flat_map(|(it, tokens)| it.rows(tokens));
         let drawn = self.run(Phase::Prefill, &Vec::from_iter(rows), output)?;
+        self.speculation.sequences_have_changed();
         let silent = parts.len() - output.of_a_chunk();
         for (index, (sequence, tokens)) in parts.iter_mut().enumerate() {
             sequence.tokens.extend(*tokens);
@@ -226,15 +239,28 @@ impl Engine {
             .iter()
             .flat_map(|(sequence, tokens)| sequence.rows(tokens))
             .collect();
+        self.keep_blocks_up(batch.iter().map(|it| &*it.0));
         let drawn = self.run(Phase::Decode, &rows, output)?;
-        let mut end = 0;
+        let mut first_row = 0;
         for (sequence, tokens) in batch.iter_mut().filter(|(_, tokens)| !tokens.is_empty()) {
-            end += tokens.len();
-            sequence.tokens.extend(*tokens);
-            sequence.output = Some(self.output_row(end - 1));
-            sequence.drafts = self.draft.most().min(tokens.len() - 1);
+            self.append(sequence, tokens, first_row);
+            first_row += tokens.len();
         }
         Ok(drawn)
+    }
+
+    /// Gives `sequence` the tokens of its rows in the last step, which start at `first_row`.
+    fn append(&self, sequence: &mut Sequence, tokens: &[u32], first_row: usize) {
+        sequence.tokens.extend(tokens);
+        sequence.output = Some(self.output_row(first_row + tokens.len() - 1));
+        sequence.drafts = self.draft.most().min(tokens.len() - 1);
+    }
+
+    /// The next step skips the draft blocks, unless one of its `sequences` still uses them.
+    fn keep_blocks_up<'a>(&mut self, mut sequences: impl Iterator<Item = &'a Sequence>) {
+        if let Some(blocks) = self.backend.draft_blocks() {
+            blocks.keep_up(sequences.any(Sequence::has_blocks));
+        }
     }
 
     fn run(&mut self, phase: Phase, rows: &[Row], output: Output) -> Result<Vec<u32>> {
@@ -250,7 +276,7 @@ impl Engine {
 
     fn make_room(&self, sequence: &mut Sequence, positions: usize) -> Result<()> {
         if sequence.slot.is_none() && self.backend.needs_slots() {
-            sequence.slot = Some(self.take_slot()?);
+            sequence.slot = Some(self.take_slot(0)?);
         }
         sequence.pages.grow_to(positions)
     }

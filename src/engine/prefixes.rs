@@ -124,7 +124,7 @@ impl Prefixes {
         while let Some(index) = self.entries.iter().position(outgrown) {
             self.remove(index);
         }
-        while self.entries.len() == MOST_ENTRIES || !engine.has_free_slot() {
+        while self.entries.len() == MOST_ENTRIES || !engine.can_capture() {
             if !self.evict() {
                 return Ok(());
             }

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::drafts::Acceptance;
+use super::drafts::History;
 use super::pages::PageList;
 use crate::backend::{PAGE, Row};
 
@@ -17,7 +17,8 @@ pub struct Sequence {
     pub(super) output: Option<OutputRow>,
     /// How many of the last tokens can still be taken back.
     pub(super) drafts: usize,
-    pub(super) acceptance: Acceptance,
+    /// Of its drafts, from its first step on.
+    pub(super) history: Option<History>,
     /// A text of more tokens takes RoPE's long frequencies at every position, so it shares no keys
     /// with a shorter one.
     long_after: usize,
@@ -41,7 +42,7 @@ impl Sequence {
             slot: None,
             output: None,
             drafts: 0,
-            acceptance: Acceptance::default(),
+            history: None,
             long_after,
             is_long: length > long_after,
         }
@@ -76,6 +77,11 @@ impl Sequence {
             true => usize::MAX,
             false => self.long_after.saturating_sub(self.tokens.len()),
         }
+    }
+
+    /// Whether the draft blocks' caches hold all its positions.
+    pub fn has_blocks(&self) -> bool {
+        self.history.is_none_or(|it| it.has_blocks)
     }
 
     pub(super) fn is_long(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// The most rows of a sequence that can be taken back after a step.
-pub const MOST_DRAFTS: usize = 3;
+pub const MOST_DRAFTS: usize = 7;
 
 /// Prefill may round differently from decode, so a token's phase never depends on its batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]

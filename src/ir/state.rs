@@ -72,7 +72,7 @@ pub struct Room {
     pub pages: usize,
     /// For sequences and captures.
     pub slots: usize,
-    /// Slots that may have drafts: all, or none.
+    /// So many of the first slots may have drafts.
     pub stashes: usize,
     /// The most rows that go through a ring at once. They never overwrite what their first sees.
     pub ring_rows: usize,

@@ -42,6 +42,9 @@ const LONGEST_LIST: usize = 4096;
 /// How many unknown tensors an error names.
 const UNKNOWN_SHOWN: usize = 5;
 
+const NO_BLOCKS: &str = "--draft mtp needs an MTP block, and this model has none; --draft-model \
+                         names a file of them, and --draft ngram works with any model";
+
 /// [`Checkpoint::open`], but unreadable tensors are an error, which names unsupported settings too.
 pub fn open(model: &str, specs: &Specs, offline: bool, report: &dyn Report) -> Result<Checkpoint> {
     let checkpoint = open_partly(model, specs, offline, report)?;
@@ -74,18 +77,18 @@ pub fn graph(checkpoint: &Checkpoint, specs: &Specs) -> Result<Graph> {
 }
 
 /// The model of [`Checkpoint::open_headers`], and a description of its weights.
-pub fn with_random_weights(
-    checkpoint: &Checkpoint,
+pub fn with_random_weights<'c>(
+    checkpoint: &'c Checkpoint,
     specs: &Specs,
     mtp: bool,
     formats: &Formats,
-) -> Result<(Graph, String)> {
+) -> Result<(Inspection<'c>, String)> {
     let has_header = matches!(checkpoint.metadata(), Metadata::Gguf(_));
     let header = has_header.then(|| Tensors::of(checkpoint));
     let mut made = Made::default();
     let tensors = Tensors::StandIns(StandIns::new(header, formats, specs, &mut made)?.into());
-    let graph = Inspection::with(checkpoint, tensors, specs, mtp).into_graph()?;
-    Ok((graph, made.describe()))
+    let inspection = Inspection::with(checkpoint, tensors, specs, mtp);
+    Ok((inspection, made.describe()))
 }
 
 /// A spec's model with its tiny settings for one kind of file, random `f32` weights and, with
@@ -207,9 +210,7 @@ impl<'c> Inspection<'c> {
             self.problems.push(unknown_tensors(&built.unknown, &model));
         }
         if mtp && built.graph.drafter.blocks.is_empty() {
-            let problem = "--draft mtp needs an MTP block, and this model has none; --draft ngram \
-                           works with any";
-            self.problems.push(problem.into());
+            self.problems.push(NO_BLOCKS.into());
         }
         self.unused = Vec::from_iter(
             [built.unknown, built.ignored]
@@ -219,6 +220,12 @@ impl<'c> Inspection<'c> {
         );
         self.graph = Some(built.graph);
         Ok(())
+    }
+
+    /// Lacking MTP blocks is then no problem.
+    pub fn without_need_of_blocks(mut self) -> Self {
+        self.problems.retain(|it| it != NO_BLOCKS);
+        self
     }
 
     /// Fails with all the problems.

@@ -86,8 +86,9 @@ impl<'c> Tensors<'c> {
         let Self::Stored(checkpoint, used) = self.listed() else {
             return Vec::new();
         };
-        let names = checkpoint.tensors().map(|tensor| tensor.name.as_str());
-        names.filter(|name| !used.contains(name)).collect()
+        let tensors = checkpoint.named_tensors();
+        let unused = tensors.filter(|(_, it)| !used.contains(&*it.name));
+        unused.map(|(name, _)| name).collect()
     }
 }
 

@@ -101,7 +101,11 @@ impl Adjuster {
         let (mut adjusted, penalty) = (logits.to_vec(), self.repetition());
         let mut change = |shift: Shift, repeats: bool| {
             let token = shift.token() as usize;
-            let logit = match logits[token] {
+            // A short head lacks some tokens.
+            let Some(&logit) = logits.get(token) else {
+                return;
+            };
+            let logit = match logit {
                 logit if !logit.is_finite() => return,
                 _ if shift.marked_token & Shift::STOPS != 0 && self.bans_stops(drafts) => f32::MIN,
                 logit if !repeats => logit,

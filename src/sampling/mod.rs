@@ -79,6 +79,14 @@ impl<'a> Draw<'a> {
         }
     }
 
+    /// For a guess at its token. Masks come too late for that.
+    pub fn unmasked(self) -> Self {
+        Self {
+            masks: None,
+            ..self
+        }
+    }
+
     pub fn changes_logits(&self) -> bool {
         self.adjuster.is_some() || self.masks.is_some()
     }

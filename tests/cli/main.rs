@@ -1,5 +1,6 @@
 //! The real binary, on tiny models, on the CPU.
 
+mod drafts;
 mod refusals;
 mod run;
 #[cfg(unix)]

@@ -109,7 +109,12 @@ fn bad_flags_are_usage_errors() {
         ("bench tiny.gguf --test 'pp8 batch=2'", "`ppN` or"),
         ("bench tiny.gguf --test 'tg8 width=2'", "`ppN` or"),
         ("bench tiny.gguf --test 'tg8 batch=0'", "from 1 to"),
-        ("bench tiny.gguf --test 'tg8 verify=5'", "1 to 4 rows"),
+        ("bench tiny.gguf --test 'tg8 verify=9'", "1 to 8 rows"),
+        (
+            "bench tiny.gguf --test 'tg8 accept=2'",
+            "accept needs drafts",
+        ),
+        ("bench tiny.gguf --test 'tg8 draft=mtp accept=8'", "0 to 7"),
         ("bench tiny.gguf --test 'tg8 draft=all'", "ngram or mtp"),
         ("bench tiny.gguf --test pp64 --ctx 8", "needs 64 positions"),
         ("bench tiny.gguf --ctx 8", "no standard test fits"),

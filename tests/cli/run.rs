@@ -183,28 +183,6 @@ fn a_closed_stdout_is_no_error() {
 }
 
 #[test]
-fn drafts_change_neither_the_answer_nor_the_digest() {
-    let workspace = Workspace::with(&support::repetitive(support::qwen35_moe_mtp()));
-    let run = |flags: &str| {
-        let line = format!("run tiny.gguf -p hi -n 60 --seed 1 --digest {flags}");
-        let outcome = workspace.kgen(&line).succeeded();
-        let (_, digest) = outcome.stderr.split_once("state digest: ").unwrap();
-        assert_eq!(outcome.stderr.contains("drafts: "), flags.contains("draft"));
-        (outcome.stdout.clone(), digest.to_owned())
-    };
-    assert_eq!(run("--temp 0"), run("--temp 0 --draft ngram"));
-    assert_eq!(run("--temp 4"), run("--temp 4 --draft mtp"));
-    assert_ne!(run("--temp 0").1, run("--temp 4").1);
-
-    let line = "bench tiny.gguf --json --test 'tg6 verify=4' --test 'tg6 draft=mtp batch=2'";
-    let outcome = workspace.kgen(line).succeeded();
-    let rows = outcome.noted("draft tokens accepted").json_lines();
-    assert_eq!(rows[0]["test"], "tg6 depth=0 batch=1 verify=4");
-    assert_eq!(rows[1]["test"], "tg6 depth=0 batch=2 draft=mtp");
-    (Workspace::new().kgen("run tiny.gguf -p hi --draft mtp")).failed(1, "needs an MTP block");
-}
-
-#[test]
 fn a_chat_with_a_recurrent_model_does_not_read_its_last_prompt_again() {
     let turns = format!("{}\nand then?\n", "hi ".repeat(50));
     let outcome = Workspace::with(&support::qwen35()).kgen_with_input("run tiny.gguf -n 2", &turns);

@@ -171,3 +171,14 @@ fn experts_are_pinned_in_pieces_and_before_tuning() {
 
     assert_says(&bench("", "off", 0), &["in pinned host memory"]);
 }
+
+#[test]
+fn a_variant_for_one_row_alone_runs_without_the_default_drafts() {
+    let machine = Machine::with_cuda();
+    let spec = include_str!("../../specs/variants/dp4a.toml").replace("\"dp4a\"", "\"narrow\"");
+    let rule = "[[require]]\nthat = \"m == 1\"\nbecause = \"it has one column\"";
+    machine.write("mine/variants/narrow.toml", format!("{spec}\n{rule}"));
+    let line = format!("{RUN} --specs mine --variant narrow");
+    assert_says(&machine.run("", &line, 0), &["there are no drafts, since"]);
+    machine.run("", &format!("{line} --draft ngram"), 1);
+}

@@ -37,7 +37,7 @@ pub fn call(syntax: CallSyntax, parameters: Value) -> Grammar {
     }
 }
 
-fn compile(grammar: Grammar) -> Result<Matcher> {
+pub fn compile(grammar: Grammar) -> Result<Matcher> {
     Grammars::new(&chat_model(TEMPLATE).0, VOCABULARY)?.compile(grammar, &|| true)
 }
 

@@ -97,7 +97,9 @@ fn text_and_state_are_the_same_in_every_mode_however_the_answer_ends() {
                 assert_eq!(&result, expected);
                 total += drafts;
             }
-            let DraftStatistics { verified, accepted } = total;
+            let DraftStatistics {
+                verified, accepted, ..
+            } = total;
             assert!((10..verified).contains(&accepted), "{draft:?}: {total:?}");
         }
     }
@@ -172,7 +174,8 @@ fn sequences_draft_together_as_they_do_alone() {
                     ..turn(sequence, *steps.concat().last().unwrap())
                 })
                 .collect();
-            for (steps, drawn) in results.iter_mut().zip(engine.step(&mut turns).unwrap()) {
+            let all = engine.forced_round(&mut turns, 2, None).unwrap();
+            for (steps, drawn) in results.iter_mut().zip(all) {
                 steps.push(drawn.tokens);
             }
         }
@@ -235,8 +238,8 @@ fn drafts_stop_while_they_miss_and_return_once_they_would_be_right() {
         engine.step(&mut [turn]).unwrap().remove(0)
     };
     // The model's own tokens are thrown away, so it never draws the ones that repeat.
-    let lengths = [7, 8, 7, 8, 7, 8, 7, 8].map(|token| step(token).drafts.verified);
-    assert_eq!(lengths, [3, 2, 1, 1, 0, 0, 0, 0]);
+    let lengths = Vec::from_iter((0..20).map(|it| step(7 + it % 2).drafts.verified));
+    assert!(lengths[0] > 0 && lengths[12..] == [0; 8], "{lengths:?}");
     // Left to itself, it soon runs in a circle.
     let (mut token, mut longest) = (7, 0);
     while longest < 3 {
@@ -253,6 +256,10 @@ fn draft_logits(backend: &mut dyn Backend) -> Vec<f32> {
     let text = tokens(HELD + 3, 9);
     let mut rows = rows(&text, &[0]);
     let own = rows.clone();
+    let draft = |backend: &mut dyn Backend, step, row: Row| {
+        let blocks = backend.draft_blocks().unwrap();
+        (blocks.draft(step, false, &[row], &[GREEDY.into()])).unwrap();
+    };
     rows[HELD].token ^= 1;
     backend
         .run(Phase::Prefill, &rows[..7], Output::Nothing)
@@ -260,13 +267,13 @@ fn draft_logits(backend: &mut dyn Backend) -> Vec<f32> {
     backend
         .run(Phase::Decode, &rows[7..8], Output::Logits)
         .unwrap();
-    backend.draft(0, &rows[8..9], &[GREEDY.into()]).unwrap();
+    draft(backend, 0, rows[8]);
     backend
         .run(Phase::Decode, &rows[8..=HELD], Output::Logits)
         .unwrap();
     backend.take_back(0, 1).unwrap();
     let step = |(step, row): (usize, &Row)| {
-        backend.draft(step, &[*row], &[GREEDY.into()]).unwrap();
+        draft(backend, step, *row);
         backend.logits().unwrap()
     };
     own[HELD..].iter().enumerate().flat_map(step).collect()

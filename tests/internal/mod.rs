@@ -2,6 +2,7 @@
 
 mod agents;
 mod architectures;
+mod auto_drafts;
 mod cache;
 mod caches;
 mod cards;
@@ -49,6 +50,7 @@ mod random_specs;
 mod real_sizes;
 mod replies;
 mod rig;
+mod rounds;
 mod scheduler;
 mod served;
 mod server;

@@ -184,14 +184,6 @@ impl Backend for Parrot {
         unreachable!("it is given no drafts")
     }
 
-    fn draft_blocks(&self) -> usize {
-        0
-    }
-
-    fn draft(&mut self, _: usize, _: &[Row], _: &[Draw]) -> Result<Vec<u32>> {
-        unreachable!("it has no draft blocks")
-    }
-
     fn digest(&mut self, _: &Row, _: Option<usize>, _: &mut StateDigest) -> Result<()> {
         unreachable!("no test asks for it")
     }

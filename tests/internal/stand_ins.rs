@@ -31,7 +31,8 @@ fn formats(name: &str) -> Formats {
 
 fn of_path(path: &Path, formats: &Formats) -> Result<(Graph, String)> {
     let checkpoint = Checkpoint::open_headers(path.to_str().unwrap(), &SPECS, true, &Silent)?;
-    with_random_weights(&checkpoint, &SPECS, false, formats)
+    let (inspection, weights) = with_random_weights(&checkpoint, &SPECS, false, formats)?;
+    Ok((inspection.into_graph()?, weights))
 }
 
 fn of_config(config: &Value, format: &str) -> Result<(Graph, String)> {

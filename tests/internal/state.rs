@@ -6,7 +6,7 @@ use super::plans::{GREEDY, plan_of_folder};
 use super::rig::Rig;
 use super::support::{self, Gguf, VOCABULARY};
 use crate::backend::cpu::{Activations, CpuBackend};
-use crate::backend::{Backend, Capacity, Draft, KvType, MOST_DRAFTS, Output, PAGE, Phase, Row};
+use crate::backend::{Backend, Capacity, Draft, KvType, Output, PAGE, Phase, Row};
 use crate::engine::{Engine, Request, Sequence, Turn};
 use crate::kernels::from_device;
 use crate::ops::Graph;
@@ -94,7 +94,7 @@ pub fn rolls_back_and_restores(mut engine: Engine) {
         let [mut first, mut second] = [(); 2].map(|()| engine.restore(&capture).unwrap());
         let mut at = 0;
         for (step, accepted) in accepted.into_iter().enumerate() {
-            let mut draft = text[at + 1..][..MOST_DRAFTS].to_vec();
+            let mut draft = text[at + 1..][..3].to_vec();
             (draft[accepted..].iter_mut()).for_each(|it| *it = (*it + 1) % VOCABULARY as u32);
             let mut turns = [turn(&mut second, text[step]), turn(&mut first, text[at])];
             let drawn = engine.verify(&mut turns, &[&[], &draft]).unwrap();

@@ -1,6 +1,7 @@
 //! What follows the logits on the device: penalties, biases and masks, the draw, and logprobs. A step
 //! in which no row has any of the first three copies and launches nothing for them.
 
+use super::stage::DraftPass;
 use super::{Reach, Stage};
 use crate::backend::Output;
 use crate::device::{Address, Launch};
@@ -20,7 +21,27 @@ impl Reach {
     }
 }
 
+fn is_short(pass: Option<DraftPass>) -> bool {
+    pass.is_some_and(|it| it.is_short)
+}
+
 impl Stage {
+    /// Where a draft step leaves its logits, or else any other run.
+    pub(super) fn logits_of(&self, pass: Option<DraftPass>) -> Address {
+        let drafted = pass.map(|it| self.schedule.drafts[it.block].logits);
+        self.address(drafted.unwrap_or(self.schedule.graph.logits))
+    }
+
+    /// Of a row of the last run's logits.
+    pub(super) fn logits_width(&self) -> usize {
+        let short = self.schedule.short_vocabulary();
+        (short.filter(|_| is_short(self.drafted))).unwrap_or(self.schedule.graph.vocabulary())
+    }
+
+    pub(super) fn logits_row(&self, row: usize) -> Address {
+        self.logits_of(self.drafted) + (4 * row * self.logits_width()) as u64
+    }
+
     /// Ends the run that has been queued, and waits for it.
     pub(super) fn finish(&self, output: Output) -> Result<Vec<u32>> {
         let Output::Tokens(draws) = output else {
@@ -36,7 +57,8 @@ impl Stage {
             return Ok(());
         }
         let mut launches = self.adjust_launches(0, draws)?;
-        launches.extend(self.draw_launches(self.memory.scratch.address, draws.len())?);
+        let adjusted = self.memory.scratch.address;
+        launches.extend(self.draw_launches(adjusted, self.drafted, draws.len())?);
         self.device.launch(&launches)
     }
 
@@ -51,22 +73,26 @@ impl Stage {
         }
         (self.device).write(buffer.address, bytemuck::cast_slice(&changes.0))?;
         let call = AdjustCall {
-            logits: self.row_of(self.last_logits, first),
+            logits: self.logits_row(first),
             changes: buffer.address,
-            adjusted: self.memory.scratch.address
-                + (4 * first * self.schedule.graph.vocabulary()) as u64,
+            adjusted: self.memory.scratch.address + (4 * first * self.logits_width()) as u64,
         };
-        call.launches(self.programs.adjust(), draws.len())
+        call.launches(self.programs.adjust(is_short(self.drafted)), draws.len())
     }
 
     /// From `count` rows of `logits` to their tokens.
-    pub(super) fn draw_launches(&self, logits: Address, count: usize) -> Result<Vec<Launch>> {
-        let kernel = self.programs.sampler_for(count);
+    pub(super) fn draw_launches(
+        &self,
+        logits: Address,
+        pass: Option<DraftPass>,
+        count: usize,
+    ) -> Result<Vec<Launch>> {
+        let kernel = self.programs.sampler_for(count, is_short(pass));
         let draws = Draws {
             logits,
             rows: self.memory.rows.address,
             workspace: self.workspace(kernel),
-            drawn: self.memory.drawn,
+            drawn: self.memory.drawn + pass.map_or(0, |it| 4 * it.place as u64),
         };
         draws.launches(kernel, count)
     }
@@ -74,7 +100,7 @@ impl Stage {
     /// The step has ended, so its buffers are free for the queries and their answers.
     pub(super) fn answer(&self, queries: &[OddsQuery]) -> Result<Vec<Odds>> {
         let call = LogprobsCall {
-            logits: self.address(self.last_logits),
+            logits: self.logits_row(0),
             queries: self.memory.changes.address,
             scratch: self.memory.scratch.address,
             answers: self.memory.drawn,

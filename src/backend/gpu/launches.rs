@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::stage::DraftPass;
 use super::{Reach, Stage};
 use crate::device::{Address, Launch};
 use crate::error::Result;
@@ -10,46 +11,44 @@ use crate::kernels::Compiled;
 use crate::ops::Addresses;
 
 impl Stage {
-    /// A decode step of `count` rows.
-    pub(super) fn decode_launches(&self, count: usize, reach: Reach) -> Result<Vec<Launch>> {
-        let end = match reach {
-            Reach::Trunk => self.schedule.head.start,
-            Reach::Logits | Reach::Tokens => self.schedule.head.end,
-        };
-        self.step_launches(0..end, self.schedule.graph.logits, count, reach)
+    /// A decode step of `count` rows. With `fills`, the draft blocks follow the trunk.
+    pub(super) fn decode_launches(
+        &self,
+        count: usize,
+        reach: Reach,
+        fills: bool,
+    ) -> Result<Vec<Launch>> {
+        let (trunk, head) = (self.schedule.graph.trunk.len(), self.schedule.head.clone());
+        let every_row = 0..if fills { head.start } else { trunk };
+        let nodes = every_row.chain(head.filter(|_| reach != Reach::Trunk));
+        self.step_launches(nodes, None, count, reach)
     }
 
-    /// A draft step of `block`.
     pub(super) fn draft_launches(
         &self,
-        block: usize,
+        pass: DraftPass,
         count: usize,
         reach: Reach,
     ) -> Result<Vec<Launch>> {
-        let blocks = &self.schedule.drafts[block..];
+        let blocks = &self.schedule.drafts[pass.block..];
         let fills = blocks.iter().flat_map(|it| it.fill.clone());
-        self.step_launches(
-            fills.chain(blocks[0].rest.clone()),
-            blocks[0].logits,
-            count,
-            reach,
-        )
+        let mut nodes = Vec::from_iter(fills.chain(blocks[0].rest.clone()));
+        if let Some(head) = blocks[0].short_head.filter(|_| pass.is_short) {
+            nodes.pop();
+            nodes.push(head);
+        }
+        self.step_launches(nodes.into_iter(), Some(pass), count, reach)
     }
 
     /// From the first `count` rows of the trunk to their logits.
     pub(super) fn head_launches(&self, count: usize, reach: Reach) -> Result<Vec<Launch>> {
-        self.step_launches(
-            self.schedule.head.clone(),
-            self.schedule.graph.logits,
-            count,
-            reach,
-        )
+        self.step_launches(self.schedule.head.clone(), None, count, reach)
     }
 
     fn step_launches(
         &self,
         nodes: impl Iterator<Item = usize>,
-        logits: Value,
+        pass: Option<DraftPass>,
         count: usize,
         reach: Reach,
     ) -> Result<Vec<Launch>> {
@@ -58,7 +57,7 @@ impl Stage {
             launches.extend(self.node_launches(index, &choices[index].kernel, 0..count)?);
         }
         if reach == Reach::Tokens {
-            launches.extend(self.draw_launches(self.address(logits), count)?);
+            launches.extend(self.draw_launches(self.logits_of(pass), pass, count)?);
         }
         Ok(launches)
     }

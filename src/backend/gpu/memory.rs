@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::program::{BUCKETS, prefill_scratch_bytes};
 use super::split::Split;
 use super::weights::Placement;
-use crate::backend::{Capacity, PAGE, SEQUENCES_SHARE};
+use crate::backend::{Capacity, Draft, PAGE, SEQUENCES_SHARE};
 use crate::codegen::Dialect;
 use crate::compile::{Buffers, Schedule, fuse};
 use crate::device::{Device, Limited};
@@ -120,9 +120,9 @@ pub fn aside_bytes(schedule: &Schedule, capacity: Capacity) -> usize {
     }
 }
 
-/// A step's tokens, or their logprobs.
+/// A step's tokens and those of the draft steps before it, or their logprobs.
 pub fn drawn_bytes(capacity: Capacity) -> usize {
-    capacity.width() * LogprobsCall::ANSWER_BYTES
+    capacity.width() * LogprobsCall::ANSWER_BYTES.max(4 * (1 + capacity.drafts()))
 }
 
 /// What a plan knows of a device.
@@ -290,7 +290,11 @@ impl<'a> Sizes<'a> {
     /// Takes from a pool the sequences whose slots and rows would need more than their share of `room`.
     fn narrow(&mut self, room: usize) -> Result<()> {
         let context = self.capacity.context.unwrap_or(self.schedule.graph.context);
-        let unpaged = |capacity: Capacity| -> Result<usize> {
+        let unpaged = |mut capacity: Capacity| -> Result<usize> {
+            // Drafts that nobody asked for take their memory from the pages.
+            if capacity.draft == Draft::Auto {
+                capacity.draft = Draft::None;
+            }
             let sizes = Self::with_chunk(self.schedule, capacity, self.weights, self.chunk)?;
             let pages = 0;
             Ok(sizes

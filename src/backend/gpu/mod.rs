@@ -2,6 +2,7 @@
 //! is one copy of its rows to the device and one recorded list of launches; positions, routing and
 //! sampling are all read there.
 
+mod affordable;
 mod audit;
 mod draws;
 mod host_nodes;
@@ -13,6 +14,7 @@ mod open;
 mod pipeline;
 mod program;
 mod prompts;
+mod rounds;
 mod shipping;
 mod split;
 mod spread;
@@ -24,18 +26,19 @@ mod weights;
 use std::ops::Range;
 
 use super::{
-    Backend, Capacity, ExpertReads, Observer, Output, Phase, Pipeline, Row, check_rows,
-    serving_block,
+    Backend, Capacity, DraftBlocks, ExpertReads, Observer, Output, Phase, Pipeline, Row, check_rows,
 };
 use crate::codegen::Dialect;
 use crate::compile::{Schedule, fuse};
 use crate::device::{Link, Transfer};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ir::{DeviceRow, Room, Value};
 use crate::kernels::from_device;
 use crate::ops::{Graph, not_drafts, runs};
 use crate::sampling::{Draw, Odds, OddsQuery};
 use crate::state_digest::StateDigest;
+#[cfg(test)]
+pub use affordable::with_affordable_drafts;
 #[cfg(test)]
 pub use audit::compare_with_cpu;
 pub use audit::{Comparison, compare_opened};
@@ -119,7 +122,7 @@ impl GpuBackend {
             self.stashed[row.slot as usize] = 0;
         }
         let last = self.last_mut();
-        (last.outputs, last.last_logits) = (0, last.schedule.graph.logits);
+        (last.outputs, last.drafted) = (0, None);
         Ok(())
     }
 
@@ -141,21 +144,35 @@ impl GpuBackend {
         ))
     }
 
-    fn decode_step(&self, rows: &[Row], output: Output) -> DecodeStep {
+    /// A step that is about to be queued: it takes up the drafts that were kept. A row with an entry
+    /// in `drawn` takes the token at that index among those that the device draws.
+    fn decode_step(
+        &mut self,
+        rows: &[Row],
+        output: Output,
+        drawn: &[Option<usize>],
+    ) -> Result<DecodeStep> {
         let (mut described, tables) = describe(Phase::Decode, rows, output.draws());
+        for (row, index) in described.iter_mut().zip(drawn) {
+            row.token = index.map_or(row.token, |it| self.last().token_at(it));
+        }
         if self.needs_slots() {
             let mut first = 0;
             for (run, drafts) in runs(rows, self.last().capacity.drafts()) {
-                described[first].kept_drafts = self.stashed[run[0].slot as usize];
-                described[first].drafts = drafts as u32;
+                let slot = run[0].slot as usize;
+                if drafts > 0 && slot >= self.room().stashes {
+                    return Err(Error::Usage(format!("slot {slot} has no room for drafts")));
+                }
+                described[first].kept_drafts = self.stashed[slot];
+                (described[first].drafts, self.stashed[slot]) = (drafts as u32, drafts as u32);
                 first += run.len();
             }
         }
-        DecodeStep {
+        Ok(DecodeStep {
             encoded: DeviceRow::to_bytes(&described, &tables),
             rows: rows.len(),
             reach: Reach::of(output),
-        }
+        })
     }
 
     fn queue_step(&mut self, step: &DecodeStep, stages: Range<usize>) -> Result<()> {
@@ -169,12 +186,7 @@ impl GpuBackend {
     fn decode(&mut self, rows: &[Row], output: Output) -> Result<Vec<u32>> {
         self.admit(rows, self.max_rows(Phase::Decode))?;
         self.stages[0].run_host_nodes(Phase::Decode, rows)?;
-        let step = self.decode_step(rows, output);
-        if self.needs_slots() {
-            for (run, drafts) in runs(rows, self.last().capacity.drafts()) {
-                self.stashed[run[0].slot as usize] = drafts as u32;
-            }
-        }
+        let step = self.decode_step(rows, output, &[])?;
         self.queue_step(&step, 0..self.stages.len())?;
         for stage in &mut self.stages {
             if let Some(hosted) = &mut stage.hosted {
@@ -252,27 +264,25 @@ impl Backend for GpuBackend {
 
     fn logits_of(&mut self, row: usize) -> Result<Vec<f32>> {
         let last = self.last();
-        let address = last.row_of(last.last_logits, row);
-        from_device(&*last.device, address, self.vocabulary())
+        from_device(&*last.device, last.logits_row(row), last.logits_width())
     }
 
     fn logits(&mut self) -> Result<Vec<f32>> {
         let last = self.last();
-        let count = last.outputs * self.vocabulary();
-        from_device(&*last.device, last.address(last.last_logits), count)
+        let count = last.outputs * last.logits_width();
+        from_device(&*last.device, last.logits_row(0), count)
     }
 
     fn draw_from(&mut self, logits: &[f32], position: usize, draw: Draw) -> Result<u32> {
         let last = self.last_mut();
-        (last.outputs, last.reach, last.last_logits) =
-            (1, Reach::Logits, last.schedule.graph.logits);
+        (last.outputs, last.reach, last.drafted) = (1, Reach::Logits, None);
         let mut row = DeviceRow {
             position: position as u32,
             ..DeviceRow::default()
         };
         row.draw_with(draw.sampling);
         last.write_rows(bytemuck::bytes_of(&row))?;
-        (last.device).write(last.address(last.last_logits), bytemuck::cast_slice(logits))?;
+        (last.device).write(last.logits_row(0), bytemuck::cast_slice(logits))?;
         Ok(last.finish(Output::Tokens(&[draw]))?[0])
     }
 
@@ -357,18 +367,8 @@ impl Backend for GpuBackend {
         (self.stages[0].host_nodes.as_mut()).map_or(Ok(()), |it| it.take_back(slot, count))
     }
 
-    fn draft_blocks(&self) -> usize {
-        self.last().schedule.drafts.len()
-    }
-
-    fn draft(&mut self, step: usize, rows: &[Row], draws: &[Draw]) -> Result<Vec<u32>> {
-        check_rows(rows, self.room().sequences, self.vocabulary(), &self.room())?;
-        let block = serving_block(step, self.draft_blocks())?;
-        let step = self.decode_step(rows, Output::Tokens(draws));
-        let last = self.last_mut();
-        last.write_rows(&step.encoded)?;
-        last.replay_draft(block, step.rows, step.reach)?;
-        last.finish(Output::Tokens(draws))
+    fn draft_blocks(&mut self) -> Option<&mut dyn DraftBlocks> {
+        (!self.last().schedule.drafts.is_empty()).then_some(self)
     }
 
     fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()> {

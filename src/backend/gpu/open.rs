@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use super::affordable::with_affordable_drafts;
 use super::{Budget, GpuBackend, Spread, Stage};
-use crate::backend::Capacity;
+use crate::backend::{Capacity, Draft};
 use crate::compile::fuse;
 use crate::device::{Device, Link};
 use crate::error::Result;
@@ -88,11 +89,14 @@ impl GpuBackend {
             Ok((site.card, budget))
         };
         let budgets = sites.iter().map(budget).collect::<Result<Vec<_>>>()?;
-        let Spread { mut parts } = Spread::new(&graph, capacity, &budgets)?;
+        let (report, mut links) = (sites[0].tuner.report, Vec::new());
+        let (graph, Spread { mut parts }) = match capacity.draft {
+            Draft::Auto => with_affordable_drafts(graph, capacity, &budgets, report)?,
+            _ => Spread::new(&graph, capacity, &budgets).map(|it| (graph, it))?,
+        };
         for (part, site) in parts.iter_mut().zip(&*sites) {
             part.plan.split.pin(&*site.device)?;
         }
-        let (report, mut links) = (sites[0].tuner.report, Vec::new());
         for (index, part) in parts.iter().enumerate() {
             report.note(&match sites.len() {
                 1 => format!("memory plan: {}", part.plan.footprint),

@@ -6,10 +6,9 @@
 
 use std::ops::Range;
 
-use super::{GpuBackend, Reach, describe};
-use crate::backend::{Backend, Output, Phase, Pipeline, Row, check_rows};
+use super::GpuBackend;
+use crate::backend::{Backend, Output, Pipeline, Row, check_rows};
 use crate::error::Result;
-use crate::ir::DeviceRow;
 use crate::sampling::{Draw, NO_TOKEN};
 
 impl Pipeline for GpuBackend {
@@ -79,7 +78,7 @@ impl GpuBackend {
 
     /// Queues a step on all stages but the last, and parks it.
     fn start(&mut self, rows: &[Row], draws: &[Draw]) -> Result<()> {
-        let step = self.decode_step(rows, Output::Tokens(draws));
+        let step = self.decode_step(rows, Output::Tokens(draws), &[])?;
         self.queue_step(&step, 0..self.links.len())?;
         self.parked = Some(step);
         Ok(())
@@ -93,13 +92,8 @@ impl GpuBackend {
 
     /// Queues a step of the only stage, whose rows say where their tokens will be.
     fn queue_on_drawn(&mut self, rows: &[Row], draws: &[Draw]) -> Result<()> {
-        let (stage, (mut described, tables)) =
-            (self.last_mut(), describe(Phase::Decode, rows, draws));
-        let first = (stage.memory.drawn - stage.memory.rows.address) as u32 / 4;
-        for (row, word) in described.iter_mut().zip(first..) {
-            row.token = DeviceRow::TOKEN_AT | word;
-        }
-        stage.write_rows(&DeviceRow::to_bytes(&described, &tables))?;
-        stage.replay_decode(rows.len(), Reach::of(Output::Tokens(draws)))
+        let drawn = Vec::from_iter((0..rows.len()).map(Some));
+        let step = self.decode_step(rows, Output::Tokens(draws), &drawn)?;
+        self.queue_step(&step, 0..1)
     }
 }

@@ -72,15 +72,15 @@ pub fn problems(
 ) -> Result<Vec<Problems>> {
     let decode = decode_target(dialect, capacity, fp4);
     let vocabulary = schedule.graph.vocabulary();
-    let mut draws: Problems = vec![
-        Box::new(Adjust { vocabulary }),
-        Box::new(Logprobs { vocabulary }),
-    ];
-    for &sequences in &ROUGH_STEPS[..=rough_index(capacity.width())] {
-        draws.push(Box::new(Sample {
-            vocabulary,
-            sequences,
-        }));
+    let mut draws: Problems = vec![Box::new(Logprobs { vocabulary })];
+    for vocabulary in [vocabulary].into_iter().chain(schedule.short_vocabulary()) {
+        draws.push(Box::new(Adjust { vocabulary }));
+        for &sequences in &ROUGH_STEPS[..=rough_index(capacity.width())] {
+            draws.push(Box::new(Sample {
+                vocabulary,
+                sequences,
+            }));
+        }
     }
     if !schedule.is_last() {
         draws.clear();
@@ -167,9 +167,10 @@ pub struct Choice {
 
 /// Each list has a choice for each node, from the schedule's first.
 pub struct Programs {
-    /// To adjust logits, for logprobs, and a sampler for each of [`ROUGH_STEPS`] that is needed. Only
-    /// the last stage has any.
+    /// For logprobs. Then, for the whole vocabulary and again for that of any short heads: to adjust
+    /// logits, and a sampler for each of the first `samplers` of [`ROUGH_STEPS`]. Only the last stage has any.
     draws: Vec<Choice>,
+    samplers: usize,
     /// For steps of up to so many rows, from one. All have the first's order of summation.
     decode: Vec<(usize, Vec<Choice>)>,
     /// The problems of the wider steps, until [`Self::add_twins`].
@@ -203,6 +204,7 @@ impl Programs {
         );
         Ok(Self {
             draws: lists.remove(0),
+            samplers: 1 + rough_index(capacity.width()),
             decode: vec![(1, lists.remove(0))],
             wider,
             prefill: lists,
@@ -261,16 +263,20 @@ impl Programs {
         &self.decode[holding.unwrap_or(self.decode.len() - 1)].1
     }
 
-    pub fn adjust(&self) -> &Compiled {
+    pub fn logprobs(&self) -> &Compiled {
         &self.draws[0].kernel
     }
 
-    pub fn logprobs(&self) -> &Compiled {
-        &self.draws[1].kernel
+    fn draws_for(&self, is_short: bool) -> &[Choice] {
+        &self.draws[1 + usize::from(is_short) * (1 + self.samplers)..]
     }
 
-    pub fn sampler_for(&self, rows: usize) -> &Compiled {
-        &self.draws[2 + rough_index(rows)].kernel
+    pub fn adjust(&self, is_short: bool) -> &Compiled {
+        &self.draws_for(is_short)[0].kernel
+    }
+
+    pub fn sampler_for(&self, rows: usize, is_short: bool) -> &Compiled {
+        &self.draws_for(is_short)[1 + rough_index(rows)].kernel
     }
 
     pub fn prefill_for(&self, rows: usize) -> &[Choice] {

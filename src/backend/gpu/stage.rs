@@ -10,12 +10,12 @@ use super::program::Programs;
 use super::spread::Part;
 use super::timing::TIMED_CONTEXT;
 use super::{Site, weights};
-use crate::backend::Capacity;
+use crate::backend::{Capacity, MOST_DRAFTING_SEQUENCES};
 use crate::codegen::Workspace;
 use crate::compile::{Buffers, Schedule};
 use crate::device::{Address, Buffer, Device, Recording};
 use crate::error::Result;
-use crate::ir::{Room, Value};
+use crate::ir::{DeviceRow, Room, Value};
 use crate::kernels::Arguments;
 use crate::ops::{Launcher, Node};
 
@@ -45,9 +45,12 @@ pub struct Stage {
     pub capacity: Capacity,
     /// By their kind and their number of rows.
     recordings: HashMap<(Step, usize), Box<dyn Recording>>,
-    /// How many rows of the last run have logits, and where those are.
+    /// Whether decode steps fill the draft blocks' caches.
+    pub fills: bool,
+    /// How many rows of the last run have logits.
     pub outputs: usize,
-    pub last_logits: Value,
+    /// If the last run was a draft step.
+    pub drafted: Option<DraftPass>,
     /// How far the last run's own launches go.
     pub reach: Reach,
 }
@@ -77,10 +80,18 @@ pub enum Reach {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct DraftPass {
+    pub block: usize,
+    /// It ends with the block's short head.
+    pub is_short: bool,
+    /// The index in [`Memory::drawn`] of its first token.
+    pub place: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Step {
-    Decode(Reach),
-    /// Of the block with this index.
-    Draft(usize, Reach),
+    Decode { reach: Reach, fills: bool },
+    Draft(DraftPass, Reach),
 }
 
 impl Stage {
@@ -101,9 +112,12 @@ impl Stage {
         programs.add_twins(site.tuner)?;
         let mut stage = Self::load(site, part, programs, plan.room)?;
         for rows in 1..=plan.capacity.width().min(RECORDED_ROWS) {
-            stage.recording(Step::Decode(stage.own(Reach::Tokens)), rows)?;
+            // Wider steps of a pool are of too many sequences to draft.
+            stage.fills = rows <= MOST_DRAFTING_SEQUENCES;
+            stage.recording(stage.decode_step(Reach::Tokens), rows)?;
         }
-        stage.recording(Step::Decode(stage.own(Reach::Logits)), 1)?;
+        stage.fills = true;
+        stage.recording(stage.decode_step(Reach::Logits), 1)?;
         Ok(stage)
     }
 
@@ -150,7 +164,8 @@ impl Stage {
             hosted: (uploaded.host).map(|host| Hosted::new(plan.split.clone(), host, address)),
             host_nodes: HostNodes::new(schedule, room)?,
             launchers: Vec::from_iter(schedule.nodes.iter().zip(uploaded.constants).map(launcher)),
-            last_logits: schedule.graph.logits,
+            fills: true,
+            drafted: None,
             device,
             schedule: schedule.clone(),
             programs,
@@ -192,12 +207,14 @@ impl Stage {
     /// A step is recorded on first use.
     fn recording(&mut self, step: Step, rows: usize) -> Result<&dyn Recording> {
         if !self.recordings.contains_key(&(step, rows)) {
-            if self.recordings.len() == MOST_RECORDINGS {
-                self.recordings.clear();
+            // Draft steps have few launches, and few widths.
+            let is_small = |(step, _): &(Step, usize)| matches!(step, Step::Draft(..));
+            if self.recordings.keys().filter(|it| !is_small(it)).count() == MOST_RECORDINGS {
+                self.recordings.retain(|it, _| is_small(it));
             }
             let launches = match step {
-                Step::Decode(reach) => self.decode_launches(rows, reach)?,
-                Step::Draft(block, reach) => self.draft_launches(block, rows, reach)?,
+                Step::Decode { reach, fills } => self.decode_launches(rows, reach, fills)?,
+                Step::Draft(pass, reach) => self.draft_launches(pass, rows, reach)?,
             };
             (self.recordings).insert((step, rows), self.device.record(&launches)?);
         }
@@ -213,6 +230,12 @@ impl Stage {
         self.device.write(self.memory.rows.address, encoded)
     }
 
+    /// What a row has in place of the token with this `index` in [`Memory::drawn`].
+    pub fn token_at(&self, index: usize) -> u32 {
+        let first = (self.memory.drawn - self.memory.rows.address) as usize / 4;
+        DeviceRow::TOKEN_AT | (first + index) as u32
+    }
+
     /// Its own share of a step with this `reach`.
     fn own(&self, reach: Reach) -> Reach {
         match self.schedule.is_last() {
@@ -221,17 +244,23 @@ impl Stage {
         }
     }
 
-    /// Queues a step on the rows that have been written.
-    pub fn replay_decode(&mut self, rows: usize, reach: Reach) -> Result<()> {
-        (self.reach, self.last_logits) = (self.own(reach), self.schedule.graph.logits);
-        self.outputs = if self.reach == Reach::Trunk { 0 } else { rows };
-        self.recording(Step::Decode(self.reach), rows)?.replay()
+    fn decode_step(&self, reach: Reach) -> Step {
+        Step::Decode {
+            reach: self.own(reach),
+            fills: self.fills && !self.schedule.drafts.is_empty(),
+        }
     }
 
-    /// The same for a draft step of `block`.
-    pub fn replay_draft(&mut self, block: usize, rows: usize, reach: Reach) -> Result<()> {
-        (self.reach, self.last_logits) = (reach, self.schedule.drafts[block].logits);
-        self.outputs = rows;
-        self.recording(Step::Draft(block, reach), rows)?.replay()
+    /// Queues a step on the rows that have been written.
+    pub fn replay_decode(&mut self, rows: usize, reach: Reach) -> Result<()> {
+        (self.reach, self.drafted) = (self.own(reach), None);
+        self.outputs = if self.reach == Reach::Trunk { 0 } else { rows };
+        self.recording(self.decode_step(reach), rows)?.replay()
+    }
+
+    /// The same for a draft step.
+    pub fn replay_draft(&mut self, pass: DraftPass, rows: usize, reach: Reach) -> Result<()> {
+        (self.reach, self.drafted, self.outputs) = (reach, Some(pass), rows);
+        self.recording(Step::Draft(pass, reach), rows)?.replay()
     }
 }

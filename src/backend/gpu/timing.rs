@@ -40,7 +40,7 @@ impl TimedModel for Stage {
     }
 
     fn time(&mut self) -> Result<f64> {
-        let launches = self.decode_launches(1, super::Reach::Logits)?;
+        let launches = self.decode_launches(1, super::Reach::Logits, false)?;
         let graph = self.device.record(&launches)?;
         let mut times = (0..REPLAYS)
             .map(|_| graph.time())

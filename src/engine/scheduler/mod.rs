@@ -209,11 +209,7 @@ impl Scheduler {
             });
         }
         let start = Instant::now();
-        let results = match self.engine.is_ahead() || goes_on {
-            true => self.engine.step_ahead(&mut turns, goes_on)?,
-            false if turns.is_empty() => Vec::new(),
-            false => self.engine.step(&mut turns)?,
-        };
+        let results = self.engine.step_before(&mut turns, goes_on)?;
         if results.is_empty() {
             return Ok(false);
         }

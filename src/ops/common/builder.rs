@@ -182,6 +182,7 @@ impl Builder {
             return Err("only the trunk's rows can be remembered for the draft blocks".into());
         }
         Ok(Graph {
+            drafter: Drafter::new(self.blocks, self.nodes, self.widths[logits.0]),
             widths: self.widths,
             states: self.states,
             trunk,
@@ -189,10 +190,6 @@ impl Builder {
             head,
             logits,
             context,
-            drafter: Drafter {
-                blocks: self.blocks,
-                remember: self.nodes,
-            },
         })
     }
 

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::{Demands, Op};
+use super::{Demands, Drafter, Op};
 use crate::error::{Error, Result};
 use crate::ir::{KvType, PAGE, Recurrent, Room, State, Value};
 
@@ -62,25 +62,6 @@ pub struct Graph {
     pub drafter: Drafter,
 }
 
-/// The blocks that draft further tokens (MTP). At each position a block takes that token and the
-/// hidden row of the position before, and predicts the next token. They never affect `logits`.
-#[derive(Clone, Default)]
-pub struct Drafter {
-    pub blocks: Vec<DraftBlock>,
-    /// Remembers the trunk's hidden rows, after every block's `fill`.
-    pub remember: Vec<Node>,
-}
-
-#[derive(Clone)]
-pub struct DraftBlock {
-    /// Up to its attention. This follows the trunk for every row, to fill the block's KV cache, and
-    /// runs in each draft step up to the block's own.
-    pub fill: Vec<Node>,
-    /// Runs in the block's own draft step, and remembers the hidden row for the next.
-    pub rest: Vec<Node>,
-    pub logits: Value,
-}
-
 impl Graph {
     pub fn vocabulary(&self) -> usize {
         self.widths[self.logits.0]
@@ -127,7 +108,9 @@ impl Graph {
 
     /// Each list of nodes.
     pub fn sections_mut(&mut self) -> impl Iterator<Item = &mut Vec<Node>> {
-        let Drafter { blocks, remember } = &mut self.drafter;
+        let Drafter {
+            blocks, remember, ..
+        } = &mut self.drafter;
         let blocks = (blocks.iter_mut()).flat_map(|block| [&mut block.fill, &mut block.rest]);
         [&mut self.trunk, &mut self.head, remember]
             .into_iter()

@@ -3,6 +3,7 @@
 
 mod builder;
 mod call;
+mod drafter;
 mod example;
 mod fixture;
 mod graph;
@@ -13,8 +14,9 @@ mod store;
 
 pub use builder::{Builder, WIDEST_ROW};
 pub use call::{Call, Function, Object, Outcome, Term};
+pub use drafter::{DraftBlock, Drafter};
 pub use example::{Example, random_norm};
-pub use graph::{DraftBlock, Drafter, Graph, Node};
+pub use graph::{Graph, Node};
 pub use launch::{Addresses, Launcher};
 pub use op::{
     Batch, Constant, Constants, Demands, Kept, Kind, Op, Port, Ports, ROUGH_STEPS, Target,

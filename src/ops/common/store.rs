@@ -114,6 +114,19 @@ impl Store {
         outputs
     }
 
+    /// In place of [`Self::run`]: the rows' keys and values can then be read, though they are not theirs.
+    pub fn skip(&mut self, rows: &[Row]) {
+        let Some((KvCache { keys, values }, heads)) = self.cache.as_mut().zip(self.state.heads())
+        else {
+            return;
+        };
+        for row in rows {
+            let page = self.state.page_of(&self.room, row, row.position / PAGE);
+            keys.page(page, heads.count);
+            values.page(page, heads.count);
+        }
+    }
+
     /// Returns to the state before the slot's drafts, and runs all but the last `count` again.
     pub fn take_back(
         &mut self,

@@ -1,12 +1,14 @@
 //! Runs a graph on the CPU's threads, one node after another and unfused. With `f32` activations it
 //! decodes straight from the mapped file, and is the reference for the other back ends.
 
+mod drafts;
+
 use std::collections::HashMap;
 use std::ops::Range;
 
 use super::{
-    Backend, Capacity, Observer, Output, PAGE, Phase, Row, SEQUENCES_SHARE, Sharing, check_rows,
-    output_rows, serving_block,
+    Backend, Capacity, DraftBlocks, Observer, Output, PAGE, Phase, Row, SEQUENCES_SHARE, Sharing,
+    check_rows, output_rows,
 };
 pub use crate::cpu::{Activations, Options};
 use crate::cpu::{Cores, Multiplier, Repacked};
@@ -34,6 +36,9 @@ pub struct CpuBackend {
     reads: Vec<usize>,
     /// For each of the graph's states.
     stores: Vec<Store>,
+    short_heads: Vec<Node>,
+    /// See [`DraftBlocks::keep_up`].
+    fills: bool,
     /// The head's input and output in the last run.
     hidden: Vec<f32>,
     logits: Vec<f32>,
@@ -141,6 +146,8 @@ impl CpuBackend {
         ));
         Ok(Self {
             reads: graph.reads(),
+            short_heads: graph.short_heads(),
+            fills: true,
             chunk: match graph.is_encoder() {
                 true => BATCH_ROWS.max(room.context),
                 false => BATCH_ROWS,
@@ -182,8 +189,16 @@ impl CpuBackend {
     /// The logits of the rows with the indices `outputs`.
     fn forward(&mut self, phase: Phase, rows: &[Row], outputs: &[usize]) -> Vec<f32> {
         let kept = Vec::from_iter(outputs.iter().map(|&index| rows[index]));
+        let fills = self.fills || phase == Phase::Prefill;
         let (graph, mut pass) = self.pass(phase, rows);
-        pass.run(graph.every_row());
+        pass.run(&graph.trunk);
+        let following = graph.every_row().skip(graph.trunk.len());
+        match fills {
+            true => pass.run(following),
+            false => {
+                (following.filter_map(|it| it.state)).for_each(|it| pass.stores[it].skip(rows))
+            }
+        }
         if outputs.is_empty() {
             return Vec::new();
         }
@@ -206,16 +221,10 @@ impl CpuBackend {
         pass.values
     }
 
-    fn forward_draft(&mut self, block: usize, rows: &[Row]) -> Vec<f32> {
-        let (graph, mut pass) = self.pass(Phase::Decode, rows);
-        let blocks = &graph.drafter.blocks[block..];
-        pass.run(blocks.iter().flat_map(|it| &it.fill).chain(&blocks[0].rest));
-        pass.values.remove(&blocks[0].logits).unwrap_or_default()
-    }
-
     /// A token for each row of logits, which are those at `positions`.
     fn draw(&self, positions: &[usize], draws: &[Draw]) -> Vec<u32> {
-        let logits = self.logits.chunks(self.graph.vocabulary());
+        let width = self.logits.len() / positions.len().max(1);
+        let logits = self.logits.chunks(width.max(1));
         let draws = logits.zip(draws).zip(positions);
         (self.cores.pool).map(draws, |((logits, draw), &at)| draw.token(logits, at))
     }
@@ -358,16 +367,8 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn draft_blocks(&self) -> usize {
-        self.graph.drafter.blocks.len()
-    }
-
-    fn draft(&mut self, step: usize, rows: &[Row], draws: &[Draw]) -> Result<Vec<u32>> {
-        check_rows(rows, self.room.sequences, self.vocabulary(), &self.room)?;
-        let block = serving_block(step, self.draft_blocks())?;
-        self.hidden.clear();
-        self.logits = self.forward_draft(block, rows);
-        Ok(self.draw(&Vec::from_iter(rows.iter().map(|it| it.position)), draws))
+    fn draft_blocks(&mut self) -> Option<&mut dyn DraftBlocks> {
+        (!self.graph.drafter.blocks.is_empty()).then_some(self)
     }
 
     fn digest(&mut self, last: &Row, output: Option<usize>, to: &mut StateDigest) -> Result<()> {

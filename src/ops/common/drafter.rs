@@ -1,0 +1,124 @@
+//! The part of a graph that drafts tokens: a model's own MTP blocks, or a whole small model.
+
+use std::sync::Arc;
+
+use super::{Graph, Node, Outcome};
+use crate::ir::Value;
+use crate::ops::product::Multiply;
+
+/// A short head has a quarter of the vocabulary, and at least this much of it. Tokenizers number their
+/// tokens roughly by frequency, so these make up nearly all of an English text or a program.
+const FEWEST_SHORT_TOKENS: usize = 32768;
+
+/// At each position a block takes that token, and predicts the next. An MTP block also takes the hidden
+/// row of the position before. Blocks never affect the graph's `logits`.
+#[derive(Clone, Default)]
+pub struct Drafter {
+    pub blocks: Vec<DraftBlock>,
+    /// Remembers the trunk's hidden rows, after every block's `fill`.
+    pub remember: Vec<Node>,
+    /// How many of the first tokens [`Graph::short_heads`] have logits for.
+    pub short_vocabulary: Option<usize>,
+}
+
+#[derive(Clone)]
+pub struct DraftBlock {
+    /// Up to its last attention. This follows the trunk for every row, to fill the block's KV cache,
+    /// and runs in each draft step up to the block's own.
+    pub fill: Vec<Node>,
+    /// Runs in the block's own draft step, and remembers the hidden row for the next.
+    pub rest: Vec<Node>,
+    pub logits: Value,
+}
+
+impl Drafter {
+    pub fn new(blocks: Vec<DraftBlock>, remember: Vec<Node>, vocabulary: usize) -> Self {
+        let short = FEWEST_SHORT_TOKENS.max((vocabulary / 4).next_multiple_of(1024));
+        Self {
+            blocks,
+            remember,
+            short_vocabulary: (2 * short <= vocabulary).then_some(short),
+        }
+    }
+}
+
+impl DraftBlock {
+    fn short_head(&self, tokens: usize) -> Option<Node> {
+        let node = self.rest.last()?;
+        let mut head = node.as_a::<Multiply>()?.clone();
+        let is_plain = node.inputs.len() == 1 && head.vectors.is_empty();
+        let ([weights], true) = (&mut head.weights[..], is_plain) else {
+            return None;
+        };
+        let mut matrix = weights.first().clone();
+        if node.outputs != [self.logits] || matrix.n() < tokens {
+            return None;
+        }
+        // Under the whole matrix's name, back ends read these rows from their one copy of it.
+        let mut rows = matrix.tensor.slice_rows(0..tokens);
+        rows.name = matrix.tensor.name;
+        matrix.tensor = rows;
+        weights.matrices = Arc::new([matrix]);
+        weights.bias = weights.bias.as_ref().map(|it| it[..tokens].into());
+        Some(Node::new(head, node.inputs.clone(), node.outputs.clone()))
+    }
+}
+
+impl Graph {
+    /// For each block, what can run in place of its last node and writes narrower rows of its logits.
+    /// There are none unless every block ends with its output matrix.
+    pub fn short_heads(&self) -> Vec<Node> {
+        let blocks = self.drafter.blocks.iter();
+        let heads = blocks.map(|it| it.short_head(self.drafter.short_vocabulary?));
+        heads.collect::<Option<_>>().unwrap_or_default()
+    }
+
+    pub fn without_drafter(&self) -> Self {
+        // A drafter's states are declared last.
+        let states = self.trunk.iter().filter_map(|it| it.state).max();
+        Self {
+            states: self.states[..states.map_or(0, |it| it + 1)].to_vec(),
+            drafter: Drafter::default(),
+            ..self.clone()
+        }
+    }
+
+    /// With all of `small` as its one draft block, so that their keys and values share pages, and one
+    /// memory plan holds both. The two have one vocabulary, and no tensor's name in common. An error
+    /// says what `small` has that is in the way.
+    pub fn drafted_by(mut self, small: Self) -> Outcome<Self> {
+        if small.is_encoder() {
+            return Err("it is an encoder".into());
+        }
+        if small.states.iter().any(|it| it.recurrent().is_some()) {
+            return Err("it has recurrent layers, whose state its own guesses would change".into());
+        }
+        if small.long_after() != self.long_after() {
+            return Err("the two change to LongRoPE's long factors at different lengths".into());
+        }
+        let learned = |it: &Self| it.demands().positions;
+        if let Some(own) = learned(&small)
+            && learned(&self).is_none_or(|it| own < it)
+        {
+            return Err(format!("it has learned only {own} positions"));
+        }
+        let (values, states) = (self.widths.len(), self.states.len());
+        let moved = |mut node: Node| {
+            (node.inputs.iter_mut().chain(&mut node.outputs)).for_each(|it| it.0 += values);
+            node.state = node.state.map(|it| it + states);
+            node
+        };
+        let (vocabulary, nodes) = (small.vocabulary(), small.trunk.into_iter());
+        let mut fill = Vec::from_iter(nodes.chain(small.head).map(moved));
+        let last_cache = fill.iter().rposition(|it| it.state.is_some());
+        let block = DraftBlock {
+            rest: fill.split_off(last_cache.map_or(0, |at| at + 1)),
+            fill,
+            logits: Value(small.logits.0 + values),
+        };
+        self.widths.extend(small.widths);
+        self.states.extend(small.states);
+        self.drafter = Drafter::new(vec![block], Vec::new(), vocabulary);
+        Ok(self)
+    }
+}
