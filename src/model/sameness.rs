@@ -17,7 +17,8 @@ const TARGET: Target = Target {
     tokens: 1,
     widens: false,
     kv: KvType::F16,
-    fp4: false,
+    lossy: None,
+    precise: false,
 };
 
 /// The first thing that `other` does differently, in words.

@@ -7,9 +7,10 @@ use crate::codegen::Dialect;
 use crate::compile::Schedule;
 use crate::error::{Error, Result};
 use crate::kernels::Compiled;
-use crate::ops::product::note_fp4;
+use crate::ops::product::{as_product, note_lossy, pair_up};
 use crate::ops::sample::{Adjust, Logprobs, Sample};
 use crate::ops::{Node, ROUGH_STEPS, Target, rough_index};
+use crate::spec::{Arch, Lossy};
 use crate::tune::{Key, Problem, SearchSpace, Tuner};
 
 /// The batches for which prefill's products are tuned. They all sum in one order, so a chunk may
@@ -31,14 +32,15 @@ fn bucket_of(rows: usize) -> usize {
 
 /// The longest chunk of a prompt. A system resets a WebGPU adapter that one dispatch keeps for seconds.
 pub fn most_rows(dialect: Dialect) -> usize {
-    dialect.pick(BUCKETS[1], 4 * PAGE)
+    dialect.pick(BUCKETS[1], BUCKETS[0])
 }
 
-/// The buckets for chunks of up to `chunk` rows. Without kernels for prompts, those for a few
-/// tokens run over and over.
-fn buckets(dialect: Dialect, chunk: usize) -> &'static [usize] {
-    match dialect.has_prefill() {
+/// The buckets for chunks of up to `chunk` rows. WGSL has one whatever the chunk, since its kernels
+/// differ in their order of summation. Without matrices it is small, as their timing is slow.
+fn buckets(arch: &Arch, chunk: usize) -> &'static [usize] {
+    match Dialect::of(arch).has_prefill() {
         true => &BUCKETS[..=bucket_of(chunk)],
+        false if arch.has("matrices") => &BUCKETS[..1],
         false => &[PAGE],
     }
 }
@@ -51,14 +53,26 @@ fn problems_of(nodes: &[Node], target: Target) -> Result<Problems> {
     nodes.iter().map(|node| node.op.problem(&target)).collect()
 }
 
-pub fn decode_target(dialect: Dialect, capacity: Capacity, fp4: bool) -> Target {
+fn prompt_problems(schedule: &Schedule, target: Target, pairs: bool) -> Result<Problems> {
+    let (nodes, reads) = (schedule.every_row(), schedule.graph.reads());
+    let mut problems = problems_of(nodes, target)?;
+    if pairs {
+        pair_up(nodes, &mut problems, |value| {
+            reads[value.0] == 1 && !schedule.handed_on.contains(&value)
+        });
+    }
+    Ok(problems)
+}
+
+pub fn decode_target(dialect: Dialect, capacity: Capacity, lossy: Option<Lossy>) -> Target {
     Target {
         dialect,
         phase: Phase::Decode,
         tokens: 1,
         widens: capacity.serves_many && dialect == Dialect::Cuda,
         kv: capacity.kv,
-        fp4,
+        lossy,
+        precise: false,
     }
 }
 
@@ -66,11 +80,15 @@ pub fn decode_target(dialect: Dialect, capacity: Capacity, fp4: bool) -> Target 
 /// each node that runs for every row. Prefill has one output row, which goes through decode's head.
 pub fn problems(
     schedule: &Schedule,
-    dialect: Dialect,
+    arch: &Arch,
     (capacity, chunk): (Capacity, usize),
-    fp4: bool,
+    lossy: Option<Lossy>,
 ) -> Result<Vec<Problems>> {
-    let decode = decode_target(dialect, capacity, fp4);
+    let dialect = Dialect::of(arch);
+    let decode = Target {
+        precise: schedule.is_in_f32,
+        ..decode_target(dialect, capacity, lossy)
+    };
     let vocabulary = schedule.graph.vocabulary();
     let mut draws: Problems = vec![Box::new(Logprobs { vocabulary })];
     for vocabulary in [vocabulary].into_iter().chain(schedule.short_vocabulary()) {
@@ -86,17 +104,15 @@ pub fn problems(
         draws.clear();
     }
     let mut lists = vec![draws, problems_of(&schedule.nodes, decode)?];
-    for &tokens in buckets(dialect, chunk) {
-        let phase = Phase::Prefill;
-        lists.push(problems_of(
-            schedule.every_row(),
-            Target {
-                phase,
-                tokens,
-                widens: false,
-                ..decode
-            },
-        )?);
+    for &tokens in buckets(arch, chunk) {
+        let target = Target {
+            phase: Phase::Prefill,
+            tokens,
+            widens: false,
+            ..decode
+        };
+        // Without wgmma, the tuner may prefer int8 for the second of a pair.
+        lists.push(prompt_problems(schedule, target, arch.has("wgmma"))?);
     }
     Ok(lists)
 }
@@ -109,10 +125,10 @@ pub fn wanted(
     capacity: Capacity,
     chunk: usize,
 ) -> Result<(Vec<Problems>, Steps)> {
-    let (dialect, fp4) = (space.generator.dialect(), space.options.fp4);
-    let mut lists = problems(schedule, dialect, (capacity, chunk), fp4)?;
+    let (dialect, lossy) = (space.generator.dialect(), space.options.lossy);
+    let mut lists = problems(schedule, space.generator.arch(), (capacity, chunk), lossy)?;
     let step = |tokens: usize| {
-        let target = decode_target(dialect, capacity, fp4);
+        let target = decode_target(dialect, capacity, lossy);
         problems_of(
             &schedule.nodes,
             Target {
@@ -146,9 +162,10 @@ pub fn prefill_scratch_bytes(schedule: &Schedule, rows: usize) -> Result<usize> 
         tokens: rows,
         widens: false,
         kv: KvType::default(),
-        fp4: false,
+        lossy: None,
+        precise: schedule.is_in_f32,
     };
-    let problems = problems_of(schedule.every_row(), target)?;
+    let problems = prompt_problems(schedule, target, true)?;
     Ok(problems
         .iter()
         .map(|it| it.prefill_scratch().of(rows))
@@ -163,6 +180,24 @@ pub struct Choice {
     pub kernel: Compiled,
     /// It was made for several rows, and so takes any number.
     takes_batches: bool,
+}
+
+/// Where the products for `long` chunks round otherwise than those for `short` ones, they give way.
+fn round_alike(
+    tuner: &mut Tuner,
+    problems: &Problems,
+    short: &[Choice],
+    long: &mut [Choice],
+) -> Result<()> {
+    let differs = |&it: &usize| {
+        as_product(&*problems[it]).is_some() && long[it].kernel.order != short[it].kernel.order
+    };
+    let nodes = Vec::from_iter((0..problems.len()).filter(differs));
+    let pairs = Vec::from_iter(nodes.iter().map(|&it| (&*problems[it], &short[it].kernel)));
+    for (index, twin) in nodes.into_iter().zip(tuner.twins(&pairs)?) {
+        long[index].kernel = twin.unwrap_or_else(|| short[index].kernel.clone());
+    }
+    Ok(())
 }
 
 /// Each list has a choice for each node, from the schedule's first.
@@ -188,26 +223,24 @@ impl Programs {
     ) -> Result<Self> {
         let (lists, wider) = wanted(&tuner.space, schedule, capacity, chunk)?;
         let all = Vec::from_iter(lists.iter().flatten().map(|it| &**it));
-        if tuner.space.options.fp4 {
-            note_fp4(&all, tuner.report);
-        }
+        note_lossy(&all, tuner.space.options.lossy, tuner.report);
         let chosen = all.iter().zip(tuner.choose(&all)?);
         let mut chosen = chosen.map(|(problem, (_, kernel))| Choice {
             key: problem.key(),
             kernel,
             takes_batches: problem.tokens() > 1,
         });
-        let mut lists = Vec::from_iter(
-            lists
-                .iter()
-                .map(|it| Vec::from_iter(chosen.by_ref().take(it.len()))),
-        );
+        let own = |problems: &Problems| Vec::from_iter(chosen.by_ref().take(problems.len()));
+        let mut choices = Vec::from_iter(lists.iter().map(own));
+        if let ([_, _, _, problems], [_, _, short, long]) = (&lists[..], &mut choices[..]) {
+            round_alike(tuner, problems, short, long)?;
+        }
         Ok(Self {
-            draws: lists.remove(0),
+            draws: choices.remove(0),
             samplers: 1 + rough_index(capacity.width()),
-            decode: vec![(1, lists.remove(0))],
+            decode: vec![(1, choices.remove(0))],
             wider,
-            prefill: lists,
+            prefill: choices,
         })
     }
 

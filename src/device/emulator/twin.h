@@ -8,6 +8,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define DEVICE inline
+#define INLINED
 #define KERNEL(threads, resident) constexpr u32 emulated_thread_limit = (threads); static void
 #define TABLE static const
 
@@ -57,6 +58,7 @@ EXPORTED void load_matrices(u32 (&to)[4], const void* row, bool transposed, int 
 struct Panels { const u8* start; int stride; bool transposed; };
 EXPORTED void load_panels(u32 (&a)[4], Panels from);
 EXPORTED void wgmma(float (*c)[4], const u32 (&a)[4], Panels b, int octets, int line);
+EXPORTED void wgmma_fp8(float (*c)[4], const u32 (&a)[4], Panels b, int octets, int line);
 
 template <class T> inline T exchange(u64 (*how)(u64, int, int), T value, int choice, int line) {
   static_assert(sizeof(T) <= 8, "a shuffle moves at most eight bytes");
@@ -74,6 +76,7 @@ STATELESS int thread_index();
 STATELESS u32 block_index();
 EXPORTED void sync_block(int line = __builtin_LINE());
 inline void sync_warp(int line = __builtin_LINE()) { emulated::shuffle(0, 0, line); }
+EXPORTED void sync_warpgroup(int line = __builtin_LINE());
 
 template <class T> inline T& shared_memory() {
   return *static_cast<T*>(emulated::shared_memory(sizeof(T)));
@@ -84,6 +87,7 @@ inline void await_inputs() {}
 
 EXPORTED u32 arrive(u32* counter);
 EXPORTED void add_atomically(u64* to, u64 amount);
+inline void raise_atomically(u32* to, u32 least) { *to = max(*to, least); }
 inline u32 count_in(u32* counter, u32 amount = 1) { return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED); }
 
 inline float max_keeping_nan(float a, float b) { return a != a || a > b ? a : b; }
@@ -112,6 +116,7 @@ template <class T> inline T load_fresh(const T* from) {
   return value;
 }
 
+inline void store_if(bool condition, float4* to, float4 value) { if (condition) *to = value; }
 inline void publish(float4* to, float4 value) { *to = value; }
 inline float4 load_published(const float4* from) { return load_fresh(from); }
 
@@ -121,6 +126,8 @@ inline void prefetch_l2(const void* from, u32 bytes) {
   load_streaming<16>(ends, from);
   load_streaming<16>(ends, static_cast<const u8*>(from) + bytes - 16);
 }
+
+inline void prefetch_line(const void* at) { load_fresh(static_cast<const u8*>(at)); }
 
 inline u32 in_register(u32 constant) { return constant; }
 
@@ -157,8 +164,13 @@ inline u32 twice_f16(u32 bits) { return (bits & 0xffff) * 0x10001; }
 STATELESS u32 sub_f16x2(u32 a, u32 b);
 STATELESS u32 fma_f16x2(u32 a, u32 b, u32 c);
 STATELESS u32 from_e4m3x2(u32 bytes);
+inline u32 e4m3x2_to_f16x2(u32 bytes) { return fma_f16x2(from_e4m3x2(bytes), 0x5C005C00, 0); }
 EXPORTED void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, int line = __builtin_LINE());
 
+EXPORTED void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
+inline void mma_int8(int (&c)[4], u32 a0, u32 a1, u32 b, int line = __builtin_LINE()) { mma_int8(c, {a0, a1, 0, 0}, b, 0, line); }
+STATELESS u32 to_e4m3x4(u32 low, u32 high);
+EXPORTED void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
 EXPORTED void mma_fp4(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales, int line = __builtin_LINE());
 
 // Only differences between two of these mean anything.
@@ -170,6 +182,7 @@ struct alignas(8) Signal { u16 count, missing; u32 round; };
 
 inline void set_up_signal(Signal& signal, u32 count) { signal = {u16(count), u16(count), 0}; }
 EXPORTED void give_signal(Signal& signal);
+inline void give_signal_if(bool condition, Signal& signal) { if (condition) give_signal(signal); }
 EXPORTED void await_signal(Signal& signal, u32 round, int line = __builtin_LINE());
 EXPORTED void copy_bulk(void* to, const void* from, u32 bytes, Signal& signal);
 inline void signal_copies(Signal& signal) { commit_copies(), await_copies<0>(), give_signal(signal); }
@@ -181,14 +194,16 @@ inline void begin_wgmma() {}
 inline void commit_wgmma() {}
 template <int PENDING> inline void await_wgmma() {}
 template <class T> inline void settle(T (&)[4]) {}
-template <int N> inline void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset, int line = __builtin_LINE()) {
-  static_assert(N >= 8 && N <= 128 && (N & (N - 1)) == 0);
-  emulated::wgmma(c, a, {static_cast<const u8*>(b) + offset, 2048, false}, N / 8, line);
+inline void pretend_to_read(const u32 (&)[4]) {}
+template <int N, bool FP8 = false>
+inline void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset, int line = __builtin_LINE()) {
+  static_assert(N == 8 || N % 16 == 0 && N <= 256);
+  (FP8 ? emulated::wgmma_fp8 : emulated::wgmma)(c, a, {static_cast<const u8*>(b) + offset, FP8 ? 1024 : 2048, false}, N / 8, line);
 }
 
 template <int N, int STRIDE>
 inline void wgmma_of_rows(float (*c)[4], const void* a, const void* b, u32 offset, bool adds, int line = __builtin_LINE()) {
-  static_assert(N == 32 || N == 64 || N == 128);
+  static_assert(N == 32 || N == 64 || N == 80 || N == 128);
   u32 own[4];
   emulated::load_panels(own, {static_cast<const u8*>(a) + offset, STRIDE, false});
   if (!adds) __builtin_memset(c, 0, N / 8 * sizeof *c);

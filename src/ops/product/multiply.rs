@@ -8,7 +8,7 @@ use super::{
 use crate::error::Result;
 use crate::ir::{Norm, Phase, Weights};
 use crate::ops::{Batch, Constant, Constants, Op, Port, Ports, Target};
-use crate::spec::Operation;
+use crate::spec::{Lossy, Operation};
 use crate::tune::Problem;
 
 /// Its inputs are the activations, then the router's logits if it has experts, and then the
@@ -69,7 +69,9 @@ impl Multiply {
             quantized: false,
             prefill: false,
             widens: false,
-            fp4: false,
+            lossy: None,
+            pairing: None,
+            precise: false,
         }
     }
 }
@@ -116,8 +118,7 @@ impl Op for Multiply {
                     };
                     constants.with(name, experts)
                 }
-                None => (constants.with(name, Constant::Matrix(weights.first().clone())))
-                    .float(format!("scale{index}"), weights.first().scale),
+                None => constants.with(name, Constant::Matrix(weights.first().clone())),
             }
             .vector(format!("bias{index}"), &weights.bias);
         }
@@ -137,11 +138,15 @@ impl Op for Multiply {
     }
 
     fn problem(&self, target: &Target) -> Result<Box<dyn Problem>> {
+        let is_f32 = |it: &Weights| it.first().tensor.format.row_bytes(1) == Some(4);
         let product = Product {
             prefill: target.phase == Phase::Prefill && target.dialect.has_prefill(),
             widens: target.widens,
+            precise: target.precise && self.weights.iter().all(is_f32),
             ..self.product(target.tokens)
         };
-        Ok(Box::new(product.rounded(target.fp4)))
+        // Generated rows keep their precision under fp8.
+        let lossy = (target.lossy).filter(|&it| it == Lossy::Fp4 || product.prefill);
+        Ok(Box::new(product.rounded(lossy)))
     }
 }
