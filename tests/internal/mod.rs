@@ -2,6 +2,7 @@
 
 mod agents;
 mod architectures;
+mod auto_drafts;
 mod cache;
 mod caches;
 mod cards;
@@ -51,6 +52,7 @@ mod ranges;
 mod real_sizes;
 mod replies;
 mod rig;
+mod rounds;
 mod scheduler;
 mod served;
 mod server;
