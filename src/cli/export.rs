@@ -124,7 +124,7 @@ pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
 /// The model's products, with repeats, and the manifest.
 fn of_model(session: &Session, model: &str, args: &ExportArgs) -> Result<(Vec<Product>, Value)> {
     let random = args.random_weights.as_ref().map(Option::as_deref);
-    let graph = fuse(&Subject::open(session, model, random)?.graph()?);
+    let graph = fuse(&Subject::open(session, model, random, None)?.graph()?);
     let (mut products, mut kernels) = (Vec::new(), Map::new());
     for &tokens in &args.tokens {
         let multiplies = graph.nodes().filter_map(|it| it.as_a::<Multiply>());
