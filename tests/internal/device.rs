@@ -35,12 +35,16 @@ fn prelude(arch: &Arch) -> String {
         .to_owned()
 }
 
+/// What each thread of `primitives.cu` writes.
+const WORDS: usize = 60;
+const THREADS: usize = 128;
+
 fn primitives(arch: &Arch) -> Source {
     Source::handwritten(
         "primitives",
         prelude(arch),
         include_str!("emulator/primitives.cu").into(),
-        [64, 1040],
+        [128, 2064],
     )
 }
 
@@ -130,9 +134,13 @@ fn check_transfers(device: &dyn Device) {
 
 fn run_primitives(device: &dyn Device) -> Vec<u32> {
     let source = primitives(&device.info().arch);
-    let [input, output, counter] = [64 * 16, 64 * 192, 4].map(|n| device.allocate(n).unwrap());
+    let [input, output, counter] =
+        [THREADS * 4, THREADS * WORDS, 1].map(|words| device.allocate(4 * words).unwrap());
     device
-        .write(input.address, bytemuck::cast_slice(&random_words(64 * 4)))
+        .write(
+            input.address,
+            bytemuck::cast_slice(&random_words(THREADS * 4)),
+        )
         .unwrap();
     device.fill(output.address, 0, output.bytes).unwrap();
     device.write(counter.address, &7_u32.to_ne_bytes()).unwrap();
@@ -143,7 +151,7 @@ fn run_primitives(device: &dyn Device) -> Vec<u32> {
     };
     device.launch(&[launch]).unwrap();
     assert_eq!(read_words(device, counter.address, 1), [8]);
-    read_words(device, output.address, 64 * 48)
+    read_words(device, output.address, THREADS * WORDS)
 }
 
 #[test]
@@ -168,7 +176,7 @@ fn every_primitive_compiles_for_every_arch_and_runs_in_the_twin() {
         assert!(source.body.contains(name), "primitives.cu lacks {name}");
     }
     // The second thread's three identities.
-    assert_eq!(run_primitives(&emulator())[48 + 20..][..3], [1; 3]);
+    assert_eq!(run_primitives(&emulator())[WORDS + 20..][..3], [1; 3]);
 }
 
 #[test]
@@ -208,7 +216,7 @@ fn the_gpu_launches_replays_and_times() {
 #[ignore = "needs a GPU"]
 fn the_gpu_and_the_twin_agree_on_every_primitive() {
     let (real, emulated) = (run_primitives(&card()), run_primitives(&emulator()));
-    for (thread, (real, emulated)) in real.chunks(48).zip(emulated.chunks(48)).enumerate() {
+    for (thread, (real, emulated)) in real.chunks(WORDS).zip(emulated.chunks(WORDS)).enumerate() {
         assert_eq!(real, emulated, "thread {thread}");
     }
 }

@@ -81,7 +81,7 @@ fn a_missing_scale_is_caught() {
 }
 
 /// Faults in what all variants share, each of which only one size can show.
-const AT_REAL_SIZES: [(&str, &str, &str); 5] = [
+const AT_REAL_SIZES: [(&str, &str, &str); 6] = [
     (
         "layout.cuh.tera",
         "i64(step) * STEP_BYTES",
@@ -96,6 +96,11 @@ const AT_REAL_SIZES: [(&str, &str, &str); 5] = [
         "product/gemm/weights.cuh.tera",
         "u64(row / 16)",
         "u64(row % 2048 / 16)",
+    ),
+    (
+        "product/gemm/feeders.cuh.tera",
+        "row / 16 : 0",
+        "row % 2048 / 16 : 0",
     ),
     (
         "product/matvec/job.cuh.tera",

@@ -72,13 +72,13 @@ pub fn check_all(rig: &Rig, kernels: &[Kernel], cases: u32) {
     );
 }
 
-/// Matrix products that need features beyond `mma.sync` take each `stride`th format.
+/// Of the matrix products `gemm` takes every format, and the others each `stride`th.
 fn every_format_and_variant(rig: &Rig, stride: usize) {
     rig.checker().prepare(rig.specs.formats()).unwrap();
     let mut kernels = Vec::new();
     for variant in rig.variants() {
         let before = kernels.len();
-        let is_special = variant.kind == Kind::Gemm && !variant.features.is_empty();
+        let is_special = variant.kind == Kind::Gemm && variant.name != "gemm";
         for format in rig
             .specs
             .formats()
@@ -100,7 +100,7 @@ fn every_format_and_variant(rig: &Rig, stride: usize) {
 
 #[test]
 fn every_format_and_variant_matches_the_reference_in_the_emulator() {
-    // wgmma is slow to emulate, and shares its decoders with mma.sync.
+    // Matrix products are slow to emulate, and share their decoders.
     every_format_and_variant(&Rig::emulated(), 4);
 }
 

@@ -1,22 +1,23 @@
 // Calls every primitive of the prelude, so that a card can be compared with the twin bit for bit.
-// Each of 64 threads reads four random words and writes 48.
+// Each of 128 threads reads four random words and writes 60.
 
 TABLE u32 SELECTORS[] = {0x3210, 0x7531, 0xB98F, 0x04C6};
 
 struct Shared {
-  uint4 copies[64];
+  uint4 copies[128];
   u64 total;
-  u32 count;
+  u32 count, largest;
 };
 
-KERNEL(64, 1) primitives(const uint4* input, u32* output, u32* counter) {
-  const int t = thread_index() + 64 * block_index();
+KERNEL(128, 1) primitives(const uint4* input, u32* output, u32* counter) {
+  const int t = thread_index() + 128 * block_index();
   Shared& shared = shared_memory<Shared>();
   release_successor();
   prefetch_l2(input, in_register(16));
+  prefetch_line(input + t);
   await_inputs();
-  output += 48 * t;
-  float4* last = reinterpret_cast<float4*>(output + 44);
+  output += 60 * t;
+  float4* last = reinterpret_cast<float4*>(output + 56);
   auto put = [&](u32 word) { *output++ = word; };
 
   u32 w[4], part[2];
@@ -30,12 +31,13 @@ KERNEL(64, 1) primitives(const uint4* input, u32* output, u32* counter) {
   copy_async(shared.copies + t, input + t);
   commit_copies();
   await_copies<0>();
-  if (t == 0) shared.total = shared.count = 0;
+  if (t == 0) shared.total = shared.count = shared.largest = 0;
   sync_block();
   add_atomically(&shared.total, w[0]);
   count_in(&shared.count);
-  sync_block();
-  put(shared.copies[63 - t].y);
+  raise_atomically(&shared.largest, w[1]);
+  sync_warpgroup();
+  put(shared.copies[127 - t].y);
   put(shared.total >> 8);
   if (t == 0) put(arrive(counter));
 
@@ -81,5 +83,12 @@ KERNEL(64, 1) primitives(const uint4* input, u32* output, u32* counter) {
   load_matrices<true>(w, shared.copies + t);
   for (u32 word : w) put(word);
 
+  int totals[4] = {1, 2, 3, 4};
+  mma_int8(totals, w, a, b);
+  mma_int8(totals, b, c, a);
+  for (int total : totals) put(total);
+  put(shared.largest);
+
+  store_if(t % 2, last - 1, {4, 3, 2, float(t)});
   if (t > 0) publish(last, {1, 2, 3, float(t)}), last->x = load_published(last).w;
 }
