@@ -85,6 +85,8 @@ enum CodeClass {
         seven_signs: Option<String>,
         /// See [`has_small_points`].
         is_small: bool,
+        /// Every point is odd, which makes it cheaper to negate.
+        is_odd: bool,
     },
 }
 
@@ -175,7 +177,11 @@ impl Decoder {
                 let cells = cells(layout, "j / 2");
                 (CodeClass::Table { cells, words }, -BYTE_BIAS)
             }
-            &Code::Grid { field, signs, .. } => {
+            &Code::Grid {
+                field,
+                signs,
+                ref points,
+            } => {
                 let point = match format.fields[field].per {
                     4 => element(format, packed(field), "j"),
                     _ => format!("2 * {} + j % 2", element(format, packed(field), "(j / 2)")),
@@ -196,6 +202,7 @@ impl Decoder {
                         signs,
                         seven_signs,
                         is_small: has_small_points(format),
+                        is_odd: points.iter().all(|it| it % 2 != 0),
                     },
                     -BYTE_BIAS,
                 )

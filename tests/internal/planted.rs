@@ -94,8 +94,8 @@ const AT_REAL_SIZES: [(&str, &str, &str); 6] = [
     ),
     (
         "product/gemm/weights.cuh.tera",
-        "u64(row / 16)",
-        "u64(row % 2048 / 16)",
+        "row / 16 : 0",
+        "row % 2048 / 16 : 0",
     ),
     (
         "product/gemm/feeders.cuh.tera",

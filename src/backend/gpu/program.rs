@@ -20,7 +20,7 @@ pub const BUCKETS: [usize; 2] = [512, 4096];
 /// The steps for which decode's kernels are tuned, up to the first that holds `width` rows. A step
 /// takes the narrowest that holds it, or else the last.
 fn step_widths(dialect: Dialect, width: usize) -> &'static [usize] {
-    let all: &[usize] = dialect.pick(&[1, 4, 8, 16, 32, 64, 256], &[1, 4, 8]);
+    let all: &[usize] = dialect.pick(&[1, 4, 8, 16, 32, 64, 128, 256], &[1, 4, 8]);
     let last = all.iter().position(|&it| it >= width);
     &all[..last.map_or(all.len(), |it| it + 1)]
 }

@@ -29,6 +29,7 @@ u16 element(emulated::Panels matrix, int row, int value) {
 
 float from_e4m3(u32 byte) { return from_f16(from_e4m3x2(byte & 0xff)) * 256; }
 float from_int8(u32 byte) { return static_cast<signed char>(byte); }
+float from_uint8(u32 byte) { return byte & 0xff; }
 
 // As `offer_pair`, for four bytes.
 void offer_bytes(float (*matrix)[64], int index, u32 bytes, float (*value)(u32)) {
@@ -36,12 +37,19 @@ void offer_bytes(float (*matrix)[64], int index, u32 bytes, float (*value)(u32))
   for (int i = 0; i < 4; ++i) to[i] = value(bytes >> 8 * i);
 }
 
-void multiply_bytes(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, float (*value)(u32), int line) {
+void multiply_bytes(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, float (*of_a)(u32), float (*of_b)(u32), int line) {
   Offers& offers = worker->offers[worker->round];
-  for (int i = 0; i < 4; ++i) offer_bytes(offers.a, i, a[i], value);
-  offer_bytes(offers.b, 0, b0, value), offer_bytes(offers.b, 2, b1, value);
+  for (int i = 0; i < 4; ++i) offer_bytes(offers.a, i, a[i], of_a);
+  offer_bytes(offers.b, 0, b0, of_b), offer_bytes(offers.b, 2, b1, of_b);
   suspend(State::at_exchange, line);
   accumulate<32>(c, offers, offers.b + own_lane() % 4 * 2);
+}
+
+// A float holds a sum of 32 such products exactly.
+void multiply_integers(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, float (*of_a)(u32), int line) {
+  float sums[4] = {};
+  multiply_bytes(sums, a, b0, b1, of_a, from_int8, line);
+  for (int i = 0; i < 4; ++i) c[i] = u32(c[i]) + u32(int(sums[i]));
 }
 
 float from_ue4m3(u32 bits) { return (bits & 0xff) >= 0x7f ? __builtin_nanf("") : as_float((bits & 0x7f) << 20) * 0x1p120f; }
@@ -106,14 +114,10 @@ void emulated::wgmma_fp8(float (*c)[4], const u32 (&a)[4], Panels b, int octets,
   for (int octet = 0; octet < octets; ++octet) accumulate<32>(c[octet], offers, offers.b + 8 * octet + own_lane() % 4 * 2);
 }
 
-void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line) { multiply_bytes(c, a, b0, b1, from_e4m3, line); }
+void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line) { multiply_bytes(c, a, b0, b1, from_e4m3, from_e4m3, line); }
 
-// A float holds a sum of 32 such products exactly.
-void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line) {
-  float sums[4] = {};
-  multiply_bytes(sums, a, b0, b1, from_int8, line);
-  for (int i = 0; i < 4; ++i) c[i] += int(sums[i]);
-}
+void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line) { multiply_integers(c, a, b0, b1, from_int8, line); }
+void mma_uint8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line) { multiply_integers(c, a, b0, b1, from_uint8, line); }
 
 void mma_fp4(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales, int line) {
   const int g = own_lane() / 4, t = own_lane() % 4;

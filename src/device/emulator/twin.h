@@ -169,6 +169,7 @@ EXPORTED void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1,
 
 EXPORTED void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
 EXPORTED void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
+EXPORTED void mma_uint8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
 inline void mma_int8(int (&c)[4], u32 a0, u32 a1, u32 b, int line = __builtin_LINE()) { mma_int8(c, {a0, a1, 0, 0}, b, 0, line); }
 STATELESS u32 to_e4m3x4(u32 low, u32 high);
 EXPORTED void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE());
@@ -196,9 +197,10 @@ inline void commit_wgmma() {}
 template <int PENDING> inline void await_wgmma() {}
 template <class T> inline void settle(T (&)[4]) {}
 inline void pretend_to_read(const u32 (&)[4]) {}
-template <int N, bool FP8 = false>
+template <int N, bool FP8 = false, bool ADDS = true>
 inline void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset, int line = __builtin_LINE()) {
   static_assert(N == 8 || N % 16 == 0 && N <= 256);
+  for (int i = 0; !ADDS && i < N / 2; ++i) c[i / 4][i % 4] = 0;
   (FP8 ? emulated::wgmma_fp8 : emulated::wgmma)(c, a, {static_cast<const u8*>(b) + offset, FP8 ? 1024 : 2048, false}, N / 8, line);
 }
 

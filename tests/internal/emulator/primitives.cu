@@ -86,6 +86,7 @@ KERNEL(128, 1) primitives(const uint4* input, u32* output, u32* counter) {
   int totals[4] = {1, 2, 3, 4};
   mma_int8(totals, w, a, b);
   mma_int8(totals, b, c, a);
+  mma_uint8(totals, w, c, b);
   for (int total : totals) put(total);
   put(shared.largest);
 

@@ -21,6 +21,8 @@ pub struct Plan {
     fp4: bool,
     /// Of a twin.
     pub strands: Option<usize>,
+    /// The scales of a twin's steps follow the image, and are not part of its octets.
+    scales_apart: bool,
     pub persistent: bool,
     /// Tasks that a persistent block knows at a time.
     plans: usize,
@@ -49,6 +51,9 @@ impl Plan {
         let plain = Self::plain(product, variant.input, slices);
         Self {
             strands,
+            scales_apart: strands.is_some()
+                && variant.input == Input::F16
+                && variant.features.iter().any(|it| it == "wgmma"),
             persistent: variant.persistent,
             gathers: variant.persistent && product.slots() > 1,
             vectors: plain.hands_on || variant.persistent || is_wide,
@@ -70,6 +75,7 @@ impl Plan {
             fp8: input == Input::Fp8,
             fp4: input == Input::Fp4,
             strands: None,
+            scales_apart: false,
             persistent: false,
             // The copies for short tasks run more than one task ahead.
             plans: if product.steps() <= 8 { 3 } else { 2 },
@@ -112,7 +118,7 @@ impl Plan {
         (own + 4 * grid_words).next_multiple_of(16)
     }
 
-    /// `sizeof(Octet)`.
+    /// `sizeof(Octet)`, with its scales.
     fn octet_bytes(&self) -> usize {
         match self.input {
             Input::Fp4 => 576,
