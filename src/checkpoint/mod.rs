@@ -3,12 +3,12 @@
 mod bus_error;
 mod companion;
 mod composed;
-mod cyclic;
 mod embedded;
 mod folder;
 mod gguf;
 mod gguf_writer;
 pub mod hub;
+mod json;
 mod mapping;
 mod metadata;
 mod packed;
@@ -16,6 +16,7 @@ mod permuted;
 mod pooling;
 mod reordered;
 mod shards;
+mod stored;
 mod tensor;
 
 use std::collections::BTreeMap;
@@ -25,13 +26,13 @@ use crate::error::{Error, Result};
 use crate::report::Report;
 use crate::spec::Specs;
 pub use composed::{GgufKeys, GgufValue};
-pub use cyclic::Cycle;
 pub use gguf::MAGIC as GGUF_MAGIC;
 pub use gguf_writer::{GgufWriter, TensorHeader};
 use hub::{Hub, HubName, Wanted};
 pub use mapping::{FileWatch, map_file};
 pub use metadata::GgufMetadata;
 pub use pooling::Pooling;
+pub use tensor::Cycle;
 pub use tensor::Tensor;
 
 /// The most tensors that are named for one problem. Separate experts may run to many thousands.
@@ -183,7 +184,7 @@ pub fn hub_config(
     let Some(path) = config.flatten() else {
         return Ok(None);
     };
-    let config = folder::read_json(&path)?;
+    let config = json::read_json(&path)?;
     match packed::unsupported_method(&config, specs) {
         Some(problem) => Err(unsupported(model, &[problem])),
         None => Ok(Some(config)),

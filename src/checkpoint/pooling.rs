@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::folder::read_json;
+use super::json::read_json;
 use super::{Metadata, bad_file};
 use crate::error::{Error, Result};
 

@@ -5,8 +5,9 @@ use std::fmt::Display;
 use clap::Args;
 
 use super::console::print_line;
+use super::device_args::DeviceArgs;
 use super::gpu::Gpu;
-use super::load::{Device, DeviceArgs, Loader};
+use super::load::{Device, Loader};
 use super::{MODEL_HELP, Session};
 use crate::backend::Backend;
 use crate::backend::gpu::{Comparison, compare_opened};

@@ -6,8 +6,10 @@ use std::sync::Arc;
 
 use clap::Args;
 
+use super::device_args::DeviceArgs;
 use super::drafts::DraftArgs;
-use super::load::{DeviceArgs, Loader, positive};
+use super::load::Loader;
+use super::numbers::positive;
 use super::{MODEL_HELP, Session, console};
 use crate::backend::Capacity;
 use crate::checkpoint::Pooling;

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::load::{DeviceArgs, positive};
+use super::device_args::DeviceArgs;
+use super::numbers::positive;
 use super::output::{prepare_output, spare_inputs};
 use super::perplexity::{DEFAULT_WINDOW, read_sample, windows};
 use super::quantize::open_as_gguf;

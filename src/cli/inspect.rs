@@ -8,7 +8,8 @@ use std::fmt::{self, Display, Formatter};
 use clap::Args;
 use serde::Serialize;
 
-use super::load::{self, KvFlag, positive};
+use super::device_args::KvFlag;
+use super::numbers::{self, positive};
 use super::{MODEL_HELP, Session, console};
 use crate::backend::Capacity;
 use crate::backend::gpu::{self, Budget, Footprint, Spread};
@@ -33,7 +34,7 @@ pub struct InspectArgs {
     #[arg(long, value_enum, default_value_t = KvFlag::F16)]
     kv: KvFlag,
     /// Also plan for cards with so much memory, such as 24GB,24GB
-    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = load::size, action = clap::ArgAction::Set)]
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = numbers::size, action = clap::ArgAction::Set)]
     gpus: Vec<usize>,
     /// Print one JSON object
     #[arg(long)]

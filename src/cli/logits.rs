@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::load::DeviceArgs;
+use super::device_args::DeviceArgs;
 use super::output::{prepare_output, spare_inputs};
 use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Phase};

@@ -1,16 +1,12 @@
 //! The `kgen` command. Results go to stdout, and progress and statistics to stderr.
 
 mod bench;
-mod bench_name;
-mod bench_ops;
-mod bench_profile;
-mod bench_test;
 mod cache;
 mod cards;
 mod chat;
 mod check;
-mod check_products;
 mod console;
+mod device_args;
 mod doctor;
 mod drafts;
 mod editor;
@@ -24,6 +20,7 @@ mod invocation;
 mod load;
 mod logits;
 mod models;
+mod numbers;
 mod output;
 mod perplexity;
 mod pinned;

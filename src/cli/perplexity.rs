@@ -8,8 +8,10 @@ use clap::Args;
 use rayon::prelude::*;
 
 use super::console::print_line;
-use super::load::{DeviceArgs, Loader, positive};
+use super::device_args::DeviceArgs;
+use super::load::Loader;
 use super::logits::SCORED_AT_ONCE;
+use super::numbers::positive;
 use super::{MODEL_HELP, Session};
 use crate::backend::{Capacity, Output, Phase};
 use crate::engine::{Engine, Sequence};

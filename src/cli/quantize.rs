@@ -9,12 +9,12 @@ use clap::{ArgGroup, Args};
 use regex::Regex;
 
 use super::console::print_line;
-use super::load::size;
+use super::numbers::size;
 use super::output::{prepare_output, spare_inputs};
 use super::{MODEL_HELP, Session};
 use crate::checkpoint::{Checkpoint, Metadata, hub_config};
 use crate::error::{Error, Result};
-use crate::model::Converter;
+use crate::model::{Converter, as_gguf};
 use crate::quantize::{self, Budget, Choices, Encoder, Errors, Importance, Job, Recipe};
 use crate::report::Report;
 use crate::spec::{Mix, Specs};
@@ -81,9 +81,14 @@ pub fn quantize(session: &Session, args: &QuantizeArgs) -> Result<()> {
     let names = checkpoint.tensors().map(|tensor| tensor.name.len());
     let mut table = Table::new(names.max().unwrap_or(0));
     let target = (&mut out.file, args.out.as_path());
-    let written = quantize::write(&recipe, metadata, specs, target, report, |job, errors| {
-        table.add(job, errors)
-    });
+    let written = quantize::write(
+        &recipe.jobs,
+        metadata,
+        specs,
+        target,
+        report,
+        |job, errors| table.add(job, errors),
+    );
     checkpoint.watch().check().and(written)?;
     out.finish().map_err(Error::io("write", &args.out))?;
     table.total()?;
@@ -105,7 +110,7 @@ pub fn open_as_gguf(session: &Session, model: &str) -> Result<Checkpoint> {
     if let Some(config) = hub_config(model, &session.specs, session.offline, &session.report)? {
         Converter::new(&config, &session.specs)?;
     }
-    quantize::as_gguf(
+    as_gguf(
         session.open_checkpoint(model)?,
         &session.specs,
         &session.report,

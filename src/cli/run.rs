@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::chat::Chat;
+use super::device_args::DeviceArgs;
 use super::drafts::DraftArgs;
-use super::load::{DeviceArgs, positive};
+use super::numbers::positive;
 use super::sampling::{SamplingArgs, ThinkArg, describe_sampling};
 use super::speaker::Speaker;
 use super::{MODEL_HELP, Session};

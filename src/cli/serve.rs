@@ -11,9 +11,9 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
 use super::console::print_to_stderr;
+use super::device_args::DeviceArgs;
 use super::drafts::DraftArgs;
 use super::embed::{self, PoolingArg};
-use super::load::DeviceArgs;
 use super::sampling::{SamplingArgs, ThinkArg};
 use super::{MODEL_HELP, Session, invocation};
 use crate::backend::{Capacity, MOST_SEQUENCES, PAGE};

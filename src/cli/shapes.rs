@@ -7,12 +7,13 @@ use std::sync::Arc;
 use clap::Args;
 
 use super::Session;
-use super::load::positive;
+use super::numbers::positive;
 use crate::error::{Error, Result};
 use crate::ops::product::{Product, note_lossy};
 use crate::report::Report;
-use crate::spec::{Format, Lossy, Operation, ShapeCase, Specs};
-use crate::spec::{LONGEST_ROW, MOST_ROWS, MOST_TOKENS};
+use crate::spec::{
+    Format, LONGEST_ROW, Lossy, MOST_ROWS, MOST_TOKENS, Operation, ShapeCase, Specs,
+};
 use crate::tune::erased;
 
 /// An expert operation named on the command line has this many experts, and uses this many.

@@ -6,9 +6,9 @@ use clap::Args;
 use serde_json::json;
 
 use super::console::print_line;
+use super::device_args::KvFlag;
 use super::drafts::{DRAFT_MODEL_HELP, check_flags};
 use super::gpu::{EffortArgs, Gpu, GpuFlag};
-use super::load::KvFlag;
 use super::output::{prepare_output, spare_inputs};
 use super::ranking::rank;
 use super::shapes::{ActivationArgs, ShapeArgs};

@@ -72,4 +72,42 @@ impl Source {
             ..self.clone()
         }
     }
+
+    /// A compiler's `log`, with the templates' lines in place of those of `file`, which holds
+    /// `preamble` and then the body.
+    pub fn cite(&self, log: &str, file: &str, preamble: &str) -> String {
+        let before = preamble.matches('\n').count();
+        let cited = |message: &str| {
+            let (start, place) = message.split_once(file)?;
+            let place = place.strip_prefix(['(', ':'])?;
+            let rest = place.trim_start_matches(|it: char| it.is_ascii_digit());
+            let generated: usize = place[..place.len() - rest.len()].parse().ok()?;
+            let line = generated.checked_sub(before)?;
+            // What remains of `(LINE)` or of `:LINE:COLUMN`.
+            let rest = rest.trim_start_matches(|it: char| it.is_ascii_digit() || ":)".contains(it));
+            let message = match self.origins.get(&line) {
+                Some(origin) => format!("{start}{origin} (generated line {generated}):{rest}"),
+                None => message.into(),
+            };
+            let lacks_end = rest.contains("expected") && rest.contains(';');
+            Some(match self.unfinished_before(line).filter(|_| lacks_end) {
+                Some(origin) => format!("{origin}: a `;` may be missing here\n{message}"),
+                None => message,
+            })
+        };
+        let lines = log.lines().map(|it| cited(it).unwrap_or_else(|| it.into()));
+        Vec::from_iter(lines).join("\n")
+    }
+
+    /// Compilers miss a `;` only at the next word, which is mostly on a later line.
+    fn unfinished_before(&self, line: usize) -> Option<&String> {
+        let code = (self.body.lines()).map(|it| it.split("//").next().unwrap_or_default().trim());
+        let (text, number) = (code.zip(1..line))
+            .filter(|(it, _)| !it.is_empty() && !it.starts_with('#'))
+            .last()?;
+        // A brace is suspect only where it ends a template.
+        let is_finished = text.ends_with([';', '{', ','])
+            || text.ends_with('}') && self.origins.contains_key(&line);
+        self.origins.get(&number).filter(|_| !is_finished)
+    }
 }

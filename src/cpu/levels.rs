@@ -1,6 +1,6 @@
 //! How blocks of float codes become tiles. The codes keep their bits.
 
-use super::recipe::{element_of, field_named, write_lane};
+use super::elements::{element_of, field_named, write_lane};
 use super::simd::{Element, FloatCodes, GROUP, LANES, Levels};
 use crate::spec::{Code, Expr, FieldKind, Format};
 

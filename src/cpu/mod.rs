@@ -4,6 +4,7 @@
 //! so a row's result is always the same to the bit.
 
 mod cores;
+mod elements;
 mod elementwise;
 mod levels;
 mod matmul;

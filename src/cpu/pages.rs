@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::recipe::write_lane;
+use super::elements::write_lane;
 use super::simd::{Element, FloatTiles, LANES};
 use crate::ir::{Heads, KvType, PAGE, Row};
 

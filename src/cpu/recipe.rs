@@ -6,12 +6,12 @@
 
 use std::collections::BTreeSet;
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use half::f16;
 
+use super::elements::{element_of, field_named, write_lane};
 use super::levels::{levels_of, write_levels};
 use super::simd::{Codes, Element, GROUP, LANES, Levels, Packing, Term};
-use crate::spec::{BinaryOp, Code, Expr, FieldKind, Format};
+use crate::spec::{BinaryOp, Code, Expr, Format};
 
 /// A factor that could take more values than this is not examined, and stays `f32`.
 const MOST_VALUES: usize = 1 << 12;
@@ -167,33 +167,6 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// Rounds each value to `element`, and puts it into `lane` of the 16 elements at its start.
-pub fn write_lane(element: Element, values: &[f32], starts: &[usize], lane: usize, to: &mut [u8]) {
-    fn scatter<const N: usize>(
-        elements: impl Iterator<Item = [u8; N]>,
-        starts: &[usize],
-        to: &mut [u8],
-    ) {
-        for (element, &start) in elements.zip(starts) {
-            to[start..start + N].copy_from_slice(&element);
-        }
-    }
-    let (each, to) = (values.iter(), &mut to[lane * element.bytes()..]);
-    match element {
-        Element::I8 => scatter(each.map(|&it| [it as i8 as u8]), starts, to),
-        Element::Bf16 => scatter(each.map(|&it| bf16::from_f32(it).to_le_bytes()), starts, to),
-        Element::F32 => scatter(each.map(|it| it.to_le_bytes()), starts, to),
-        Element::F16 => {
-            // As a slice they get the processor's own instruction.
-            let mut halves = [f16::ZERO; 64];
-            for (values, starts) in values.chunks(64).zip(starts.chunks(64)) {
-                halves[..values.len()].convert_from_f32_slice(values);
-                scatter(halves.iter().map(|it| it.to_le_bytes()), starts, to);
-            }
-        }
-    }
-}
-
 fn choose_codes(format: &Format) -> Codes {
     let possible: BTreeSet<i8> = match &format.code {
         Code::Float { .. } | Code::Levels { .. } => unreachable!("floats have other recipes"),
@@ -277,10 +250,6 @@ fn multiply(left: Expr, right: Expr) -> Expr {
     Expr::Binary(BinaryOp::Multiply, Box::new(left), Box::new(right))
 }
 
-pub(super) fn field_named<'f>(format: &'f Format, name: &str) -> &'f crate::spec::Field {
-    &format.fields[format.field_index(name).expect("checked at load")]
-}
-
 /// The element that holds every value of `expression`, once multiplied by the given power of two.
 fn narrowest(format: &Format, expression: &Expr) -> (Element, f32) {
     let values = possible_values(format, expression);
@@ -298,16 +267,6 @@ fn narrowest(format: &Format, expression: &Expr) -> (Element, f32) {
         _ => Element::F32,
     };
     (element, 1.0)
-}
-
-/// The float type that holds every value of a kind.
-pub(super) fn element_of(kind: FieldKind) -> Element {
-    match kind {
-        FieldKind::F16 | FieldKind::E4m3 | FieldKind::Ue4m3 | FieldKind::Trit => Element::F16,
-        FieldKind::Unsigned(..=11) | FieldKind::Signed(..=12) => Element::F16,
-        FieldKind::Bf16 | FieldKind::E8m0 => Element::Bf16,
-        FieldKind::F32 | FieldKind::Unsigned(_) | FieldKind::Signed(_) => Element::F32,
-    }
 }
 
 /// With repeats. `None` if they are too many to list.

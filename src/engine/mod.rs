@@ -1,5 +1,6 @@
 //! The engine drives a back end: it gives sequences their KV pages and turns their tokens into rows.
 
+mod acceptance;
 mod ahead;
 mod capture;
 mod drafts;
@@ -15,6 +16,7 @@ mod scheduler;
 mod sequence;
 mod speculate;
 mod swap;
+mod turn;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -38,8 +40,8 @@ pub use pooled::no_readout;
 pub use readout::Readout;
 pub use scheduler::{PoolingJob, Scheduler};
 pub use sequence::Sequence;
-pub use speculate::Turn;
 pub use swap::Swapped;
+pub use turn::Turn;
 
 const READING: &str = "reading the prompt";
 

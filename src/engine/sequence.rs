@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::drafts::History;
+use super::acceptance::DraftHistory;
 use super::pages::PageList;
 use crate::backend::{PAGE, Row};
 
@@ -18,7 +18,7 @@ pub struct Sequence {
     /// How many of the last tokens can still be taken back.
     pub(super) drafts: usize,
     /// Of its drafts, from its first step on.
-    pub(super) history: Option<History>,
+    pub(super) history: Option<DraftHistory>,
     /// A text of more tokens takes RoPE's long frequencies at every position, so it shares no keys
     /// with a shorter one.
     long_after: usize,

@@ -7,26 +7,11 @@
 use std::time::Instant;
 
 use super::drafts::{DraftStatistics, Plan, Speculation};
-use super::{Engine, Guide, Sequence};
+use super::turn::Turn;
+use super::{Engine, Sequence};
 use crate::backend::{MOST_DRAFTING_ROWS, MOST_DRAFTING_SEQUENCES};
 use crate::error::{Error, Result};
-use crate::sampling::{Adjuster, Draw, Sampling};
-
-/// One sequence's part in [`Engine::step`].
-pub struct Turn<'a> {
-    pub sequence: &'a mut Sequence,
-    /// The last token drawn, which the sequence does not hold yet.
-    pub token: u32,
-    pub sampling: Sampling,
-    /// It has accepted `token`. The caller gives it those that the step draws.
-    pub adjuster: Option<&'a Adjuster>,
-    /// The same goes for it.
-    pub guide: Option<&'a mut Guide>,
-    /// The most tokens to draw; at least 1, which means no draft.
-    pub most: usize,
-    /// Nothing is drawn after one of these.
-    pub stop_tokens: &'a [u32],
-}
+use crate::sampling::Draw;
 
 /// What a step drew for one sequence.
 #[derive(Debug)]

@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+/// Positions in a page of the KV cache. A page number stands for that page in every layer.
+pub const PAGE: usize = 64;
+
 /// The most rows of a sequence that can be taken back after a step.
 pub const MOST_DRAFTS: usize = 7;
 
@@ -97,7 +100,7 @@ impl DeviceRow {
                 ..Self::default()
             }));
             let last = &rows[segment.end - 1];
-            tables.extend(&last.pages[..=last.position / super::PAGE]);
+            tables.extend(&last.pages[..=last.position / PAGE]);
         }
         (described, tables)
     }

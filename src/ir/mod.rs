@@ -10,11 +10,11 @@ mod state;
 mod weights;
 
 #[cfg(feature = "engine")]
-pub use batch::{DeviceRow, MOST_DRAFTS, Phase, Row, segments};
+pub use batch::{DeviceRow, MOST_DRAFTS, PAGE, Phase, Row, segments};
 pub use bounds::Bounded;
 pub use scalar::{Binary, Literal, Scalar, Unary};
 #[cfg(feature = "engine")]
-pub use state::{Heads, KvType, PAGE, Recurrent, Room, State, Values};
+pub use state::{Heads, KvType, Recurrent, Room, State, Values};
 #[cfg(feature = "engine")]
 pub use weights::{Matrix, Norm, Weights};
 

@@ -6,10 +6,8 @@ use std::ops::Range;
 use serde::Serialize;
 
 use super::Row;
+use super::batch::PAGE;
 use crate::state_digest::StatePart;
-
-/// Positions in a page of the KV cache. A page number stands for that page in every layer.
-pub const PAGE: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum State {

@@ -1,7 +1,8 @@
 //! What all of kgen's caches share: their folder, their names and their digests.
 
-use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
@@ -34,4 +35,10 @@ pub fn is_digest(text: &str) -> bool {
 pub fn profile_name(gpu: &str, sms: usize, arch: &str, compiler: &str) -> String {
     let name = format!("{gpu} {sms} {arch} {compiler}");
     name.replace(|it: char| !it.is_ascii_alphanumeric(), "-") + ".toml"
+}
+
+/// A cache that cannot be written is not trimmed either, so a failure costs nothing.
+pub fn mark_used(path: &Path) {
+    let file = fs::File::options().write(true).open(path);
+    file.and_then(|it| it.set_modified(SystemTime::now())).ok();
 }

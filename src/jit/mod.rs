@@ -25,13 +25,13 @@ use crate::spec::Arch;
 use cache::Entry;
 
 pub use disassemble::disassemble;
-pub use files::{cache_folder, digest, profile_name};
+pub use files::{cache_folder, digest, mark_used, profile_name};
 #[cfg(feature = "python")]
 pub use locate::look_among_wheels;
 pub use locate::{HOME_VARIABLE, find_or_install, install_pinned};
 pub use nvrtc::Nvrtc;
 pub use shipment::Shipment;
-pub use usage::{CachePart, cache_limit, mark_used, trim_cache};
+pub use usage::{CachePart, cache_limit, trim_cache};
 
 /// NVRTC recurses over unrolled code and expects the stack of a main thread, not rayon's 2 MiB.
 const COMPILER_STACK_BYTES: usize = 64 << 20;

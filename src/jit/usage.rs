@@ -2,7 +2,6 @@
 
 use std::io::ErrorKind;
 use std::path::Path;
-use std::time::SystemTime;
 use std::{env, fs};
 
 use super::contents::{self, Group};
@@ -92,10 +91,4 @@ pub fn trim_cache(cache: &Path, limit: u64) {
             group.iter().for_each(|path| drop(fs::remove_file(path)));
         }
     }
-}
-
-/// A cache that cannot be written is not trimmed either, so a failure costs nothing.
-pub fn mark_used(path: &Path) {
-    let file = fs::File::options().write(true).open(path);
-    file.and_then(|it| it.set_modified(SystemTime::now())).ok();
 }

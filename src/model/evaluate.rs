@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use super::fault::{Evaluated, Fault};
-use super::functions::{self, operation_of};
+use super::functions::{self, Context, operation_of};
 use super::names::{Identity, Meaning, Names};
 use super::settings::Settings;
 use super::tensors::Tensors;
@@ -229,7 +229,12 @@ impl<'m> Evaluator<'m> {
             return self.run(definition, Some(definition), arguments);
         }
         if let Some(built_in) = functions::named(function) {
-            return built_in(self, &arguments);
+            let context = Context {
+                settings: &self.settings,
+                tensors: &self.tensors,
+                floats: &self.floats,
+            };
+            return built_in(&context, &arguments);
         }
         let mut by_name = Vec::new();
         for (key, syntax) in named {

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::error::Error;
+use crate::ops::Term;
 use crate::spec::Location;
 
 pub type Evaluated<T> = Result<T, Fault>;
@@ -77,4 +78,10 @@ impl fmt::Display for Fault {
             false => write!(out, "{} ({})", self.message, places.join(", from ")),
         }
     }
+}
+
+pub fn misfit<T>(wanted: &str, terms: &[Term]) -> Evaluated<T> {
+    let found = Vec::from_iter(terms.iter().map(Term::kind)).join(" and ");
+    let found = if terms.is_empty() { "nothing" } else { &found };
+    Err(format!("expected {wanted}, found {found}").into())
 }

@@ -5,19 +5,26 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::LONGEST_LIST;
-use super::evaluate::Evaluator;
-use super::fault::Evaluated;
-use super::matrices;
-use super::reorder;
-use super::settings::Setting;
+use super::fault::{Evaluated, misfit};
+use super::settings::{Setting, Settings};
+use super::tensors::Tensors;
+use super::{LONGEST_LIST, matrices, reorder};
 use crate::ops::Term;
+use crate::spec::Format;
 
 const MISSING: &str = "missing";
 /// Of `ones`, which stands for the weights of a norm.
 const LONGEST_ROW: usize = 1 << 16;
 
-type Function = fn(&Evaluator, &[Term]) -> Evaluated<Term>;
+/// What the functions see of the model that is loading.
+pub struct Context<'a, 'm> {
+    pub settings: &'a Settings<'m>,
+    pub tensors: &'a Tensors<'m>,
+    /// For weights that have to be decoded.
+    pub floats: &'a Arc<Format>,
+}
+
+type Function = fn(&Context, &[Term]) -> Evaluated<Term>;
 
 pub const FUNCTIONS: &[(&str, Function)] = &[
     ("size", |it, keys| {
@@ -54,13 +61,15 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     ("range", |_, terms| filled(terms, LONGEST_LIST, f64::from)),
     ("ones", |_, terms| filled(terms, LONGEST_ROW, |_| 1.0)),
     ("len", len),
-    ("stack", matrices::stack),
-    ("split", matrices::split),
-    ("outputs", matrices::outputs),
-    ("transpose", matrices::transpose),
-    ("scaled", matrices::scaled),
-    ("reordered", reorder::outputs),
-    ("reordered_inputs", reorder::inputs),
+    ("stack", |_, terms| matrices::stack(terms)),
+    ("split", |_, terms| matrices::split(terms)),
+    ("outputs", |_, terms| matrices::outputs(terms)),
+    ("transpose", |it, terms| {
+        matrices::transpose(terms, it.floats)
+    }),
+    ("scaled", |_, terms| matrices::scaled(terms)),
+    ("reordered", |_, terms| reorder::outputs(terms)),
+    ("reordered_inputs", |_, terms| reorder::inputs(terms)),
     ("sum", |_, terms| reduce(terms, 0.0, |a, b| a + b)),
     ("largest", |_, terms| {
         reduce(terms, f64::NEG_INFINITY, f64::max)
@@ -93,12 +102,6 @@ pub fn named(name: &str) -> Option<Function> {
     FUNCTIONS.iter().find(|it| it.0 == name).map(|it| it.1)
 }
 
-pub fn misfit<T>(wanted: &str, terms: &[Term]) -> Evaluated<T> {
-    let found = Vec::from_iter(terms.iter().map(Term::kind)).join(" and ");
-    let found = if terms.is_empty() { "nothing" } else { &found };
-    Err(format!("expected {wanted}, found {found}").into())
-}
-
 /// At least one.
 fn texts(terms: &[Term]) -> Evaluated<Vec<Arc<str>>> {
     let text = |term: &Term| match term {
@@ -111,19 +114,19 @@ fn texts(terms: &[Term]) -> Evaluated<Vec<Arc<str>>> {
     }
 }
 
-fn read<T>(it: &Evaluator, keys: &[Term], value: fn(&Setting) -> Evaluated<T>) -> Evaluated<T> {
+fn read<T>(it: &Context, keys: &[Term], value: fn(&Setting) -> Evaluated<T>) -> Evaluated<T> {
     (it.settings).first(&texts(keys)?, MISSING, |setting| value(setting).map(Some))
 }
 
 /// The first of `keys` that has a value, with all its entries if that is a list.
-fn whole<'m>(it: &Evaluator<'m>, keys: &[Term]) -> Evaluated<Setting<'m>> {
+fn whole<'m>(it: &Context<'_, 'm>, keys: &[Term]) -> Evaluated<Setting<'m>> {
     let keys = texts(keys)?;
     let found = it.settings.whole(&keys).into_iter().next();
     found.ok_or_else(|| it.settings.absent(&keys[0], MISSING))
 }
 
 /// Refuses a key that has none of the values after it.
-fn only(it: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+fn only(it: &Context, terms: &[Term]) -> Evaluated<Term> {
     let Some((key, allowed @ [_, ..])) = terms.split_at_checked(1) else {
         return misfit("a key and the values that it may have", terms);
     };
@@ -160,7 +163,7 @@ fn filled(terms: &[Term], most: usize, element: fn(u32) -> f64) -> Evaluated<Ter
     Ok(Term::Vector((0..count as u32).map(element).collect()))
 }
 
-fn len(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+fn len(_: &Context, terms: &[Term]) -> Evaluated<Term> {
     Ok(Term::Number(match terms {
         [Term::Vector(vector)] => vector.len(),
         [Term::Weights(weights)] => weights.first().n(),
@@ -177,7 +180,7 @@ fn reduce(terms: &[Term], start: f64, step: fn(f64, f64) -> f64) -> Evaluated<Te
     }
 }
 
-fn elements(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+fn elements(_: &Context, terms: &[Term]) -> Evaluated<Term> {
     let element = |vector: &[f64], index: f64| {
         let is_whole = index >= 0.0 && index.fract() == 0.0;
         let found = vector.get(index as usize).filter(|_| is_whole).copied();

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use super::evaluate::Evaluator;
-use super::fault::Evaluated;
-use super::functions::misfit;
+use super::fault::{Evaluated, misfit};
 use crate::checkpoint::Tensor;
 use crate::ir::{Matrix, Weights};
 use crate::ops::Term;
+use crate::spec::Format;
 
 /// The matrices of a term, if they have no bias.
 fn plain(term: &Term) -> Option<&[Matrix]> {
@@ -35,7 +34,7 @@ fn rows_of(matrix: &Matrix, first: usize, count: usize) -> Matrix {
     }
 }
 
-pub fn stack(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+pub fn stack(terms: &[Term]) -> Evaluated<Term> {
     let single = |term: &Term| match term {
         Term::Weights(it) if it.matrices.len() == 1 => Some((it.first().clone(), it.bias.clone())),
         _ => None,
@@ -59,7 +58,7 @@ pub fn stack(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
     }))
 }
 
-pub fn split(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+pub fn split(terms: &[Term]) -> Evaluated<Term> {
     let (Some([matrix]), &[_, Term::Number(count)]) = (terms.first().and_then(plain), terms) else {
         return misfit("one matrix without a bias, and a number", terms);
     };
@@ -71,7 +70,7 @@ pub fn split(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
     ))
 }
 
-pub fn outputs(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+pub fn outputs(terms: &[Term]) -> Evaluated<Term> {
     let (Some(matrices), &[_, Term::Number(first), Term::Number(count)]) =
         (terms.first().and_then(plain), terms)
     else {
@@ -85,14 +84,14 @@ pub fn outputs(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
 }
 
 /// Quantized weights cannot change places within their blocks, so they become `f32`.
-pub fn transpose(evaluator: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+pub fn transpose(terms: &[Term], floats: &Arc<Format>) -> Evaluated<Term> {
     let (Some(matrices), [_]) = (terms.first().and_then(plain), terms) else {
         return misfit("matrices without biases", terms);
     };
     let transposed = |Matrix { tensor, scale }: &Matrix| {
         let mut tensor = tensor.transposed().or_else(|| {
             let (format, bytes) = (
-                evaluator.floats.clone(),
+                floats.clone(),
                 bytemuck::cast_slice(&tensor.to_f32()).to_vec(),
             );
             Tensor::from_bytes(&tensor.name, format, tensor.dims.clone(), bytes).transposed()
@@ -109,7 +108,7 @@ pub fn transpose(evaluator: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
     ))
 }
 
-pub fn scaled(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+pub fn scaled(terms: &[Term]) -> Evaluated<Term> {
     match (terms.first().and_then(plain), terms) {
         (Some(matrices), [_, Term::Vector(factors)]) if factors.len() == matrices.len() => {
             let scaled = |(matrix, &factor): (&Matrix, &f64)| Matrix {

@@ -15,6 +15,7 @@ mod reorder;
 mod sameness;
 mod settings;
 mod stand_ins;
+mod stored;
 mod tensors;
 mod weights;
 
@@ -27,6 +28,7 @@ use crate::ops::Graph;
 use crate::report::Report;
 use crate::spec::Specs;
 use crate::spec::model::{FileKind, Model, ModelFile};
+use crate::text::TextSettings;
 pub use convert::Converter;
 use evaluate::Evaluator;
 use names::Names;
@@ -34,6 +36,7 @@ use random::RandomTensors;
 use settings::{Settings, Stated};
 pub use stand_ins::Formats;
 use stand_ins::{Made, StandIns};
+use stored::StoredTensors;
 use tensors::Tensors;
 
 /// The most elements of a `range`, or of a list among the settings.
@@ -76,6 +79,18 @@ pub fn graph(checkpoint: &Checkpoint, specs: &Specs) -> Result<Graph> {
     Inspection::of(checkpoint, specs).into_graph()
 }
 
+/// Any model as a GGUF, which is what mixes and importance matrices name their tensors by. A folder's
+/// matrices stay in its files until they are read.
+pub fn as_gguf(model: Checkpoint, specs: &Specs, report: &dyn Report) -> Result<Checkpoint> {
+    let Metadata::Folder { path, config } = model.metadata() else {
+        return Ok(model);
+    };
+    let converter = Converter::new(config, specs)?;
+    let vocabulary = Inspection::of(&model, specs).into_graph()?.vocabulary();
+    let keys = TextSettings::load(model.metadata())?.to_gguf(vocabulary, path, report)?;
+    converter.convert(&model, path, keys)
+}
+
 /// The model of [`Checkpoint::open_headers`], and a description of its weights.
 pub fn with_random_weights<'c>(
     checkpoint: &'c Checkpoint,
@@ -84,7 +99,7 @@ pub fn with_random_weights<'c>(
     formats: &Formats,
 ) -> Result<(Inspection<'c>, String)> {
     let has_header = matches!(checkpoint.metadata(), Metadata::Gguf(_));
-    let header = has_header.then(|| Tensors::of(checkpoint));
+    let header = has_header.then(|| StoredTensors::new(checkpoint));
     let mut made = Made::default();
     let tensors = Tensors::StandIns(StandIns::new(header, formats, specs, &mut made)?.into());
     let inspection = Inspection::with(checkpoint, tensors, specs, mtp);

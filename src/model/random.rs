@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::tensors::Dims;
+use super::stored::Dims;
 use crate::checkpoint::Tensor;
 use crate::ops::Outcome;
 use crate::spec::Format;

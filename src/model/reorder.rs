@@ -1,13 +1,11 @@
 //! The built-in functions that put a tensor's parts in another order, as conversions to GGUF do.
 
-use super::evaluate::Evaluator;
-use super::fault::{Evaluated, Fault};
-use super::functions::misfit;
+use super::fault::{Evaluated, Fault, misfit};
 use crate::ir::{Matrix, Weights};
 use crate::ops::Term;
 
 /// The elements of a vector, or the rows of a matrix with its bias.
-pub fn outputs(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+pub fn outputs(terms: &[Term]) -> Evaluated<Term> {
     match terms {
         [Term::Vector(vector), Term::Vector(order), Term::Number(run)] => {
             let sources = sources(order, *run, vector.len())?;
@@ -35,7 +33,7 @@ pub fn outputs(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
 }
 
 /// The columns of a matrix.
-pub fn inputs(_: &Evaluator, terms: &[Term]) -> Evaluated<Term> {
+pub fn inputs(terms: &[Term]) -> Evaluated<Term> {
     let [
         Term::Weights(weights),
         Term::Vector(order),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::tensors::{Dims, Tensors};
+use super::stored::{Dims, StoredTensors};
 use crate::checkpoint::{Cycle, Tensor};
 use crate::codegen::{GROUP_VALUES, TILE_ROWS};
 use crate::ops::Outcome;
@@ -53,7 +53,7 @@ pub struct Place<'a> {
 
 pub struct StandIns<'c> {
     /// A GGUF's, whose tensors are never read. Without it, the spec says which tensors there are.
-    pub header: Option<Tensors<'c>>,
+    pub header: Option<StoredTensors<'c>>,
     formats: &'c Formats,
     specs: &'c Specs,
     f32: Arc<Format>,
@@ -90,7 +90,7 @@ impl Made {
 
 impl<'c> StandIns<'c> {
     pub fn new(
-        header: Option<Tensors<'c>>,
+        header: Option<StoredTensors<'c>>,
         formats: &'c Formats,
         specs: &'c Specs,
         made: &'c mut Made,
@@ -154,7 +154,7 @@ impl<'c> StandIns<'c> {
     /// With the format that the tensor has before any is chosen.
     fn shape(&mut self, name: &str, dims: &Dims) -> Outcome<(Vec<usize>, Arc<Format>)> {
         if let Some(header) = &mut self.header {
-            let tensor = header.take(name, dims, 0.0)?;
+            let tensor = header.take(name, dims)?;
             return Ok((tensor.dims, tensor.format));
         }
         let dims = dims.iter().copied().collect::<Option<_>>().ok_or_else(|| {

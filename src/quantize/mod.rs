@@ -3,7 +3,7 @@
 //! `recipe` chooses each tensor's format, and `stream` encodes and writes them. An `encoder` knows a
 //! format from its spec alone: `product` reads its scale and offset, `ladder` rounds to what a field
 //! can hold, `search` fits weights, and `pack` places the bits. `grid` does the search for grids.
-//! `source` makes a GGUF of any model, `collector` gathers importance, and `budget` spends a size.
+//! `collector` gathers importance, and `budget` spends a size.
 
 mod band;
 mod budget;
@@ -17,7 +17,6 @@ mod pack;
 mod product;
 mod recipe;
 mod search;
-mod source;
 mod stream;
 mod zero;
 
@@ -27,7 +26,6 @@ pub use encoder::Encoder;
 pub use importance::Importance;
 pub use job::Job;
 pub use recipe::{Choices, Recipe, format_for};
-pub use source::as_gguf;
 #[cfg(feature = "python")]
 pub use stream::encode_matrix;
 pub use stream::{Errors, write};

@@ -97,7 +97,7 @@ impl Choices {
 
 /// A job for each tensor, layer by layer.
 pub struct Recipe<'a> {
-    pub(super) jobs: Vec<Job<'a>>,
+    pub jobs: Vec<Job<'a>>,
     /// If most weights do not get the format that was asked for.
     pub warning: Option<String>,
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use rayon::prelude::*;
 
 use super::importance::normalise;
-use super::{Encoder, Job, Recipe};
+use super::{Encoder, Job};
 use crate::checkpoint::{GgufMetadata, GgufWriter, Tensor, TensorHeader};
 use crate::error::{Error, Result};
 use crate::report::Report;
@@ -60,18 +60,18 @@ impl Add for Errors {
 
 /// Writes the model to `out`, which errors call `path`. `finished` hears of each tensor in turn.
 pub fn write(
-    recipe: &Recipe,
+    jobs: &[Job],
     metadata: &GgufMetadata,
     specs: &Specs,
     (out, path): (impl Write, &Path),
     report: &dyn Report,
     mut finished: impl FnMut(&Job, Errors) -> Result<()>,
 ) -> Result<()> {
-    let mut file = GgufWriter::new(out, metadata, &headers(&recipe.jobs, specs)?, specs)?;
+    let mut file = GgufWriter::new(out, metadata, &headers(jobs, specs)?, specs)?;
     let mut put = |bytes: &[u8]| file.write(bytes).map_err(Error::io("write", path));
-    let encoded = recipe.jobs.iter().filter(|job| !job.is_copy());
+    let encoded = jobs.iter().filter(|job| !job.is_copy());
     let (mut done, total) = (0, encoded.map(Job::weights).sum::<usize>() as u64);
-    for job in &recipe.jobs {
+    for job in jobs {
         let Some(encoder) = &job.encoder else {
             copy(job.tensor, &mut put)?;
             finished(job, Errors::default())?;

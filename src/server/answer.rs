@@ -1,17 +1,12 @@
-//! Runs a request's choices, and carries their updates to its response.
+//! Carries the updates of a request's choices to its response.
 
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use futures_util::FutureExt;
-use futures_util::future::try_join_all;
-use tokio::sync::Mutex;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
-use super::choice::Choice;
 use super::log::Entry;
-use super::refusal::{Cause, Refusal, Result};
+use super::refusal::{Refusal, Result};
 use super::request::Update;
 use super::service::{Prepared, Service};
 
@@ -52,6 +47,18 @@ pub struct Answer {
 }
 
 impl Answer {
+    pub fn new(service: Arc<Service>, request: Prepared, entry: Arc<Entry>) -> (Self, Updates) {
+        let ((sender, receiver), kept) = (mpsc::unbounded_channel(), Arc::default());
+        let answer = Self {
+            service,
+            request,
+            entry,
+            sender,
+            kept: Arc::clone(&kept),
+        };
+        (answer, Updates { receiver, kept })
+    }
+
     pub fn send(&self, choice: usize, update: Update) -> Result<()> {
         if self.kept.fetch_add(weight(&update), Ordering::Relaxed) > MOST_KEPT {
             return Err(Refusal::invalid(format!(
@@ -63,50 +70,13 @@ impl Answer {
         Ok(())
     }
 
-    /// A choice joins the queue once the one before it has read its prompt. So it finds that in the
-    /// cache, and another request never waits behind more than one of them.
-    async fn run(&self) -> Result<()> {
-        let queue = Mutex::new(());
-        let count = self.request.prompts.len() * self.request.controls.samples;
-        let choices = (0..count).map(async |index| {
-            let turn = queue.lock().await;
-            Choice::new(self, index).follow(turn).await
-        });
-        try_join_all(choices).await.map(drop)
+    pub fn fail(&self, refusal: Refusal) {
+        self.entry.fail(&refusal.cause());
+        self.sender.send(Err(refusal)).ok();
     }
-}
 
-/// `permits` are held until the last choice has ended.
-pub fn start(
-    service: Arc<Service>,
-    request: Prepared,
-    entry: Arc<Entry>,
-    permits: impl Send + 'static,
-) -> Updates {
-    let ((sender, receiver), kept) = (mpsc::unbounded_channel(), Arc::default());
-    let answer = Answer {
-        service,
-        request,
-        entry,
-        sender,
-        kept: Arc::clone(&kept),
-    };
-    tokio::spawn(async move {
-        // Even a panic must tell the client, and free the jobs' places.
-        let running = AssertUnwindSafe(answer.run().boxed()).catch_unwind();
-        let broken = |_| {
-            Err(Refusal::internal(
-                "the answer broke off; the server's log says why",
-            ))
-        };
-        tokio::select! {
-            () = answer.sender.closed() => answer.entry.fail(&Cause::client_left()),
-            outcome = running => if let Err(refusal) = outcome.unwrap_or_else(broken) {
-                answer.entry.fail(&refusal.cause());
-                answer.sender.send(Err(refusal)).ok();
-            }
-        }
-        drop(permits);
-    });
-    Updates { receiver, kept }
+    /// Ends once the client has dropped its [`Updates`].
+    pub async fn client_left(&self) {
+        self.sender.closed().await;
+    }
 }

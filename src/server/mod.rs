@@ -14,6 +14,7 @@ mod protocols;
 mod refusal;
 mod request;
 mod routes;
+mod run;
 mod service;
 mod tokens;
 mod worker;

@@ -17,13 +17,14 @@ use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
-use super::answer::{self, Updates};
+use super::answer::{Answer, Updates};
 use super::intake::{Client, Intake, Received};
 use super::log::Entry;
 use super::parameter::{Document, Parameter};
 use super::protocols::{Chat, Completions, Events, Infill, Messages, Protocol, Responses};
 use super::refusal::{Refusal, Result};
 use super::request::Usage;
+use super::run;
 use super::service::Service;
 use super::{embeddings, metrics, tokens};
 
@@ -227,7 +228,8 @@ async fn answer<P: Protocol>(shared: &Shared, entry: Arc<Entry>, body: Body) -> 
         let compile = move |client: &Client| service.compile(grammar, client);
         request.matcher = Some(shared.intake.compilers(size).run(compile).await?);
     }
-    let updates = answer::start(service, request, entry, permits);
+    let (answer, updates) = Answer::new(service, request, entry);
+    run::start(answer, permits);
     match streams {
         true => Ok(streamed(protocol, updates)),
         false => whole(protocol, updates).await,

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::catalog::find_named;
+use super::lookup::find_named;
 use super::source::Source;
 use crate::error::{Error, Result};
 

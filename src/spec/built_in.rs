@@ -1,7 +1,7 @@
 //! The built-in specs and templates as files, to read or to start a new one from.
 
-use super::catalog::nearest;
 use super::files::Layer;
+use super::lookup::nearest;
 use super::source::is_name_character;
 use crate::error::{Error, Result};
 

@@ -5,10 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::arch::WGSL;
-use super::files::{File, Folder, Layer, stray_folders};
+use super::files::{Folder, Layer, stray_folders};
+use super::lookup::{find_named, unknown};
+use super::merge::{Spec, merge};
 use super::model::{FileKind, Model, ModelFile};
 use super::packing::Packing;
-use super::source::Source;
 use super::{Arch, Format, Mix, ShapeSet, Variant};
 use crate::error::{Error, Result};
 
@@ -319,154 +320,12 @@ impl Additions {
     }
 }
 
-/// Ignores case. The error lists what there is.
-pub(super) fn find_named<'a, T>(
-    kind: &str,
-    name: &str,
-    items: &'a [T],
-    name_of: fn(&T) -> &str,
-) -> Result<&'a T> {
-    items
-        .iter()
-        .find(|item| name_of(item).eq_ignore_ascii_case(name))
-        .ok_or_else(|| unknown(kind, name, items.iter().map(name_of)))
-}
-
-/// `known` is not empty.
-pub(super) fn nearest<'a>(name: &str, known: &[&'a str]) -> &'a str {
-    let likeness = |it: &&str| strsim::jaro_winkler(it, name);
-    let best = (known.iter().copied()).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    best.unwrap_or_default()
-}
-
 /// Whether `template` may read this value of a variant. One that indexes them may read any.
 fn reads_value(template: &str, name: &str) -> bool {
     let wanted = format!("values.{name}");
     let mut rests = template.split(&wanted).skip(1);
     let goes_on = |it: char| it.is_ascii_alphanumeric() || it == '_';
     rests.any(|rest| !rest.starts_with(goes_on)) || template.contains("{{ values[")
-}
-
-fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Error {
-    let known = Vec::from_iter(known).join(", ");
-    Error::Usage(format!("unknown {kind} {name:?}; known: {known}"))
-}
-
-/// What merging needs to know of each kind of spec.
-trait Spec {
-    fn name(&self) -> &str;
-
-    /// A key, other than the name, by which both would answer the same look-up.
-    fn clash(&self, _other: &Self) -> Option<&'static str> {
-        None
-    }
-}
-
-impl Spec for Format {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn clash(&self, other: &Self) -> Option<&'static str> {
-        if self.ggml_type.is_some() && self.ggml_type == other.ggml_type {
-            return Some("ggml_type");
-        }
-        let (own, others) = (
-            self.safetensors_type.as_ref()?,
-            other.safetensors_type.as_ref()?,
-        );
-        own.eq_ignore_ascii_case(others)
-            .then_some("safetensors_type")
-    }
-}
-
-impl Spec for Arch {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn clash(&self, other: &Self) -> Option<&'static str> {
-        (self.capability == other.capability).then_some("name")
-    }
-}
-
-impl Spec for Variant {
-    fn name(&self) -> &str {
-        &self.name
-    }
-}
-
-impl Spec for ModelFile {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn clash(&self, other: &Self) -> Option<&'static str> {
-        let is_shared = |&kind: &FileKind| {
-            (self.names(kind).iter()).any(|name| other.names(kind).contains(name))
-        };
-        FileKind::ALL.into_iter().find(is_shared).map(FileKind::key)
-    }
-}
-
-impl Spec for Mix {
-    fn name(&self) -> &str {
-        &self.name
-    }
-}
-
-impl Spec for Packing {
-    fn name(&self) -> &str {
-        &self.name
-    }
-}
-
-impl Spec for ShapeSet {
-    fn name(&self) -> &str {
-        &self.name
-    }
-}
-
-/// Parses each folder's specs. One takes the place of its namesake from an earlier folder.
-fn merge<'a, T: Spec>(
-    folders: impl Iterator<Item = &'a Folder>,
-    parse: impl Fn(&str, &str) -> Result<T>,
-) -> Result<Vec<T>> {
-    let same_name = |one: &T, other: &T| one.name().eq_ignore_ascii_case(other.name());
-    let mut merged: Vec<T> = Vec::new();
-    for folder in folders {
-        let mut added: Vec<(T, &File)> = Vec::new();
-        for file in folder.values() {
-            let spec = parse(&file.label, &file.text)?;
-            if let Some((_, twin)) = added.iter().find(|(other, _)| same_name(&spec, other)) {
-                let message = format!("{} also defines {}; keep one", twin.label, spec.name());
-                return Err(error_at(file, "name", message));
-            }
-            added.push((spec, file));
-        }
-        let mut placed = Vec::new();
-        for (spec, file) in added {
-            let namesake = merged.iter().position(|other| same_name(&spec, other));
-            placed.push((namesake.unwrap_or(merged.len()), file));
-            match namesake {
-                Some(index) => merged[index] = spec,
-                None => merged.push(spec),
-            }
-        }
-        for (index, file) in placed.into_iter().rev() {
-            let spec = &merged[index];
-            for other in merged.iter().filter(|other| !same_name(spec, other)) {
-                if let Some(key) = spec.clash(other) {
-                    let other = other.name();
-                    let message = format!(
-                        "this `{key}` clashes with {other}; to replace that spec, take its name"
-                    );
-                    return Err(error_at(file, key, message));
-                }
-            }
-        }
-    }
-    Ok(merged)
 }
 
 /// A template that was meant to replace a built-in one would otherwise do nothing, unnoticed, once
@@ -495,9 +354,4 @@ fn refuse_unused<'a>(
             file.label
         ))),
     }
-}
-
-fn error_at(file: &File, key: &str, message: String) -> Error {
-    let source = Source::new(&file.label, &file.text);
-    source.locate_key(key).error(message)
 }

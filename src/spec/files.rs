@@ -6,7 +6,7 @@ use std::path::Path;
 
 use include_dir::{Dir, DirEntry, include_dir};
 
-use super::catalog::nearest;
+use super::lookup::nearest;
 use super::source::Location;
 use crate::error::{Error, Result};
 use crate::text_file::plain;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::catalog::find_named;
+use super::lookup::find_named;
 use super::source::{Entries, Formula, Location, Source};
 use super::{Expr, Format};
 use crate::error::Result;

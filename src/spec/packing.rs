@@ -4,7 +4,6 @@
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::format_file::parse_kind;
 use super::source::{Entries, Formula, Location, Source, in_file_order};
 use super::{Expr, FieldKind};
 use crate::error::Result;
@@ -317,7 +316,7 @@ impl<'a> Reader<'a> {
                 .map(|it| source.integer_expression(it, values))
                 .collect()
         };
-        let kind = |name: &Spanned<String>| match parse_kind(name.get_ref()) {
+        let kind = |name: &Spanned<String>| match FieldKind::parse(name.get_ref()) {
             Some(kind) if kind != FieldKind::Trit => Ok(kind),
             _ => source.fail(
                 name,

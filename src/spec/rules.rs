@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::catalog::nearest;
+use super::lookup::nearest;
 use super::source::{Entries, Formula, Location, Source, in_file_order};
-use super::{Configuration, Expr, Facts, GemmFacts, Kind};
+use super::{Expr, Facts, GemmFacts, Kind};
 use crate::error::{Error, Result};
 
 const MAX_COMBINATIONS: usize = 1 << 16;
@@ -35,7 +35,24 @@ const DEFAULTS: [(&str, i64); 5] = [
 ];
 
 /// A variant with no estimate is tried, but is never the default.
-pub(super) const NO_COST: i64 = i32::MAX as i64;
+const NO_COST: i64 = i32::MAX as i64;
+
+/// One choice for every axis of a variant, and what follows from it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Configuration {
+    /// In the spec's order.
+    pub axes: Vec<(String, i64)>,
+    /// The axes and the derived values. `threads`, `rows`, `slices`, `columns`, `resident`,
+    /// `inline`, `core_bytes` and `cost` are always among them.
+    pub values: BTreeMap<String, i64>,
+}
+
+impl Configuration {
+    /// In nanoseconds, if its spec has an estimate.
+    pub fn cost(&self) -> Option<i64> {
+        self.values.get("cost").copied().filter(|&it| it != NO_COST)
+    }
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::catalog::find_named;
+use super::lookup::find_named;
 use super::source::{Source, is_name_character};
 use super::{Format, Operation};
 use crate::error::Result;

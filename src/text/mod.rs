@@ -1,55 +1,36 @@
 //! Text in and out of a model: its tokenizer, chat template, stop tokens and sampling defaults.
 
 mod calls;
-mod channel_reply;
+mod chat;
 mod controls;
-mod conversation;
-mod folder;
-mod folder_vocabulary;
+mod files;
 mod frame;
-mod gbnf;
-mod gguf;
 mod grammar;
-mod history;
 mod infill;
-mod inline_reply;
-mod invocation;
 mod json;
 mod json_text;
-mod lark;
-mod masks;
-mod pieces;
-mod renderers;
 mod reply;
 mod sampling;
 mod schema;
-mod signature;
-mod split;
 mod stops;
 mod stream;
 mod syntax;
-mod tag_call;
-mod template;
-mod to_gguf;
 mod tokenizer;
-mod vocabulary;
-mod watchdog;
-mod words;
-mod xml_call;
 
 use crate::checkpoint::{Metadata, Pooling};
 use crate::error::Result;
-
 pub use calls::{Call, Tool, ToolCall};
+pub use chat::history::Turn;
+pub use chat::renderers::render_for_parent;
+pub use chat::template::SpecialTokens;
+pub use chat::{ChatFormat, Conversation};
 pub use controls::ControlNames;
-pub use conversation::{ChatFormat, Conversation};
+use files::{folder, gguf};
 pub use frame::Frame;
+pub use grammar::masks::masks_after;
 pub use grammar::{Constraint, Grammar, Grammars};
-pub use history::Turn;
 pub use infill::{Gap, InfillFormat};
 pub use json_text::{compact_json, count_values};
-pub use masks::masks_after;
-pub use renderers::render_for_parent;
 pub use reply::{Piece, ReplyParser, Thinking};
 pub use sampling::{REPETITION_PENALTIES, SamplingChoices, SamplingSettings};
 pub use stops::StopStrings;
@@ -57,7 +38,6 @@ pub use stream::TextStream;
 #[cfg(test)]
 pub use syntax::{ATEM, HARMONY, INVOKE_TAGS, KEY_VALUE_TAGS, Marks, Tags};
 pub use syntax::{CallSyntax, ReplySyntax};
-pub use template::SpecialTokens;
 pub use tokenizer::Tokenizer;
 
 /// What a model's files say about text.

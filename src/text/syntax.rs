@@ -1,9 +1,12 @@
 //! The ways in which models mark their reasoning and write calls, and which one a template teaches.
 
-use super::xml_call::OPEN_FUNCTION;
-
 pub(super) const OPEN_CALL: &str = "<tool_call>";
 pub(super) const CLOSE_CALL: &str = "</tool_call>";
+
+pub(super) const OPEN_FUNCTION: &str = "<function=";
+pub(super) const CLOSE_FUNCTION: &str = "</function>";
+pub(super) const OPEN_PARAMETER: &str = "<parameter=";
+pub(super) const CLOSE_PARAMETER: &str = "</parameter>";
 
 pub(super) const MISTRAL_CALL: &str = "[TOOL_CALLS]";
 pub(super) const MISTRAL_ID: &str = "[CALL_ID]";

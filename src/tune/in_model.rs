@@ -129,13 +129,15 @@ fn play(
     let mut times = Vec::new();
     for finalist in finalists.iter() {
         model.install(key, &finalist.kernel)?;
-        times.push(model.time()?);
+        let time = model.time()?;
+        entry.add_step_time(&finalist.candidate, time);
+        times.push(time);
     }
     let fastest = (0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b]));
     let leader = fastest
         .filter(|&it| times[it] < (1.0 - LEAST_GAIN) * times[0])
         .unwrap_or(0);
-    entry.amend(finalists, &times, leader);
     finalists.swap(0, leader);
+    entry.set_winner(&finalists[0].candidate, &finalists[0].source_digest);
     model.install(key, &finalists[0].kernel).map(drop)
 }

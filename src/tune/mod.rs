@@ -10,6 +10,7 @@ mod profile;
 mod search_space;
 mod shipped;
 mod shipping;
+mod store;
 mod synthetic;
 mod twins;
 
@@ -26,8 +27,9 @@ pub use in_model::TimedModel;
 use in_model::{Finalist, Rematch};
 pub use problem::{Fixture, Key, Problem, Stretch, Testbed, Verdict, write_name};
 use profile::Entry;
-pub use profile::{ONLY, Profile, Store};
+pub use profile::{ONLY, Profile};
 pub use search_space::{Effort, Entrant, SearchSpace, TuneOptions};
+pub use store::Store;
 pub use synthetic::{
     Activations, make_subnormal, random_blocks, random_blocks_near, random_values, usual_size,
 };

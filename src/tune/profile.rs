@@ -1,19 +1,16 @@
 //! Tuning results as a TOML file that a person can read, pin and share.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::{fmt, io};
+use std::fmt;
+use std::path::Path;
 
 use include_dir::{Dir, include_dir};
 use serde::{Deserialize, Serialize};
 
-use super::in_model::{Finalist, Rematch};
-use super::{Contest, Effort, Entrant, Problem, SearchSpace, TrialResult, TuneOptions};
+use super::{Contest, Effort, Entrant, Problem, SearchSpace, TrialResult};
 use crate::codegen::{Candidate, Pace};
 use crate::device::DeviceInfo;
 use crate::error::{Error, Result};
-use crate::jit::profile_name;
-use crate::report::Report;
 use crate::spec::Arch;
 use crate::text_file::read_text;
 use crate::whole_file::write_whole;
@@ -104,20 +101,16 @@ impl Entry {
         }
     }
 
-    /// Takes in the times of its finalists in a model, and their `leader`.
-    pub(super) fn amend(&mut self, finalists: &[Finalist], times: &[f64], leader: usize) {
-        let Finalist {
-            candidate,
-            source_digest,
-            ..
-        } = &finalists[leader];
+    pub(super) fn set_winner(&mut self, candidate: &Candidate, source_digest: &str) {
         self.variant = candidate.name.clone();
         self.axes = candidate.configuration.axes.iter().cloned().collect();
         self.pace = candidate.pace;
-        self.source = source_digest.clone();
-        let names = finalists.iter().map(|it| it.candidate.to_string());
-        let timings = names.zip(times.iter().map(|time| (time * 10.0).round() / 10.0));
-        self.step_microseconds.extend(timings);
+        self.source = source_digest.into();
+    }
+
+    pub(super) fn add_step_time(&mut self, candidate: &Candidate, microseconds: f64) {
+        let rounded = (microseconds * 10.0).round() / 10.0;
+        (self.step_microseconds).insert(candidate.to_string(), rounded);
     }
 
     /// Whether `candidate` has this variant and these axes. An axis that the variant has gained since
@@ -136,7 +129,7 @@ impl fmt::Display for Entry {
 }
 
 impl Profile {
-    fn new(device: &DeviceInfo) -> Self {
+    pub(super) fn new(device: &DeviceInfo) -> Self {
         Self {
             version: VERSION,
             gpu: device.name.clone(),
@@ -227,90 +220,24 @@ impl Profile {
             .min_by_key(|it| it.computes != detail)
     }
 
-    fn add(&mut self, entry: Entry) {
+    pub(super) fn add(&mut self, entry: Entry) {
         self.entries.retain(|it| {
             (&it.product, &it.computes, &it.forced)
                 != (&entry.product, &entry.computes, &entry.forced)
         });
         self.entries.push(entry);
     }
-}
 
-/// The cache's profile for one card and compiler.
-pub struct Store {
-    path: PathBuf,
-    profile: Profile,
-    /// What this process has tuned.
-    fresh: Profile,
-    /// The fresh results that a model has yet to confirm.
-    pub(super) rematches: Vec<Rematch>,
-}
-
-impl Store {
-    pub fn open(cache: &Path, device: &DeviceInfo, report: &dyn Report) -> Self {
-        let name = profile_name(
-            &device.name,
-            device.sms,
-            &device.arch.label(),
-            &device.compiler,
-        );
-        let path = cache.join("profiles").join(name);
-        let profile = Profile::read(&path).unwrap_or_else(|error| {
-            if !matches!(&error, Error::Io { source, .. } if source.kind() == io::ErrorKind::NotFound) {
-                report.note(&format!("cannot use {}; tuning again", path.display()));
-            }
-            Profile::new(device)
-        });
-        Self {
-            path,
-            profile,
-            fresh: Profile::new(device),
-            rematches: Vec::new(),
-        }
+    pub(super) fn add_all(&mut self, other: &Self) {
+        (other.entries.iter()).for_each(|entry| self.add(entry.clone()));
     }
 
-    /// Whether both are of one kind of card and compiler.
-    pub fn is_like(&self, other: &Self) -> bool {
-        self.path == other.path
-    }
-
-    /// The results that stand under `options`. With `retune`, only those of this process do.
-    pub(super) fn find(
-        &self,
-        problem: &dyn Problem,
-        forced: Option<&str>,
-        options: &TuneOptions,
-    ) -> Option<&Entry> {
-        let profile = if options.retune {
-            &self.fresh
-        } else {
-            &self.profile
-        };
-        (profile.find(problem, forced)).filter(|it| it.effort >= options.effort)
-    }
-
-    pub(super) fn add(&mut self, entry: Entry) {
-        self.profile.add(entry.clone());
-        self.fresh.add(entry);
-    }
-
-    /// Adds the fresh results to the file as it is now, since another process may have written it.
-    pub(super) fn save(&mut self) -> Result<&Path> {
-        if let Ok(current) = Profile::read(&self.path) {
-            self.profile = current;
-            (self.fresh.entries.iter()).for_each(|entry| self.profile.add(entry.clone()));
-        }
-        self.profile.write(&self.path)?;
-        Ok(&self.path)
-    }
-
-    /// The fresh results alone, to be pinned. A forced variant's count as any other.
-    pub fn into_fresh(mut self) -> Profile {
-        for entry in &mut self.fresh.entries {
+    /// Makes the entries of forced variants count as if they had won among all.
+    pub(super) fn forget_forcing(&mut self) {
+        for entry in &mut self.entries {
             entry
                 .forced
                 .take_if(|it| *it == entry.variant || it.split(' ').next() == Some(ONLY));
         }
-        self.fresh
     }
 }

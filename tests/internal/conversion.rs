@@ -36,7 +36,7 @@ fn saved(folder: &Folder) -> TempDir {
 
 /// In F32, through a file.
 fn written(folder: &Path) -> Result<Checkpoint> {
-    let gguf = quantize::as_gguf(open(folder)?, &SPECS, &Silent)?;
+    let gguf = model::as_gguf(open(folder)?, &SPECS, &Silent)?;
     let Metadata::Gguf(metadata) = gguf.metadata() else {
         panic!("it is still a folder");
     };
@@ -44,7 +44,7 @@ fn written(folder: &Path) -> Result<Checkpoint> {
     let recipe = Recipe::new((&gguf, metadata), &choices, &SPECS, &Silent)?;
     let file = NamedTempFile::new().unwrap();
     let out = (file.as_file(), file.path());
-    quantize::write(&recipe, metadata, &SPECS, out, &Silent, |_, _| Ok(()))?;
+    quantize::write(&recipe.jobs, metadata, &SPECS, out, &Silent, |_, _| Ok(()))?;
     open(&file)
 }
 

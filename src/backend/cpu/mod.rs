@@ -2,23 +2,26 @@
 //! decodes straight from the mapped file, and is the reference for the other back ends.
 
 mod drafts;
+mod forward;
 
 use std::collections::HashMap;
 use std::ops::Range;
 
+use super::capacity::SEQUENCES_SHARE;
 use super::{
-    Backend, Capacity, DraftBlocks, Observer, Output, PAGE, Phase, Row, SEQUENCES_SHARE, Sharing,
-    check_rows, output_rows,
+    Backend, Capacity, DraftBlocks, Observer, Output, PAGE, Phase, Row, Sharing, check_rows,
+    output_rows,
 };
 pub use crate::cpu::{Activations, Options};
 use crate::cpu::{Cores, Multiplier, Repacked};
 use crate::error::{Error, Result};
 use crate::host::free_host_bytes;
 use crate::ir::{Room, Value};
-use crate::ops::{Batch, Graph, Kept, Node, Store};
+use crate::ops::{Graph, Node, Store};
 use crate::report::Report;
 use crate::sampling::{Draw, Odds, OddsQuery};
 use crate::state_digest::{StateDigest, StatePart};
+use forward::ForwardPass;
 
 /// Enough rows that reading the weights is a small part of a batch's cost.
 const BATCH_ROWS: usize = 128;
@@ -42,64 +45,6 @@ pub struct CpuBackend {
     /// The head's input and output in the last run.
     hidden: Vec<f32>,
     logits: Vec<f32>,
-}
-
-/// One batch on its way through the graph.
-struct Pass<'a> {
-    rows: &'a [Row<'a>],
-    most_drafts: usize,
-    cpu: Multiplier<'a>,
-    stores: &'a mut [Store],
-    /// A value is dropped when it has no reads left.
-    reads_left: Vec<usize>,
-    values: HashMap<Value, Vec<f32>>,
-}
-
-impl<'a> Pass<'a> {
-    fn run<'n>(&mut self, nodes: impl IntoIterator<Item = &'n Node>) {
-        for node in nodes {
-            self.compute(node);
-            for input in &node.inputs {
-                self.reads_left[input.0] -= 1;
-                if self.reads_left[input.0] == 0 {
-                    self.values.remove(input);
-                }
-            }
-        }
-    }
-
-    fn compute(&mut self, node: &Node) {
-        // A draft step has no rows of the trunk.
-        let read = |value| self.values.get(value).map_or(&[][..], Vec::as_slice);
-        let inputs = Vec::from_iter(node.inputs.iter().map(read));
-        let outputs = match node.state {
-            Some(index) => {
-                self.stores[index].run(&*node.op, self.cpu, (self.rows, self.most_drafts), &inputs)
-            }
-            None => {
-                let batch = Batch {
-                    rows: self.rows,
-                    cpu: self.cpu,
-                    kept: Kept::Nothing,
-                };
-                node.op.run(batch, &inputs)
-            }
-        };
-        self.values
-            .extend(node.outputs.iter().copied().zip(outputs));
-    }
-
-    /// Goes on with the rows that have these indices, which are `kept`.
-    fn keep(&mut self, indices: &[usize], kept: &'a [Row<'a>]) {
-        for value in self.values.values_mut() {
-            let width = value.len() / self.rows.len();
-            let rows = indices
-                .iter()
-                .flat_map(|row| &value[row * width..][..width]);
-            *value = rows.copied().collect();
-        }
-        self.rows = kept;
-    }
 }
 
 impl CpuBackend {
@@ -166,8 +111,8 @@ impl CpuBackend {
         })
     }
 
-    fn pass<'a>(&'a mut self, phase: Phase, rows: &'a [Row]) -> (&'a Graph, Pass<'a>) {
-        let pass = Pass {
+    fn pass<'a>(&'a mut self, phase: Phase, rows: &'a [Row]) -> (&'a Graph, ForwardPass<'a>) {
+        let pass = ForwardPass {
             rows,
             most_drafts: if phase == Phase::Decode {
                 self.capacity.drafts()

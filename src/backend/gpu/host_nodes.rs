@@ -1,12 +1,11 @@
 //! The operations that run on the host before each batch, with the state that it keeps for them.
 
-use super::Stage;
-use crate::backend::{Phase, Row};
+use crate::backend::Row;
 use crate::compile::Schedule;
 use crate::cpu::simd::Simd;
 use crate::cpu::{Activations, Cores, Multiplier, Repacked};
 use crate::error::Result;
-use crate::ir::Room;
+use crate::ir::{Room, Value};
 use crate::ops::{Node, Store};
 use crate::state_digest::StateDigest;
 
@@ -44,6 +43,14 @@ impl HostNodes {
         .collect()
     }
 
+    /// The rows of each output. A sequence's last `drafts` rows may be taken back.
+    pub fn run(&mut self, rows: &[Row], drafts: usize) -> Vec<(Value, Vec<f32>)> {
+        let outputs = self.each(|node, store, cpu| {
+            (node.outputs.clone().into_iter()).zip(store.run(&*node.op, cpu, (rows, drafts), &[]))
+        });
+        outputs.into_iter().flatten().collect()
+    }
+
     pub fn take_back(&mut self, slot: u32, count: usize) -> Result<()> {
         let outcomes = self.each(|node, store, cpu| store.take_back(&*node.op, cpu, slot, count));
         outcomes.into_iter().collect()
@@ -55,25 +62,5 @@ impl HostNodes {
 
     pub fn add_to_digest(&self, last: &Row, digest: &mut StateDigest) {
         (self.nodes.iter()).for_each(|(_, store)| store.digest(last, digest));
-    }
-}
-
-impl Stage {
-    /// Runs them on the rows of a batch, and queues the copies of their outputs.
-    pub(super) fn run_host_nodes(&mut self, phase: Phase, rows: &[Row]) -> Result<()> {
-        let Some(host_nodes) = &mut self.host_nodes else {
-            return Ok(());
-        };
-        let drafts = match phase {
-            Phase::Decode => self.capacity.drafts(),
-            Phase::Prefill => 0,
-        };
-        let outputs = host_nodes.each(|node, store, cpu| {
-            (node.outputs.clone().into_iter()).zip(store.run(&*node.op, cpu, (rows, drafts), &[]))
-        });
-        (outputs.into_iter().flatten()).try_for_each(|(value, output)| {
-            self.device
-                .write(self.address(value), bytemuck::cast_slice(&output))
-        })
     }
 }

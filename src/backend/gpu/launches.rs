@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::stage::DraftPass;
 use super::{Reach, Stage};
+use crate::backend::Phase;
 use crate::device::{Address, Launch};
 use crate::error::Result;
 use crate::ir::{DeviceRow, Row, Value, segments};
@@ -60,6 +61,21 @@ impl Stage {
             launches.extend(self.draw_launches(self.logits_of(pass), pass, count)?);
         }
         Ok(launches)
+    }
+
+    /// Runs the host's nodes on the rows of a batch, and queues the copies of their outputs.
+    pub(super) fn run_host_nodes(&mut self, phase: Phase, rows: &[Row]) -> Result<()> {
+        let Some(host_nodes) = &mut self.host_nodes else {
+            return Ok(());
+        };
+        let drafts = match phase {
+            Phase::Decode => self.capacity.drafts(),
+            Phase::Prefill => 0,
+        };
+        (host_nodes.run(rows, drafts).into_iter()).try_for_each(|(value, output)| {
+            self.device
+                .write(self.address(value), bytemuck::cast_slice(&output))
+        })
     }
 
     /// Queues a chunk's trunk piece by piece, so that the card need not wait for the whole list. A

@@ -49,11 +49,11 @@ pub use memory::RESERVED_BYTES;
 use memory::Sizes;
 pub use memory::{Budget, Footprint, footprint};
 use open::Overlap;
-pub use open::Site;
 pub use program::decode_target;
 use program::{Problems, most_rows};
 pub use shipping::Manifest;
 pub use spread::{Spread, fewest_cards};
+pub use stage::Site;
 use stage::{Reach, Stage};
 
 pub struct GpuBackend {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::affordable::with_affordable_drafts;
+use super::stage::Site;
 use super::{Budget, GpuBackend, Spread, Stage};
 use crate::backend::{Capacity, Draft};
 use crate::compile::fuse;
@@ -11,15 +12,6 @@ use crate::device::{Device, Link};
 use crate::error::Result;
 use crate::ops::Graph;
 use crate::tune::Tuner;
-
-/// Where a stage runs.
-pub struct Site<'a, 'b> {
-    /// The stages with one ordinal share a card's memory. Each has a stream of its own.
-    pub card: usize,
-    pub device: Rc<dyn Device>,
-    /// It works on `device`.
-    pub tuner: &'a mut Tuner<'b>,
-}
 
 /// From how many rows a batch is divided, so that several stages work at once.
 pub struct Overlap {

@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use super::weights::device_bytes;
+use crate::codegen::Layout;
 use crate::compile::Schedule;
 use crate::device::{Address, Buffer, Device};
 use crate::error::{Error, Result};
-use crate::ir::Value;
+use crate::ir::{Matrix, Value};
 use crate::ops::product::Routing;
 
 /// Windows and WSL may refuse one large run of pinned memory, where they give the same in pieces.
@@ -119,4 +119,8 @@ impl Split {
             self.host_bytes() as f64 / 1e9
         )
     }
+}
+
+pub fn device_bytes(matrix: &Matrix) -> usize {
+    Layout::new(&matrix.tensor.format).matrix_bytes(matrix.n(), matrix.k())
 }

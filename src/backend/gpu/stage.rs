@@ -8,8 +8,7 @@ use super::hosted::Hosted;
 use super::memory::{aside_bytes, change_bytes, drawn_bytes, room, row_bytes};
 use super::program::Programs;
 use super::spread::Part;
-use super::timing::TIMED_CONTEXT;
-use super::{Site, weights};
+use super::weights;
 use crate::backend::{Capacity, MOST_DRAFTING_SEQUENCES};
 use crate::codegen::Workspace;
 use crate::compile::{Buffers, Schedule};
@@ -18,12 +17,25 @@ use crate::error::Result;
 use crate::ir::{DeviceRow, Room, Value};
 use crate::kernels::Arguments;
 use crate::ops::{Launcher, Node};
+use crate::tune::Tuner;
 
 /// Each takes memory on the device, and a step may have any of hundreds of widths.
 const MOST_RECORDINGS: usize = 256;
 
 /// Recording takes as long as several steps, so steps of up to so many rows are recorded at the start.
 const RECORDED_ROWS: usize = 32;
+
+/// The tuner times a step at the last position of this context, or of a shorter one.
+const TIMED_CONTEXT: usize = 513;
+
+/// Where a stage runs.
+pub struct Site<'a, 'b> {
+    /// The stages with one ordinal share a card's memory. Each has a stream of its own.
+    pub card: usize,
+    pub device: Rc<dyn Device>,
+    /// It works on `device`.
+    pub tuner: &'a mut Tuner<'b>,
+}
 
 pub struct Stage {
     /// The ordinal of its device.

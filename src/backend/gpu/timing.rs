@@ -6,9 +6,6 @@ use crate::error::Result;
 use crate::kernels::Compiled;
 use crate::tune::{Key, TimedModel, Tuner};
 
-/// A step is timed at the last position of this context, or of a shorter one.
-pub const TIMED_CONTEXT: usize = 513;
-
 const REPLAYS: usize = 5;
 
 impl Stage {

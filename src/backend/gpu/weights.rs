@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::hosted::{HostMemory, Table};
-use super::split::Split;
+use super::split::{Split, device_bytes};
 use crate::checkpoint::Tensor;
 use crate::codegen::{Layout, TILE_ROWS};
 use crate::compile::Schedule;
@@ -178,10 +178,6 @@ impl<'a> Placement<'a> {
         }
         [address, tiles]
     }
-}
-
-pub fn device_bytes(matrix: &Matrix) -> usize {
-    Layout::new(&matrix.tensor.format).matrix_bytes(matrix.n(), matrix.k())
 }
 
 /// Uploads the constants of every node.

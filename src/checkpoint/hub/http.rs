@@ -10,8 +10,9 @@ use ureq::http::{Method, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+use super::Hub;
+use super::name::is_plain_name;
 use super::retry::{Fault, Retries, parse_retry_after};
-use super::{Hub, is_plain_name};
 use crate::error::{Error, Result};
 use crate::report::Report;
 

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use super::is_plain_name;
 use crate::error::{Error, Result};
 
 const PREFIX: &str = "hf:";
@@ -119,4 +118,10 @@ fn path_on_site<'a>(address: &'a str, endpoint: &str) -> Option<&'a str> {
     let bare = address.split_once("://").map_or(address, |(_, rest)| rest);
     let on_mirror = (address.strip_prefix(endpoint)).and_then(|it| it.strip_prefix('/'));
     on_mirror.or_else(|| SITES.iter().find_map(|site| bare.strip_prefix(site)))
+}
+
+/// Whether `name` is safe as one part of a path and of a URL.
+pub(super) fn is_plain_name(name: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
 }

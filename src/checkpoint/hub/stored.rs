@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use super::Hub;
 use super::choice::{Choice, choose};
 use super::name::{HubName, Pick};
-use super::{Hub, PARTIAL, cached_files};
+use super::snapshot::{PARTIAL, cached_files};
 use crate::checkpoint::folder::{self, INDEX, WEIGHTS};
 use crate::error::{Error, Result};
 

@@ -6,7 +6,7 @@ use super::fit::Fit;
 use super::moves::copy_bits;
 use super::plan::{Index, Outcome, Plan, Plans, Source};
 use crate::checkpoint::Tensor;
-use crate::checkpoint::folder::Stored;
+use crate::checkpoint::stored::Stored;
 use crate::checkpoint::tensor::Conversion;
 use crate::spec::{Expr, FieldKind};
 

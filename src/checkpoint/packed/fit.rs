@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::config::{Scope, look_up};
-use crate::checkpoint::folder::Stored;
+use crate::checkpoint::stored::Stored;
 use crate::spec::Expr;
 use crate::spec::packing::{Packing, Part, SIZES, Setting};
 

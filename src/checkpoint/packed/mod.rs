@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::folder::Stored;
+use super::stored::Stored;
 use super::{Tensor, Unreadable};
 use crate::spec::Specs;
 use crate::spec::packing::Packing;

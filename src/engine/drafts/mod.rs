@@ -1,7 +1,6 @@
 //! Which drafts a step verifies: those that give the most tokens for their time, by the acceptance and
 //! the costs that have been measured.
 
-mod acceptance;
 mod costs;
 mod proposers;
 
@@ -9,8 +8,8 @@ use std::ops::AddAssign;
 use std::time::Duration;
 
 use super::Turn;
+use super::acceptance::{Acceptance, DraftHistory, Kind};
 use crate::backend::{BlockOutline, Draft, MOST_DRAFTING_SEQUENCES};
-use acceptance::{Acceptance, Kind};
 use costs::{Costs, Load};
 use proposers::{Blocks, Ngrams, Offer, Proposer};
 
@@ -47,28 +46,6 @@ impl AddAssign for DraftStatistics {
         self.verified += other.verified;
         self.accepted += other.accepted;
         self.rounds += other.rounds;
-    }
-}
-
-/// How a sequence's drafts have fared.
-#[derive(Clone, Copy)]
-pub(super) struct History {
-    acceptance: Acceptance,
-    /// The blocks' caches hold all its positions. Once false, it stays so.
-    pub has_blocks: bool,
-    /// Steps since the blocks last guessed.
-    idle: usize,
-}
-
-impl History {
-    /// Whether the blocks should guess once, only to see if they would be right again.
-    fn is_due_a_probe(&self) -> bool {
-        let least = if self.acceptance.is_settled(Kind::Block) {
-            16.0
-        } else {
-            4.0
-        };
-        self.idle as f32 >= (self.acceptance.rate(Kind::Block).powi(-2)).clamp(least, 64.0)
     }
 }
 
@@ -145,7 +122,7 @@ impl Speculation {
     pub fn offers(&self, turns: &mut [Turn], limits: &[usize]) -> Plan {
         let is_narrow = turns.len() <= MOST_DRAFTING_SEQUENCES;
         let proposal = |(turn, &limit): (&mut Turn, &usize)| {
-            let history = turn.sequence.history.get_or_insert(History {
+            let history = turn.sequence.history.get_or_insert(DraftHistory {
                 acceptance: self.recent.handed_on(),
                 has_blocks: self.credit.is_none_or(|it| it >= LEAST_STAKE),
                 idle: 0,

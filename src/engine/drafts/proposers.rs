@@ -1,7 +1,7 @@
 //! Where drafts come from.
 
-use super::acceptance::Kind;
 use crate::engine::Turn;
+use crate::engine::acceptance::Kind;
 
 /// A single token recurs by chance too often to say what follows it.
 const SHORTEST_MATCH: usize = 2;

@@ -4,10 +4,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::call::{Call, Function, Outcome, Term};
+use super::term::{Outcome, Term};
 use super::{DraftBlock, Drafter, Graph, Node, Op};
 use crate::ir::{State, Value};
-use crate::ops::KINDS;
 use crate::ops::rows::Pending;
 
 /// The most numbers in one row of a value.
@@ -26,21 +25,6 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn functions() -> impl Iterator<Item = &'static Function> {
-        KINDS.iter().flat_map(|kind| kind.functions)
-    }
-
-    pub fn call(
-        &mut self,
-        name: &str,
-        positional: Vec<Term>,
-        named: Vec<(&str, Term)>,
-    ) -> Outcome<Term> {
-        let function = Self::functions().find(|it| it.name == name);
-        let function = function.ok_or_else(|| format!("there is no function `{name}`"))?;
-        (function.build)(&mut Call::new(self, function, positional, named)?)
-    }
-
     /// Computes a pending row now, so that its uses share the result. Other terms stay as they are.
     pub fn settle(&mut self, term: Term) -> Outcome<Term> {
         match term {

@@ -1,51 +1,36 @@
-//! How model specs call operations: the terms that they pass, and a function's view of them.
+//! How model specs call operations, and a function's view of its arguments.
 
 use std::any::Any;
 use std::sync::Arc;
 
+use super::term::{Outcome, Term};
 use super::{Builder, Op, WIDEST_ROW};
 use crate::ir::{Norm, Value, Weights};
+use crate::ops::KINDS;
 use crate::ops::rows::Pending;
-
-/// A result, or the cause of a fault in a spec.
-pub type Outcome<T> = Result<T, String>;
-
-/// What an expression of a model spec comes to.
-#[derive(Clone)]
-pub enum Term {
-    None,
-    Flag(bool),
-    Number(f64),
-    Text(Arc<str>),
-    /// Constants. Operations round them to `f32`, apart from RoPE's frequencies.
-    Vector(Arc<[f64]>),
-    Weights(Weights),
-    /// Numbers that differ for each token.
-    Row(Pending),
-    /// What one function makes for another, with the words for it.
-    Object(&'static str, Arc<dyn Any + Send + Sync>),
-}
-
-impl Term {
-    pub fn kind(&self) -> &'static str {
-        match self {
-            Self::None => "none",
-            Self::Flag(_) => "true or false",
-            Self::Number(_) => "a number",
-            Self::Text(_) => "text",
-            Self::Vector(_) => "a vector",
-            Self::Weights(_) => "a matrix",
-            Self::Row(_) => "a row",
-            Self::Object(kind, _) => kind,
-        }
-    }
-}
 
 pub struct Function {
     pub name: &'static str,
     /// Each may be given by position or by name. One that is left out is [`Term::None`].
     pub parameters: &'static [&'static str],
     pub build: fn(&mut Call) -> Outcome<Term>,
+}
+
+impl Builder {
+    pub fn functions() -> impl Iterator<Item = &'static Function> {
+        KINDS.iter().flat_map(|kind| kind.functions)
+    }
+
+    pub fn call(
+        &mut self,
+        name: &str,
+        positional: Vec<Term>,
+        named: Vec<(&str, Term)>,
+    ) -> Outcome<Term> {
+        let function = Self::functions().find(|it| it.name == name);
+        let function = function.ok_or_else(|| format!("there is no function `{name}`"))?;
+        (function.build)(&mut Call::new(self, function, positional, named)?)
+    }
 }
 
 /// A type that an argument can be read as.

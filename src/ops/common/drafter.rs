@@ -1,46 +1,11 @@
-//! The part of a graph that drafts tokens: a model's own MTP blocks, or a whole small model.
+//! Changes the part of a graph that drafts tokens: a model's own MTP blocks, or a whole small model.
 
 use std::sync::Arc;
 
+use super::graph::{DraftBlock, Drafter};
 use super::{Graph, Node, Outcome};
 use crate::ir::Value;
 use crate::ops::product::Multiply;
-
-/// A short head has a quarter of the vocabulary, and at least this much of it. Tokenizers number their
-/// tokens roughly by frequency, so these make up nearly all of an English text or a program.
-const FEWEST_SHORT_TOKENS: usize = 32768;
-
-/// At each position a block takes that token, and predicts the next. An MTP block also takes the hidden
-/// row of the position before. Blocks never affect the graph's `logits`.
-#[derive(Clone, Default)]
-pub struct Drafter {
-    pub blocks: Vec<DraftBlock>,
-    /// Remembers the trunk's hidden rows, after every block's `fill`.
-    pub remember: Vec<Node>,
-    /// How many of the first tokens [`Graph::short_heads`] have logits for.
-    pub short_vocabulary: Option<usize>,
-}
-
-#[derive(Clone)]
-pub struct DraftBlock {
-    /// Up to its last attention. This follows the trunk for every row, to fill the block's KV cache,
-    /// and runs in each draft step up to the block's own.
-    pub fill: Vec<Node>,
-    /// Runs in the block's own draft step, and remembers the hidden row for the next.
-    pub rest: Vec<Node>,
-    pub logits: Value,
-}
-
-impl Drafter {
-    pub fn new(blocks: Vec<DraftBlock>, remember: Vec<Node>, vocabulary: usize) -> Self {
-        let short = FEWEST_SHORT_TOKENS.max((vocabulary / 4).next_multiple_of(1024));
-        Self {
-            blocks,
-            remember,
-            short_vocabulary: (2 * short <= vocabulary).then_some(short),
-        }
-    }
-}
 
 impl DraftBlock {
     fn short_head(&self, tokens: usize) -> Option<Node> {

@@ -3,7 +3,6 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::{Function, Section};
 use crate::codegen::Dialect;
 use crate::cpu::Multiplier;
 use crate::cpu::pages::KvCache;
@@ -12,14 +11,6 @@ use crate::ir::{KvType, Matrix, Norm, Phase, Row, State};
 use crate::ops::product::Routing;
 use crate::spec::Lossy;
 use crate::tune::Problem;
-
-/// What one folder adds to kgen.
-pub struct Kind {
-    /// For model specs to call.
-    pub functions: &'static [Function],
-    /// Each joins some nodes into fewer, and changes no result beyond its rounding.
-    pub fusions: &'static [fn(&mut Section)],
-}
 
 pub trait Op: Any + Send + Sync {
     fn ports(&self) -> Ports;

@@ -1,8 +1,10 @@
 //! Model specs: all that is particular to a family of models. `docs/model-specs.md` is their
 //! reference, and `crate::model` evaluates them.
 
+mod definition;
 mod file;
 mod syntax;
+mod write_section;
 mod writing;
 
 use std::collections::BTreeMap;
@@ -11,11 +13,13 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::Location;
+use super::lookup::find_named;
 use crate::error::Result;
 pub use file::ModelFile;
 use file::TensorEntry;
 pub use syntax::{Statement, Syntax};
-pub use writing::{Writing, WrittenKey};
+pub use write_section::WrittenKey;
+pub use writing::Writing;
 
 const MOST_ANCESTORS: usize = 32;
 
@@ -132,7 +136,7 @@ impl ModelFile {
     ) -> Result<()> {
         heirs.push(&self.name);
         for (name, location) in &self.parents {
-            let parent = super::catalog::find_named("model spec", name, all, |it| &it.name)
+            let parent = find_named("model spec", name, all, |it| &it.name)
                 .map_err(|unknown| location.error(unknown.to_string()))?;
             if heirs.contains(&&*parent.name) {
                 let cycle = heirs.join(" extends ");
