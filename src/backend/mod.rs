@@ -10,7 +10,7 @@ use std::ops::Range;
 use crate::error::{Error, Result};
 pub use crate::ir::{KvType, MOST_DRAFTS, PAGE, Phase, Row};
 use crate::ir::{Room, Value, segments};
-use crate::sampling::{Draw, Odds, OddsQuery};
+use crate::sampling::{Draw, LogprobsQuery, RowLogprobs};
 use crate::state_digest::StateDigest;
 pub use capacity::{Capacity, MOST_SEQUENCES, SHARED_DRAFTS};
 pub use drafting::{
@@ -48,14 +48,14 @@ impl<'a> Output<'a> {
 
 /// How prompts and answers share a back end's time.
 #[derive(Clone, Copy)]
-pub struct Sharing {
+pub struct TimeSharing {
     /// The fewest rows that are worth a chunk. At least a page.
     pub least_rows: usize,
     /// After a chunk, answers have this multiple of its time to themselves, and at least one step.
     pub answer_time: f64,
 }
 
-impl Sharing {
+impl TimeSharing {
     /// A chunk takes little longer than a step, until it has hundreds of rows.
     pub const ON_A_GPU: Self = Self {
         least_rows: 4 * PAGE,
@@ -90,8 +90,8 @@ pub trait Backend {
     /// What it holds, once that has been fitted to the memory.
     fn room(&self) -> Room;
 
-    fn sharing(&self) -> Sharing {
-        Sharing::ON_A_GPU
+    fn sharing(&self) -> TimeSharing {
+        TimeSharing::ON_A_GPU
     }
 
     /// Whether anything is kept by [`Row::slot`]. That cannot be shared, only copied.
@@ -126,12 +126,12 @@ pub trait Backend {
     fn draw_from(&mut self, logits: &[f32], position: usize, draw: Draw) -> Result<u32>;
 
     /// For output rows of [`Self::logits`].
-    fn odds(&mut self, queries: &[OddsQuery]) -> Result<Vec<Odds>> {
-        let odds = |query: &OddsQuery| {
+    fn logprobs(&mut self, queries: &[LogprobsQuery]) -> Result<Vec<RowLogprobs>> {
+        let logprobs = |query: &LogprobsQuery| {
             let logits = self.logits_of(query.row)?;
-            Ok(Odds::of(&logits, query.chosen, query.alternatives))
+            Ok(RowLogprobs::of(&logits, query.chosen, query.alternatives))
         };
-        queries.iter().map(odds).collect()
+        queries.iter().map(logprobs).collect()
     }
 
     /// Since the last call. `None` unless some experts are in host memory.

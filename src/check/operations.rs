@@ -85,7 +85,7 @@ fn problems_of<'n>(nodes: impl Iterator<Item = &'n Node>, target: &Target) -> Re
 
 impl Tiny<'_> {
     fn graph(&self, settings: &Value) -> Result<Graph> {
-        model::hollow(self.family, self.kind, settings, self.space.specs)
+        model::shapes_only(self.family, self.kind, settings, self.space.specs)
     }
 
     fn draw(&self, large: Large, rng: &mut Rng) -> Result<Drawn> {

@@ -2,7 +2,7 @@
 
 use super::gpu::Gpu;
 use super::load::Loader;
-use crate::backend::gpu::{Budget, GpuBackend, Site, Spread, fewest_cards};
+use crate::backend::gpu::{Budget, GpuBackend, Partition, Site, fewest_cards};
 use crate::backend::{Capacity, Draft};
 use crate::device::Card;
 use crate::error::Result;
@@ -67,7 +67,7 @@ impl<'a> Loader<'a> {
         if is_settled || Card::probe()?.all_names()?.len() == 1 {
             return Ok(false);
         }
-        let alone = Spread::new(graph, capacity, &[budget(first)?]);
+        let alone = Partition::new(graph, capacity, &[budget(first)?]);
         Ok(!alone.is_ok_and(|it| it.holds_all()))
     }
 

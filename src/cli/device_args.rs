@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 
 use super::Session;
 use super::gpu::TuningArgs;
-use super::load::{Device, Loader, Opened};
+use super::load::{DeviceChoice, Loader, Opened};
 use super::numbers::{positive, size};
 use crate::backend::KvType;
 use crate::backend::cpu::Activations;
@@ -100,10 +100,10 @@ impl DeviceArgs {
         };
         let device = match (self.device, self.activations) {
             (DeviceFlag::Auto | DeviceFlag::Cuda, ActivationsFlag::Fp4) if card_has("fp4_mma") => {
-                Device::Cuda
+                DeviceChoice::Cuda
             }
             (DeviceFlag::Auto | DeviceFlag::Cpu, ActivationsFlag::Fp4) => {
-                Device::Cpu(Activations::Fp4)
+                DeviceChoice::Cpu(Activations::Fp4)
             }
             (_, ActivationsFlag::Fp4) => {
                 return Err(Error::Usage(
@@ -112,10 +112,10 @@ impl DeviceArgs {
                 ));
             }
             (DeviceFlag::Auto | DeviceFlag::Cuda, ActivationsFlag::Fp8) if card_has("fp8") => {
-                Device::Cuda
+                DeviceChoice::Cuda
             }
             // The CPU only reproduces its error, slowly, so it is never a fallback.
-            (DeviceFlag::Cpu, ActivationsFlag::Fp8) => Device::Cpu(Activations::Fp8),
+            (DeviceFlag::Cpu, ActivationsFlag::Fp8) => DeviceChoice::Cpu(Activations::Fp8),
             (_, ActivationsFlag::Fp8) => {
                 return Err(Error::Usage(
                     "--activations fp8 needs a CUDA card from sm_89 on; drop it, or measure its \
@@ -128,32 +128,32 @@ impl DeviceArgs {
                     "--activations f32 runs on the CPU only; drop it, or use --device cpu".into(),
                 ));
             }
-            (_, ActivationsFlag::F32) => Device::Cpu(Activations::F32),
-            (DeviceFlag::Cpu, ActivationsFlag::Int8) => Device::Cpu(Activations::Int8),
-            (DeviceFlag::Cuda, ActivationsFlag::Int8) => Device::Cuda,
-            (DeviceFlag::Wgpu, ActivationsFlag::Int8) => Device::Wgpu,
-            (DeviceFlag::Auto, ActivationsFlag::Int8) => Device::Auto,
+            (_, ActivationsFlag::F32) => DeviceChoice::Cpu(Activations::F32),
+            (DeviceFlag::Cpu, ActivationsFlag::Int8) => DeviceChoice::Cpu(Activations::Int8),
+            (DeviceFlag::Cuda, ActivationsFlag::Int8) => DeviceChoice::Cuda,
+            (DeviceFlag::Wgpu, ActivationsFlag::Int8) => DeviceChoice::Wgpu,
+            (DeviceFlag::Auto, ActivationsFlag::Int8) => DeviceChoice::Auto,
         };
         let for_a_gpu =
             (self.gpu_memory.map(|_| "--gpu-memory")).or(self.gpus.first().map(|_| "--gpus"));
-        if let (Some(flag), Device::Cpu(_)) = (for_a_gpu, device) {
+        if let (Some(flag), DeviceChoice::Cpu(_)) = (for_a_gpu, device) {
             return Err(Error::Usage(format!(
                 "{flag} is for a GPU; drop it, or --device cpu and --activations f32"
             )));
         }
         let device = match (device, arch.as_ref().map(Arch::is_wgsl)) {
             (device, None) => device,
-            (Device::Auto | Device::Cuda, Some(false)) => Device::Cuda,
-            (Device::Auto | Device::Wgpu, Some(true)) => Device::Wgpu,
+            (DeviceChoice::Auto | DeviceChoice::Cuda, Some(false)) => DeviceChoice::Cuda,
+            (DeviceChoice::Auto | DeviceChoice::Wgpu, Some(true)) => DeviceChoice::Wgpu,
             _ => return Err(arch_misfit()),
         };
         let device = match (device, self.gpus.len()) {
-            (Device::Wgpu, 2..) => {
+            (DeviceChoice::Wgpu, 2..) => {
                 let message = "only CUDA splits a model over GPUs; name one adapter in --gpus";
                 return Err(Error::Usage(message.into()));
             }
-            (Device::Auto, 1) if !Card::has_driver() => Device::Wgpu,
-            (Device::Auto, 1..) => Device::Cuda,
+            (DeviceChoice::Auto, 1) if !Card::has_driver() => DeviceChoice::Wgpu,
+            (DeviceChoice::Auto, 1..) => DeviceChoice::Cuda,
             _ => device,
         };
         let options = TuneOptions {

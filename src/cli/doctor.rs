@@ -7,7 +7,7 @@ use clap::Args;
 use super::console::print_line;
 use super::device_args::DeviceArgs;
 use super::gpu::Gpu;
-use super::load::{Device, Loader};
+use super::load::{DeviceChoice, Loader};
 use super::{MODEL_HELP, Session};
 use crate::backend::Backend;
 use crate::backend::gpu::{Comparison, compare_opened};
@@ -65,7 +65,7 @@ pub fn doctor(session: &Session, args: &DoctorArgs) -> Result<()> {
     let mut findings = Findings::default();
     findings.line("CPU", "found", Simd::best().name())?;
     findings.verdict("cache", try_cache())?;
-    let wants_cuda = matches!(loader.device, Device::Cuda);
+    let wants_cuda = matches!(loader.device, DeviceChoice::Cuda);
     match Card::probe() {
         Err(error) => findings.absent("driver", wants_cuda || Card::has_driver(), error)?,
         Ok(probe) => {
@@ -86,7 +86,11 @@ pub fn doctor(session: &Session, args: &DoctorArgs) -> Result<()> {
             let gpu = Gpu::on_adapter(session, &adapter, None);
             findings.verdict("wgpu", gpu.and_then(|gpu| try_kernels(session, &gpu)))?;
         }
-        Err(error) => findings.absent("adapter", matches!(loader.device, Device::Wgpu), error)?,
+        Err(error) => findings.absent(
+            "adapter",
+            matches!(loader.device, DeviceChoice::Wgpu),
+            error,
+        )?,
     }
     match findings.failures {
         0 => Ok(()),
@@ -96,7 +100,7 @@ pub fn doctor(session: &Session, args: &DoctorArgs) -> Result<()> {
 
 /// Each card's kernels, and the copies from each that opens to the next.
 fn try_cards(loader: &Loader, names: &[String], findings: &mut Findings) -> Result<()> {
-    let (session, wants_cuda) = (loader.session, matches!(loader.device, Device::Cuda));
+    let (session, wants_cuda) = (loader.session, matches!(loader.device, DeviceChoice::Cuda));
     let mut before: Option<Gpu> = None;
     for (ordinal, name) in names.iter().enumerate() {
         findings.line("card", "found", format!("{ordinal}: {name}"))?;

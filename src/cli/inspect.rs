@@ -12,7 +12,7 @@ use super::device_args::KvFlag;
 use super::numbers::{self, positive};
 use super::{MODEL_HELP, Session, console};
 use crate::backend::Capacity;
-use crate::backend::gpu::{self, Budget, Footprint, Spread};
+use crate::backend::gpu::{self, Budget, Footprint, Partition};
 use crate::checkpoint::{Checkpoint, Metadata};
 use crate::compile::fuse;
 use crate::error::Result;
@@ -149,7 +149,7 @@ fn cards(graph: &Graph, args: &InspectArgs) -> Result<Vec<Card>> {
         ..Capacity::default()
     };
     let budgets = Vec::from_iter(args.gpus.iter().map(|&it| Budget::of_size(it)).enumerate());
-    let Spread { parts } = Spread::new(&fuse(graph), capacity, &budgets)?;
+    let Partition { parts } = Partition::new(&fuse(graph), capacity, &budgets)?;
     let cards = parts.iter().zip(&args.gpus).map(|(part, &size_bytes)| {
         let (mut footprint, host_bytes) = (part.plan.footprint, part.plan.split.host_bytes());
         footprint.weights -= host_bytes;

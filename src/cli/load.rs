@@ -16,7 +16,7 @@ use crate::spec::{Arch, Lossy};
 use crate::tune::TuneOptions;
 
 #[derive(Clone, Copy)]
-pub enum Device {
+pub enum DeviceChoice {
     /// A GPU if there is one, and otherwise the CPU.
     Auto,
     Cuda,
@@ -27,7 +27,7 @@ pub enum Device {
 /// What the flags for the device resolve to.
 pub struct Loader<'a> {
     pub session: &'a Session,
-    pub device: Device,
+    pub device: DeviceChoice,
     pub options: TuneOptions,
     pub threads: Option<usize>,
     /// Empty unless the user named any.
@@ -113,16 +113,16 @@ impl<'a> Loader<'a> {
     /// The tuning options, for work that only a GPU can do.
     pub fn gpu_options(&self, work: &str) -> Result<&TuneOptions> {
         match self.device {
-            Device::Cpu(_) => Err(Error::Usage(format!(
+            DeviceChoice::Cpu(_) => Err(Error::Usage(format!(
                 "{work} is for GPU kernels; drop --device cpu and --activations"
             ))),
-            Device::Auto | Device::Cuda | Device::Wgpu => Ok(&self.options),
+            DeviceChoice::Auto | DeviceChoice::Cuda | DeviceChoice::Wgpu => Ok(&self.options),
         }
     }
 
     /// For work that only a GPU can do. Without one, CUDA's error says what is missing.
     pub fn required_gpu(&self) -> Result<&Gpu<'a>> {
-        if matches!(self.device, Device::Auto) && find_adapter(false).is_err() {
+        if matches!(self.device, DeviceChoice::Auto) && find_adapter(false).is_err() {
             Card::supported(&self.session.specs)?;
         }
         (self.gpu()?).ok_or_else(|| Error::Device("there is no GPU to run on".into()))
@@ -138,18 +138,18 @@ impl<'a> Loader<'a> {
         let on_adapter =
             |adapter| Gpu::on_adapter_with(session, &adapter, self.arch.as_ref(), self.gpu_memory);
         let gpu = match self.device {
-            Device::Cpu(_) => None,
-            Device::Cuda => {
+            DeviceChoice::Cpu(_) => None,
+            DeviceChoice::Cuda => {
                 Card::probe().map_err(or_cpu)?;
                 (self.gpus.iter()).try_for_each(|&it| Card::probe_at(it).map(drop))?;
                 let first = self.gpus.first().copied().unwrap_or(0);
                 Some(Gpu::open_card(session, first, self.arch.as_ref())?)
             }
-            Device::Wgpu => Some(on_adapter(match self.named_adapter()? {
+            DeviceChoice::Wgpu => Some(on_adapter(match self.named_adapter()? {
                 Some(adapter) => adapter,
                 None => find_adapter(true).map_err(or_cpu)?,
             })?),
-            Device::Auto => match Card::supported(&session.specs) {
+            DeviceChoice::Auto => match Card::supported(&session.specs) {
                 Ok(_) => Some(Gpu::open(session, None)?),
                 Err(error) => {
                     let adapter = find_adapter(false).ok();
@@ -170,7 +170,7 @@ impl<'a> Loader<'a> {
 
     /// If `--gpus` names one.
     pub fn named_adapter(&self) -> Result<Option<wgpu::Adapter>> {
-        let (Device::Wgpu, &[index]) = (self.device, &self.gpus[..]) else {
+        let (DeviceChoice::Wgpu, &[index]) = (self.device, &self.gpus[..]) else {
             return Ok(None);
         };
         adapters().into_iter().nth(index).map(Some).ok_or_else(|| {
@@ -191,7 +191,7 @@ impl<'a> Loader<'a> {
 
     /// Whether `gpu` is an adapter that the user has not asked for. Many have little memory.
     fn may_leave(&self, gpu: &Gpu) -> bool {
-        let is_asked_for = !matches!(self.device, Device::Auto) || self.gpu_memory.is_some();
+        let is_asked_for = !matches!(self.device, DeviceChoice::Auto) || self.gpu_memory.is_some();
         gpu.generator.arch().is_wgsl() && !is_asked_for && !self.traced
     }
 
@@ -217,8 +217,8 @@ impl<'a> Loader<'a> {
             }
         }
         let activations = match self.device {
-            Device::Cpu(activations) => activations,
-            Device::Auto | Device::Cuda | Device::Wgpu => Activations::Int8,
+            DeviceChoice::Cpu(activations) => activations,
+            DeviceChoice::Auto | DeviceChoice::Cuda | DeviceChoice::Wgpu => Activations::Int8,
         };
         let options = cpu::Options {
             threads: self.threads,

@@ -181,7 +181,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
             };
             tuner.tune(&problems, &mut print)?;
             // Loading the model runs the last round.
-            if let Some(graph) = graph.as_ref().filter(|_| tuner.has_rematches()) {
+            if let Some(graph) = graph.as_ref().filter(|_| tuner.has_unconfirmed()) {
                 let capacity = Capacity {
                     context: Some(graph.context.min(TUNED_CONTEXT)),
                     ..alone

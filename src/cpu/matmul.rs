@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use std::cell::Cell;
 use std::ops::Range;
 
-use super::recipe::Recipe;
 use super::simd::{FloatTiles, GROUP, Group, LANES};
+use super::tile_format::TileFormat;
 use super::vector::dot;
 use super::weights::{Repacked, Tiled};
 use super::{Activations, Cores};
@@ -64,8 +64,8 @@ impl Multiplier<'_> {
             self.cores.pool.for_each(rows, |row| rotation.apply(row));
         }
         let input = &*input;
-        let groups = match tiled.map(|it| it.recipe) {
-            Some(Recipe::Quantized { .. }) => self.quantize(input),
+        let groups = match tiled.map(|it| it.tile_format) {
+            Some(TileFormat::Quantized { .. }) => self.quantize(input),
             _ => Vec::new(),
         };
         let mut by_matrix: Vec<usize> = (0..choices.len()).collect();
@@ -151,22 +151,22 @@ impl Multiplier<'_> {
         let mut sums = SPARE_SUMS.take();
         sums.clear();
         sums.resize(task.slots.len() * width, 0.0);
-        match *tiled.recipe {
-            Recipe::Quantized { ref packing, .. } => {
+        match *tiled.tile_format {
+            TileFormat::Quantized { ref layout, .. } => {
                 let input = |start| &groups[start / GROUP..][..k / GROUP];
                 let inputs: Vec<_> = starts.map(input).collect();
-                simd.multiply(packing, bytes, &inputs, &mut sums);
+                simd.multiply(layout, bytes, &inputs, &mut sums);
             }
-            Recipe::Levels(ref levels) => {
+            TileFormat::Levels(ref levels) => {
                 let inputs: Vec<_> = starts.map(|start| &floats[start..][..k]).collect();
                 simd.multiply_levels(levels, bytes, &inputs, &mut sums);
             }
-            Recipe::Floats(element) => {
+            TileFormat::Floats(element) => {
                 let tiles = FloatTiles {
                     bytes,
                     element,
                     count: width / LANES,
-                    tile_bytes: tiled.recipe.tile_bytes(k),
+                    tile_bytes: tiled.tile_format.tile_bytes(k),
                     steps: k,
                 };
                 let inputs: Vec<_> = starts.map(|start| &floats[start..][..k]).collect();

@@ -11,8 +11,8 @@ mod matmul;
 mod options;
 pub mod pages;
 pub mod pool;
-pub mod recipe;
 pub mod simd;
+pub mod tile_format;
 pub mod vector;
 mod weights;
 

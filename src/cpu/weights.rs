@@ -10,8 +10,8 @@ use std::sync::Arc;
 use memmap2::MmapMut;
 
 use super::pool::Pool;
-use super::recipe::Recipe;
 use super::simd::LANES;
+use super::tile_format::TileFormat;
 use crate::error::{Error, Result};
 use crate::ir::Matrix;
 use crate::report::Report;
@@ -29,7 +29,7 @@ pub struct Repacked {
 
 /// One matrix, or a layer's experts.
 struct Stack {
-    recipe: Arc<Recipe>,
+    tile_format: Arc<TileFormat>,
     /// `None` if there was no room, so that its tiles are made whenever they are needed.
     start: Option<usize>,
 }
@@ -37,7 +37,7 @@ struct Stack {
 /// The matrices of a [`Stack`].
 #[derive(Clone, Copy)]
 pub struct Tiled<'a> {
-    pub recipe: &'a Recipe,
+    pub tile_format: &'a TileFormat,
     matrices: &'a [Matrix],
     kept: Option<&'a [u8]>,
 }
@@ -52,28 +52,28 @@ impl Repacked {
     ) -> Result<Self> {
         // The largest is also resident twice while the least else is.
         all.sort_by_key(|it| (it.len() > 1, Reverse(it[0].tensor.byte_count())));
-        let (mut recipes, mut stacks) = (HashMap::new(), HashMap::new());
+        let (mut tile_formats, mut stacks) = (HashMap::new(), HashMap::new());
         let (mut kept, mut bytes, mut left_out) = (Vec::new(), 0, 0);
         for matrices in all {
             let tensor = &matrices[0].tensor;
-            let recipe = (recipes.entry(Arc::as_ptr(&tensor.format)))
-                .or_insert_with(|| Recipe::new(&tensor.format).map(Arc::new));
-            let Some(recipe) = recipe
+            let tile_format = (tile_formats.entry(Arc::as_ptr(&tensor.format)))
+                .or_insert_with(|| TileFormat::new(&tensor.format).map(Arc::new));
+            let Some(tile_format) = tile_format
                 .clone()
                 .filter(|_| !stacks.contains_key(&tensor.name))
             else {
                 continue;
             };
-            let size = matrices.len() * matrix_bytes(&recipe, &matrices[0]);
+            let size = matrices.len() * matrix_bytes(&tile_format, &matrices[0]);
             let start = (bytes + size <= room).then_some(bytes);
             match start {
                 Some(start) => {
-                    kept.push((matrices, recipe.clone(), start));
+                    kept.push((matrices, tile_format.clone(), start));
                     bytes += size.next_multiple_of(CACHE_LINE);
                 }
                 None => left_out += size,
             }
-            stacks.insert(tensor.name.clone(), Stack { recipe, start });
+            stacks.insert(tensor.name.clone(), Stack { tile_format, start });
         }
         if left_out > 0 {
             report.note(&format!(
@@ -83,9 +83,9 @@ impl Repacked {
             ));
         }
         let mut memory = allocate(bytes)?;
-        for (matrices, recipe, start) in kept {
+        for (matrices, tile_format, start) in kept {
             report.progress("loading weights", start as u64, bytes as u64);
-            repack(matrices, &recipe, &mut memory[start..], pool);
+            repack(matrices, &tile_format, &mut memory[start..], pool);
         }
         report.progress("loading weights", bytes as u64, bytes as u64);
         Ok(Self {
@@ -96,9 +96,9 @@ impl Repacked {
 
     /// `None` for matrices that only the plain decoder can read.
     pub fn find<'a>(&'a self, matrices: &'a [Matrix]) -> Option<Tiled<'a>> {
-        let Stack { recipe, start } = self.stacks.get(&matrices[0].tensor.name)?;
+        let Stack { tile_format, start } = self.stacks.get(&matrices[0].tensor.name)?;
         Some(Tiled {
-            recipe,
+            tile_format,
             matrices,
             kept: (self.memory.as_ref().zip(*start)).map(|(memory, start)| &memory[start..]),
         })
@@ -109,11 +109,11 @@ impl<'a> Tiled<'a> {
     /// The tiles of `rows` of one matrix, which start at a whole tile.
     pub fn tiles(self, index: usize, rows: Range<usize>) -> Cow<'a, [u8]> {
         let matrix = &self.matrices[index];
-        let tile_bytes = self.recipe.tile_bytes(matrix.k());
+        let tile_bytes = self.tile_format.tile_bytes(matrix.k());
         let bytes = rows.len().div_ceil(LANES) * tile_bytes;
         let Some(kept) = self.kept else {
             let mut tiles = vec![0; bytes];
-            write_tiles(matrix, self.recipe, rows, &mut tiles);
+            write_tiles(matrix, self.tile_format, rows, &mut tiles);
             return Cow::Owned(tiles);
         };
         let first = index * matrix.n().div_ceil(LANES) + rows.start / LANES;
@@ -121,8 +121,8 @@ impl<'a> Tiled<'a> {
     }
 }
 
-fn matrix_bytes(recipe: &Recipe, matrix: &Matrix) -> usize {
-    matrix.n().div_ceil(LANES) * recipe.tile_bytes(matrix.k())
+fn matrix_bytes(tile_format: &TileFormat, matrix: &Matrix) -> usize {
+    matrix.n().div_ceil(LANES) * tile_format.tile_bytes(matrix.k())
 }
 
 fn allocate(bytes: usize) -> Result<MmapMut> {
@@ -138,10 +138,10 @@ fn allocate(bytes: usize) -> Result<MmapMut> {
     Ok(memory)
 }
 
-fn repack(matrices: &[Matrix], recipe: &Recipe, memory: &mut [u8], pool: &Pool) {
-    let tile_bytes = recipe.tile_bytes(matrices[0].k());
+fn repack(matrices: &[Matrix], tile_format: &TileFormat, memory: &mut [u8], pool: &Pool) {
+    let tile_bytes = tile_format.tile_bytes(matrices[0].k());
     let task_tiles = TASK_BYTES.div_ceil(tile_bytes);
-    let places = memory.chunks_mut(matrix_bytes(recipe, &matrices[0]));
+    let places = memory.chunks_mut(matrix_bytes(tile_format, &matrices[0]));
     let tasks = matrices.iter().zip(places).flat_map(|(matrix, place)| {
         let pieces = place.chunks_mut(task_tiles * tile_bytes);
         let firsts = (0..).step_by(task_tiles * LANES);
@@ -151,12 +151,12 @@ fn repack(matrices: &[Matrix], recipe: &Recipe, memory: &mut [u8], pool: &Pool) 
     });
     pool.for_each(tasks, |(matrix, first, to)| {
         let rows = first..matrix.n().min(first + task_tiles * LANES);
-        write_tiles(matrix, recipe, rows, to);
+        write_tiles(matrix, tile_format, rows, to);
     });
     matrices.iter().for_each(|matrix| matrix.tensor.release());
 }
 
-fn write_tiles(matrix: &Matrix, recipe: &Recipe, rows: Range<usize>, tiles: &mut [u8]) {
+fn write_tiles(matrix: &Matrix, tile_format: &TileFormat, rows: Range<usize>, tiles: &mut [u8]) {
     let rows = matrix.tensor.slice_rows(rows);
-    recipe.write_tiles(&rows.format, matrix.k(), &rows.bytes(), tiles);
+    tile_format.write_tiles(&rows.format, matrix.k(), &rows.bytes(), tiles);
 }

@@ -1,7 +1,7 @@
 //! A device that can also say when each kernel of a graph ran, by the card's own clock.
 //!
-//! Events between the kernels would end their overlap. So while it traces, it runs twins of the
-//! kernels, which note their own times.
+//! Events between the kernels would end their overlap. So while it traces, it runs *timed* copies
+//! of the kernels, which note their own times.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
@@ -15,7 +15,7 @@ use crate::report::{Report, Silent};
 /// The most kernels between two waits of the host.
 const MOST_SPANS: usize = 1 << 16;
 
-/// What a twin notes: the times of a [`Span`], with the last one inverted.
+/// What a timed copy notes: the times of a [`Span`], with the last one inverted.
 type Noted = [u64; 3];
 
 /// One kernel's run, in nanoseconds of the card's clock.
@@ -34,14 +34,14 @@ pub struct Tracer(Rc<Shared>);
 struct Shared {
     device: Rc<dyn Device>,
     stopwatch: String,
-    /// Where the twins note their times.
+    /// Where the timed copies note their times.
     times: Buffer,
     /// The spans of each step, while tracing.
     steps: RefCell<Option<Vec<Vec<Span>>>>,
     traces_launches: Cell<bool>,
     /// The traced launches since the host last waited. They make one step.
     pending: RefCell<Vec<Launch>>,
-    /// The card waited in the middle of this step while twins were compiled, so its times say nothing.
+    /// The card waited in the middle of this step while timed copies were compiled, so its times say nothing.
     stalled: Cell<bool>,
 }
 
@@ -49,7 +49,7 @@ struct Shared {
 struct Handle {
     plain: Function,
     source: Arc<Source>,
-    twin: OnceLock<Function>,
+    timed: OnceLock<Function>,
 }
 
 fn handle(launch: &Launch) -> &Handle {
@@ -97,55 +97,55 @@ impl Tracer {
     fn end_step(&self) -> Result<()> {
         match &self.0.pending.take()[..] {
             [] => Ok(()),
-            launches if self.has_twins() => self.0.collect(launches),
+            launches if self.has_timed_copies() => self.0.collect(launches),
             launches => self.record(launches)?.replay(),
         }
     }
 
     /// Launches that are held back must not see what comes after them.
     fn catch_up(&self) -> Result<()> {
-        match self.has_twins() {
+        match self.has_timed_copies() {
             true => Ok(()),
             false => self.end_step(),
         }
     }
 
     /// WGSL has no clock, so there a step's launches are held back, and timed as one graph.
-    fn has_twins(&self) -> bool {
+    fn has_timed_copies(&self) -> bool {
         !self.info().arch.is_wgsl()
     }
 }
 
 impl Shared {
-    /// The same launches of the twins, which note their times from the place with the index `first`.
-    fn twins(&self, launches: &[Launch], first: usize) -> Result<Vec<Launch>> {
+    /// The same launches of the timed copies, which note their times from the place with the index `first`.
+    fn timed_launches(&self, launches: &[Launch], first: usize) -> Result<Vec<Launch>> {
         if first + launches.len() > MOST_SPANS {
             let message = format!("a traced step has at most {MOST_SPANS} kernels; shorten it");
             return Err(Error::Usage(message));
         }
         let lacking = launches.iter().map(handle);
-        let lacking = Vec::from_iter(lacking.filter(|it| it.twin.get().is_none()));
+        let lacking = Vec::from_iter(lacking.filter(|it| it.timed.get().is_none()));
         if !lacking.is_empty() {
             self.stalled.set(first > 0);
             let timed = |it: &&Handle| it.source.with_stopwatch(&self.stopwatch);
             let sources = Vec::from_iter(lacking.iter().map(timed));
             let functions = self.device.compile(&Vec::from_iter(&sources), &Silent);
             for (handle, function) in lacking.into_iter().zip(functions) {
-                handle.twin.set(function?).ok();
+                handle.timed.set(function?).ok();
             }
         }
-        let twin = |(launch, index): (&Launch, usize)| {
+        let timed = |(launch, index): (&Launch, usize)| {
             let place = self.times.address + (index * size_of::<Noted>()) as u64;
             Launch {
-                function: handle(launch).twin.get().expect("it is compiled").clone(),
+                function: handle(launch).timed.get().expect("it is compiled").clone(),
                 blocks: launch.blocks,
                 arguments: [&[place], &launch.arguments[..]].concat(),
             }
         };
-        Ok(launches.iter().zip(first..).map(twin).collect())
+        Ok(launches.iter().zip(first..).map(timed).collect())
     }
 
-    /// Waits for the twins of `launches`, and makes a step of their times.
+    /// Waits for the timed copies of `launches`, and makes a step of their times.
     fn collect(&self, launches: &[Launch]) -> Result<()> {
         let mut noted = vec![Noted::default(); launches.len()];
         (self.device).read(self.times.address, bytemuck::cast_slice_mut(&mut noted))?;
@@ -174,7 +174,7 @@ struct TracedGraph {
     shared: Rc<Shared>,
     launches: Vec<Launch>,
     plain: Box<dyn Recording>,
-    twin: OnceCell<Box<dyn Recording>>,
+    timed: OnceCell<Box<dyn Recording>>,
 }
 
 impl Recording for TracedGraph {
@@ -187,14 +187,14 @@ impl Recording for TracedGraph {
             shared.add_step(launches, times?.windows(2).map(|it| [it[0], it[0], it[1]]));
             return Ok(());
         }
-        let twin = match self.twin.get() {
-            Some(twin) => twin,
+        let timed = match self.timed.get() {
+            Some(timed) => timed,
             None => {
-                let twin = shared.device.record(&shared.twins(launches, 0)?)?;
-                self.twin.get_or_init(|| twin)
+                let timed = shared.device.record(&shared.timed_launches(launches, 0)?)?;
+                self.timed.get_or_init(|| timed)
             }
         };
-        twin.replay()?;
+        timed.replay()?;
         shared.collect(launches)
     }
 
@@ -269,7 +269,7 @@ impl Device for Tracer {
                 handle: Arc::new(Handle {
                     plain,
                     source,
-                    twin: OnceLock::new(),
+                    timed: OnceLock::new(),
                 }),
             })
         };
@@ -285,8 +285,8 @@ impl Device for Tracer {
             return self.0.device.launch(&plain(launches));
         }
         let mut pending = self.0.pending.borrow_mut();
-        if self.has_twins() {
-            (self.0.device).launch(&self.0.twins(launches, pending.len())?)?;
+        if self.has_timed_copies() {
+            (self.0.device).launch(&self.0.timed_launches(launches, pending.len())?)?;
         }
         pending.extend_from_slice(launches);
         Ok(())
@@ -297,7 +297,7 @@ impl Device for Tracer {
             shared: self.0.clone(),
             launches: launches.to_vec(),
             plain: self.0.device.record(&plain(launches))?,
-            twin: OnceCell::new(),
+            timed: OnceCell::new(),
         }))
     }
 }

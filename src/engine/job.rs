@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{DraftStatistics, Finish, Rules};
-use crate::sampling::{Adjuster, NO_TOKEN, Odds, OddsQuery, Sampling};
+use crate::sampling::{Adjuster, LogprobsQuery, NO_TOKEN, RowLogprobs, Sampling};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct JobId(u64);
@@ -24,7 +24,7 @@ pub struct Job {
     pub adjuster: Option<Adjuster>,
     /// The grammar that the reply must follow.
     pub rules: Option<Rules>,
-    /// How many of the likeliest tokens to tell in [`Event::Odds`], if those are wanted.
+    /// How many of the likeliest tokens to tell in [`Event::Logprobs`], if those are wanted.
     pub alternatives: Option<usize>,
     /// The most tokens to generate; at least 1.
     pub limit: Option<usize>,
@@ -47,11 +47,11 @@ impl Job {
     }
 
     /// What it asks about `tokens`, which were drawn from the logits of `first_row` and the next.
-    pub(super) fn queries(&self, first_row: usize, tokens: &[u32]) -> Vec<OddsQuery> {
+    pub(super) fn queries(&self, first_row: usize, tokens: &[u32]) -> Vec<LogprobsQuery> {
         let Some(alternatives) = self.alternatives.filter(|_| !tokens.contains(&NO_TOKEN)) else {
             return Vec::new();
         };
-        let query = |(row, &chosen)| OddsQuery {
+        let query = |(row, &chosen)| LogprobsQuery {
             row,
             chosen,
             alternatives,
@@ -70,7 +70,7 @@ pub enum Event {
     /// [`Scheduler::proceed`](super::Scheduler::proceed), so that they do not pile up.
     PromptLogits(Vec<f32>),
     /// Of the token that comes next, or of the stop token that finishes the job.
-    Odds(Odds),
+    Logprobs(RowLogprobs),
     /// Never a stop token, unless the job ignores them.
     Token(u32),
     Finished(Finish),

@@ -26,7 +26,7 @@ use crate::checkpoint::FileWatch;
 use crate::error::{Error, Result};
 use crate::ir::Room;
 use crate::report::Report;
-use crate::sampling::{Odds, OddsQuery, are_finite, not_finite};
+use crate::sampling::{LogprobsQuery, RowLogprobs, are_finite, not_finite};
 use drafts::Speculation;
 use pages::PageList;
 use sequence::OutputRow;
@@ -289,10 +289,10 @@ impl Engine {
     }
 
     /// For rows of [`Self::logits`]. With no queries, it costs nothing.
-    pub fn odds(&mut self, queries: &[OddsQuery]) -> Result<Vec<Odds>> {
+    pub fn logprobs(&mut self, queries: &[LogprobsQuery]) -> Result<Vec<RowLogprobs>> {
         match queries {
             [] => Ok(Vec::new()),
-            _ => self.backend.odds(queries),
+            _ => self.backend.logprobs(queries),
         }
     }
 

@@ -6,14 +6,14 @@ use std::rc::Rc;
 use crate::backend::PAGE;
 use crate::error::{Error, Result};
 
-struct Pool {
+struct PagePool {
     /// How many lists hold each page. Pages beyond its end have never been used.
     holders: Vec<u32>,
     free: Vec<u32>,
     size: usize,
 }
 
-impl Pool {
+impl PagePool {
     fn take(&mut self) -> Result<u32> {
         if let Some(page) = self.free.pop() {
             self.holders[page as usize] = 1;
@@ -32,14 +32,14 @@ impl Pool {
 
 /// The pages of one sequence, in order.
 pub(super) struct PageList {
-    pool: Rc<RefCell<Pool>>,
+    pool: Rc<RefCell<PagePool>>,
     pages: Vec<u32>,
 }
 
 impl PageList {
     /// An empty list in a new pool of `size` pages. Other lists come from [`Self::share`].
     pub fn in_new_pool(size: usize) -> Self {
-        let pool = Pool {
+        let pool = PagePool {
             holders: Vec::new(),
             free: Vec::new(),
             size,

@@ -123,7 +123,12 @@ pub fn tiny(
 }
 
 /// As [`tiny`], but with other `settings`, and only for the shapes of its operations.
-pub fn hollow(file: &ModelFile, kind: FileKind, settings: &Value, specs: &Specs) -> Result<Graph> {
+pub fn shapes_only(
+    file: &ModelFile,
+    kind: FileKind,
+    settings: &Value,
+    specs: &Specs,
+) -> Result<Graph> {
     of_settings(
         &file.link(kind, specs.models())?,
         settings,

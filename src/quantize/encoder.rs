@@ -9,10 +9,10 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::band::Band;
+use super::factored::{Factor, Factored, Multiplier};
 use super::grid::GridSearch;
 use super::ladder::{Ladder, Rung, rungs};
 use super::pack::Packer;
-use super::product::{Factor, Multiplier, Product};
 use super::search::{Codebook, Group, LANES, Line};
 use super::zero::ZeroPoint;
 use crate::error::{Error, Result};
@@ -194,8 +194,8 @@ impl Search {
             }
         };
         let product = |expression: &Option<_>, what| match expression {
-            Some(expression) => Product::of(expression, format).map_err(about(what)),
-            None => Ok(Product::default()),
+            Some(expression) => Factored::of(expression, format).map_err(about(what)),
+            None => Ok(Factored::default()),
         };
         let scale = product(&format.scale, "scale")?;
         let mut offset = product(&format.offset, "offset")?;
@@ -207,7 +207,7 @@ impl Search {
         }
         let (mut zero, mut shift) = (ZeroPoint::of(&scale, &offset, format), 0.0);
         if zero.is_some() {
-            offset = Product::default();
+            offset = Factored::default();
         }
         if offset.terms == scale.terms {
             shift = std::mem::take(&mut offset).constant / scale.constant;

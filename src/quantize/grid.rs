@@ -7,9 +7,9 @@
 use std::array::from_fn;
 use std::sync::OnceLock;
 
+use super::factored::{Factored, Multiplier};
 use super::ladder::{Ladder, Rung};
 use super::pack::Packer;
-use super::product::{Multiplier, Product};
 use crate::spec::{Format, Sharing};
 
 /// The points that compete for a cell, as the lanes of a vector.
@@ -169,7 +169,7 @@ impl GridSearch {
         let about =
             |fault| format!("its scale {fault}; write it as a product, such as `d * (1 + 2 * sc)`");
         let scale = format.scale.as_ref().expect("only floats have no scale");
-        let product = Product::of(scale, format).map_err(about)?;
+        let product = Factored::of(scale, format).map_err(about)?;
         if product.constant == 0.0 {
             return Err("its scale is always zero".into());
         }
@@ -183,7 +183,7 @@ impl GridSearch {
             None => Some(Shift::constant(0.0, group)),
             // The signs would have to depend on the shift.
             Some(_) if signs.is_some() => None,
-            Some(offset) => (Product::of(offset, format).ok())
+            Some(offset) => (Factored::of(offset, format).ok())
                 .and_then(|offset| Shift::of(offset, &product, format, group)),
         };
         let shift = shift.filter(|it| (cell..=group).contains(&it.per)).ok_or(
@@ -346,7 +346,7 @@ impl Shift {
     }
 
     /// `offset / scale`, if that is a constant or a small field.
-    fn of(mut offset: Product, scale: &Product, format: &Format, group: usize) -> Option<Self> {
+    fn of(mut offset: Factored, scale: &Factored, format: &Format, group: usize) -> Option<Self> {
         const MOST_SHIFTS: usize = 16;
         for term in &scale.terms {
             let shared = offset.terms.iter().position(|it| it == term)?;

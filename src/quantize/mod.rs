@@ -1,7 +1,7 @@
 //! Encodes models in any format whose spec can be inverted. `docs/quantize.md` is the reference.
 //!
 //! `recipe` chooses each tensor's format, and `stream` encodes and writes them. An `encoder` knows a
-//! format from its spec alone: `product` reads its scale and offset, `ladder` rounds to what a field
+//! format from its spec alone: `factored` reads its scale and offset, `ladder` rounds to what a field
 //! can hold, `search` fits weights, and `pack` places the bits. `grid` does the search for grids.
 //! `collector` gathers importance, and `budget` spends a size.
 
@@ -9,12 +9,12 @@ mod band;
 mod budget;
 mod collector;
 mod encoder;
+mod factored;
 mod grid;
 mod importance;
 mod job;
 mod ladder;
 mod pack;
-mod product;
 mod recipe;
 mod search;
 mod stream;

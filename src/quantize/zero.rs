@@ -2,8 +2,8 @@
 
 use std::array::from_fn;
 
+use super::factored::{Factored, Multiplier, Term};
 use super::ladder::Rung;
-use super::product::{Multiplier, Product, Term};
 use super::search::{Codebook, Group, LANES, Line};
 use crate::spec::Format;
 
@@ -12,7 +12,7 @@ pub struct ZeroPoint(pub Multiplier);
 
 impl ZeroPoint {
     /// If `offset` is `scale` times one more field.
-    pub fn of(scale: &Product, offset: &Product, format: &Format) -> Option<Self> {
+    pub fn of(scale: &Factored, offset: &Factored, format: &Format) -> Option<Self> {
         let (common, terms): (Vec<Term>, Vec<Term>) =
             offset.terms.iter().partition(|it| scale.terms.contains(it));
         let constant = offset.constant / scale.constant;
@@ -20,7 +20,7 @@ impl ZeroPoint {
             return None;
         }
         let is_own = scale.terms.iter().all(|it| it.field != terms[0].field);
-        let ratio = Multiplier::new(&Product { constant, terms }, format).ok();
+        let ratio = Multiplier::new(&Factored { constant, terms }, format).ok();
         ratio.filter(|_| is_own).map(Self)
     }
 

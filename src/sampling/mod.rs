@@ -1,14 +1,14 @@
 //! How a token is drawn from logits, and the host's way of doing it.
 
 mod adjust;
-mod odds;
+mod logprobs;
 
 use std::borrow::Cow;
 
 use crate::error::Error;
 
 pub use adjust::{Adjuster, Adjustments, LOGIT_LIMIT, Shift};
-pub use odds::{MOST_ALTERNATIVES, Odds, OddsQuery};
+pub use logprobs::{LogprobsQuery, MOST_ALTERNATIVES, RowLogprobs};
 
 /// Filters apply in the order of the fields, each to what the one before has left.
 ///

@@ -32,7 +32,9 @@ impl Updates {
 
 fn weight(update: &Update) -> usize {
     match update {
-        Update::Odds(odds) | Update::PromptOdds(odds) => 1 + odds.likeliest.len(),
+        Update::Logprobs(logprobs) | Update::PromptLogprobs(logprobs) => {
+            1 + logprobs.likeliest.len()
+        }
         _ => 1,
     }
 }

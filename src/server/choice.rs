@@ -8,12 +8,12 @@ use tokio::task::spawn_blocking;
 
 use super::answer::Answer;
 use super::refusal::{Refusal, Result};
-use super::request::{Candidate, Controls, Ending, TokenOdds, Update, Usage};
+use super::request::{Controls, Ending, ScoredToken, TokenLogprobs, Update, Usage};
 use super::service::{Service, Tokenized};
 use super::worker::Command;
 use crate::engine::{Event, Finish, Job, JobId, Rules};
 use crate::error::Error;
-use crate::sampling::{Adjuster, Odds, Sampling};
+use crate::sampling::{Adjuster, RowLogprobs, Sampling};
 use crate::text::{Piece, ReplyParser, StopStrings, TextStream, masks_after};
 
 /// A job in the engine. Dropping it cancels the job.
@@ -46,7 +46,7 @@ pub struct Choice<'a> {
     stops: StopStrings,
     /// The reply so far, without a stop token.
     tokens: Vec<u32>,
-    /// The tokens of the prompt whose odds have been sent.
+    /// The tokens of the prompt whose logprobs have been sent.
     scored: usize,
     has_called: bool,
     usage: Usage,
@@ -84,7 +84,7 @@ impl<'a> Choice<'a> {
 
     /// Holds `turn` until the prompt has been read.
     pub async fn follow(mut self, turn: MutexGuard<'_, ()>) -> Result<()> {
-        let (mut job, mut turn, mut odds) = (self.submit(), Some(turn), None);
+        let (mut job, mut turn, mut logprobs) = (self.submit(), Some(turn), None);
         let ending = loop {
             let stopped = || Refusal::internal("the engine has stopped; the server's log says why");
             let event = job.events.recv().await.ok_or_else(stopped)?;
@@ -104,9 +104,9 @@ impl<'a> Choice<'a> {
                     job.command(Command::Proceed(job.id));
                 }
                 _ if self.controls.limit == Some(0) => break Ending::Cut,
-                Event::Odds(next) => odds = Some(next),
+                Event::Logprobs(next) => logprobs = Some(next),
                 Event::Token(token) => {
-                    if let Some(ending) = self.take(token, odds.take())? {
+                    if let Some(ending) = self.take(token, logprobs.take())? {
                         break ending;
                     }
                     // The engine has gone on meanwhile, so a new job takes over from here.
@@ -116,7 +116,9 @@ impl<'a> Choice<'a> {
                         job = self.submit();
                     }
                 }
-                Event::Finished(Finish::StopToken) => break self.stop(odds, Ending::Finished)?,
+                Event::Finished(Finish::StopToken) => {
+                    break self.stop(logprobs, Ending::Finished)?;
+                }
                 Event::Finished(Finish::Limit) => break self.finish(Ending::Cut)?,
                 Event::Finished(Finish::ContextFull) => break self.finish(Ending::ContextFull)?,
             }
@@ -195,23 +197,24 @@ impl<'a> Choice<'a> {
         let count = self.controls.prompt_alternatives.unwrap_or(0);
         let task = spawn_blocking(move || {
             let rows = logits.chunks(vocabulary).zip(tokens);
-            Vec::from_iter(rows.map(|(row, token)| Odds::of(row, token, count)))
+            Vec::from_iter(rows.map(|(row, token)| RowLogprobs::of(row, token, count)))
         });
         let all = task.await.map_err(Refusal::internal)?;
-        (all.into_iter()).try_for_each(|odds| self.send(Update::PromptOdds(self.spelt(odds))))
+        (all.into_iter())
+            .try_for_each(|logprobs| self.send(Update::PromptLogprobs(self.spelt(logprobs))))
     }
 
-    fn spelt(&self, odds: Odds) -> TokenOdds {
+    fn spelt(&self, logprobs: RowLogprobs) -> TokenLogprobs {
         let tokenizer = &self.answer.service.model.text.tokenizer;
-        let candidate = |(token, logprob)| Candidate {
+        let candidate = |(token, logprob)| ScoredToken {
             token,
             bytes: tokenizer.spelling_of(token),
             logprob,
         };
-        TokenOdds {
-            chosen: candidate(odds.chosen),
-            rank: odds.rank,
-            likeliest: odds.likeliest.into_iter().map(candidate).collect(),
+        TokenLogprobs {
+            chosen: candidate(logprobs.chosen),
+            rank: logprobs.rank,
+            likeliest: logprobs.likeliest.into_iter().map(candidate).collect(),
         }
     }
 
@@ -221,21 +224,21 @@ impl<'a> Choice<'a> {
     }
 
     /// Gives the ending, if `token` ends the choice.
-    fn take(&mut self, token: u32, odds: Option<Odds>) -> Result<Option<Ending>> {
+    fn take(&mut self, token: u32, logprobs: Option<RowLogprobs>) -> Result<Option<Ending>> {
         let mut stop_tokens = self.answer.request.stop_tokens.iter();
         if let Some((_, named_by)) = stop_tokens.find(|it| it.0 == token) {
             let ending = named_by
                 .clone()
                 .map_or(Ending::Finished, Ending::StopString);
-            return self.stop(odds, ending).map(Some);
+            return self.stop(logprobs, ending).map(Some);
         }
-        self.send_odds(odds)?;
+        self.send_logprobs(logprobs)?;
         self.append(token)
     }
 
-    fn send_odds(&self, odds: Option<Odds>) -> Result<()> {
-        match odds {
-            Some(odds) => self.send(Update::Odds(self.spelt(odds))),
+    fn send_logprobs(&self, logprobs: Option<RowLogprobs>) -> Result<()> {
+        match logprobs {
+            Some(logprobs) => self.send(Update::Logprobs(self.spelt(logprobs))),
             None => Ok(()),
         }
     }
@@ -265,11 +268,11 @@ impl<'a> Choice<'a> {
         Ok(())
     }
 
-    /// Ends at a stop token. Those who score a text drop the odds of the one token that they asked for
+    /// Ends at a stop token. Those who score a text drop the logprobs of the one token that they asked for
     /// after it, so an echo has those of a stop token too.
-    fn stop(&mut self, odds: Option<Odds>, ending: Ending) -> Result<Ending> {
+    fn stop(&mut self, logprobs: Option<RowLogprobs>, ending: Ending) -> Result<Ending> {
         self.count_token();
-        self.send_odds(odds.filter(|_| self.controls.echo))?;
+        self.send_logprobs(logprobs.filter(|_| self.controls.echo))?;
         self.finish(ending)
     }
 

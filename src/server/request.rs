@@ -58,7 +58,7 @@ pub struct Controls {
     pub sampling: SamplingChoices,
     pub seed: Option<u64>,
     pub adjustments: Adjustments,
-    /// How many of the likeliest tokens to report with each one drawn, if odds are wanted.
+    /// How many of the likeliest tokens to report with each one drawn, if logprobs are wanted.
     pub alternatives: Option<usize>,
     /// The same for each token of the prompt.
     pub prompt_alternatives: Option<usize>,
@@ -71,25 +71,25 @@ pub struct Controls {
     pub constraint: Option<Constraint>,
 }
 
-/// A choice is `Start`, any odds and pieces, and `End`. A drawn token's odds come before its text.
+/// A choice is `Start`, any logprobs and pieces, and `End`. A drawn token's logprobs come before its text.
 pub enum Update {
     Start(Usage),
-    /// What the prompt's first token shows. It has no odds.
+    /// What the prompt's first token shows. It has no logprobs.
     PromptStart(Vec<u8>),
-    PromptOdds(TokenOdds),
-    Odds(TokenOdds),
+    PromptLogprobs(TokenLogprobs),
+    Logprobs(TokenLogprobs),
     Piece(Piece),
     End(Ending, Usage),
 }
 
-pub struct TokenOdds {
-    pub chosen: Candidate,
+pub struct TokenLogprobs {
+    pub chosen: ScoredToken,
     /// Of the chosen token; the likeliest has 1.
     pub rank: usize,
-    pub likeliest: Vec<Candidate>,
+    pub likeliest: Vec<ScoredToken>,
 }
 
-pub struct Candidate {
+pub struct ScoredToken {
     pub token: u32,
     pub bytes: Vec<u8>,
     pub logprob: f32,

@@ -18,8 +18,8 @@ pub(super) fn merge<'a, T: Spec>(
         let mut added: Vec<(T, &File)> = Vec::new();
         for file in folder.values() {
             let spec = parse(&file.label, &file.text)?;
-            if let Some((_, twin)) = added.iter().find(|(other, _)| same_name(&spec, other)) {
-                let message = format!("{} also defines {}; keep one", twin.label, spec.name());
+            if let Some((_, namesake)) = added.iter().find(|(other, _)| same_name(&spec, other)) {
+                let message = format!("{} also defines {}; keep one", namesake.label, spec.name());
                 return Err(error_at(file, "name", message));
             }
             added.push((spec, file));

@@ -21,7 +21,7 @@ pub struct Finalist {
 }
 
 /// The close contenders for one problem, with the leader first.
-pub struct Rematch {
+pub struct CloseRivals {
     pub key: Key,
     pub entry: Entry,
     pub finalists: Vec<Finalist>,
@@ -51,40 +51,40 @@ pub trait TimedModel {
 
 impl Tuner<'_> {
     /// Whether anything that was tuned afresh has close rivals.
-    pub fn has_rematches(&self) -> bool {
-        !self.store.rematches.is_empty()
+    pub fn has_unconfirmed(&self) -> bool {
+        !self.store.unconfirmed.is_empty()
     }
 
     /// Leaves in `model` the finalists with which it runs fastest, and stores them as the winners.
     pub fn confirm(&mut self, model: &mut dyn TimedModel) -> Result<()> {
-        let mut rematches = Vec::new();
-        for rematch in std::mem::take(&mut self.store.rematches) {
-            if model.install(&rematch.key, &rematch.finalists[0].kernel)? {
-                rematches.push(rematch);
+        let mut unconfirmed = Vec::new();
+        for rivals in std::mem::take(&mut self.store.unconfirmed) {
+            if model.install(&rivals.key, &rivals.finalists[0].kernel)? {
+                unconfirmed.push(rivals);
             }
         }
         let before = model.time()?;
-        set_common_pace(model, &mut rematches, before)?;
+        set_common_pace(model, &mut unconfirmed, before)?;
         for _ in 0..ROUNDS {
-            for Rematch {
+            for CloseRivals {
                 key,
                 entry,
                 finalists,
                 paced,
-            } in &mut rematches
+            } in &mut unconfirmed
             {
                 if *paced {
                     let others = Pace::all().filter(|&pace| pace != finalists[0].kernel.pace);
                     let paces = [finalists[0].kernel.pace].into_iter().chain(others);
                     let mut paces: Vec<_> = paces.map(|pace| finalists[0].at(pace)).collect();
-                    play(model, key, entry, &mut paces)?;
+                    pick_fastest(model, key, entry, &mut paces)?;
                     // What suits one kernel in this place is likely to suit its rivals.
                     (finalists.iter_mut()).for_each(|it| *it = it.at(paces[0].kernel.pace));
                 }
-                play(model, key, entry, finalists)?;
+                pick_fastest(model, key, entry, finalists)?;
             }
         }
-        (rematches.into_iter()).for_each(|it| self.store.add(it.entry));
+        (unconfirmed.into_iter()).for_each(|it| self.store.add(it.entry));
         let after = model.time()?;
         self.report.note(&format!(
             "tried the closest kernels in the model: a step takes {after:.0} us, from {before:.0}"
@@ -98,21 +98,21 @@ impl Tuner<'_> {
 /// one, if any beats the time `before`.
 fn set_common_pace(
     model: &mut dyn TimedModel,
-    rematches: &mut [Rematch],
+    unconfirmed: &mut [CloseRivals],
     before: f64,
 ) -> Result<()> {
-    let mut paced = Vec::from_iter(rematches.iter_mut().filter(|it| it.paced));
+    let mut paced = Vec::from_iter(unconfirmed.iter_mut().filter(|it| it.paced));
     let mut best = (before, None);
     for pace in Pace::all().filter(|_| !paced.is_empty()) {
-        for rematch in &paced {
-            model.install(&rematch.key, &rematch.finalists[0].kernel.at(pace))?;
+        for rivals in &paced {
+            model.install(&rivals.key, &rivals.finalists[0].kernel.at(pace))?;
         }
         let time = model.time()?;
         if time < best.0 {
             best = (time, Some(pace));
         }
     }
-    for Rematch { key, finalists, .. } in &mut paced {
+    for CloseRivals { key, finalists, .. } in &mut paced {
         finalists[0] = finalists[0].at(best.1.unwrap_or(finalists[0].kernel.pace));
         model.install(key, &finalists[0].kernel)?;
     }
@@ -120,7 +120,7 @@ fn set_common_pace(
 }
 
 /// Moves the best of `finalists` to the front, and leaves it in `model` and in `entry`.
-fn play(
+fn pick_fastest(
     model: &mut dyn TimedModel,
     key: &Key,
     entry: &mut Entry,

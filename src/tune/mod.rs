@@ -24,7 +24,7 @@ use crate::report::Report;
 
 pub use contest::{Contest, TrialResult, needless_spills, time_cold};
 pub use in_model::TimedModel;
-use in_model::{Finalist, Rematch};
+use in_model::{CloseRivals, Finalist};
 pub use problem::{Fixture, Key, Problem, Stretch, Testbed, Verdict, write_name};
 use profile::Entry;
 pub use profile::{ONLY, Profile};
@@ -144,7 +144,7 @@ impl<'a> Tuner<'a> {
         contest: &Contest,
         entrants: &[Entrant],
         forced: Option<String>,
-    ) -> Option<Rematch> {
+    ) -> Option<CloseRivals> {
         let finalist = |(trial, kernel): &(usize, Compiled)| Finalist {
             candidate: entrants[*trial].candidate.clone(),
             kernel: kernel.clone(),
@@ -155,7 +155,7 @@ impl<'a> Tuner<'a> {
         let entry = Entry::new(problem, contest, self.space.options.effort, forced, digest);
         self.store.add(entry.clone());
         let paced = contest::is_paced(self.device, problem);
-        (paced || finalists.len() > 1).then(|| Rematch {
+        (paced || finalists.len() > 1).then(|| CloseRivals {
             key: problem.key(),
             entry,
             paced,
@@ -185,8 +185,8 @@ impl<'a> Tuner<'a> {
             let entries = candidates.zip(&mut kernels).collect();
             let contest = Contest::run(self.testbed(), problem, entries)?;
             let forced = problem.restriction(self.space.options);
-            let rematch = self.store_winner(problem, &contest, shortlist, forced);
-            self.store.rematches.extend(rematch);
+            let rivals = self.store_winner(problem, &contest, shortlist, forced);
+            self.store.unconfirmed.extend(rivals);
             each(problem, &contest)?;
         }
         self.report.progress("tuning", total, total);

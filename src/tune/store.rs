@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::in_model::Rematch;
+use super::in_model::CloseRivals;
 use super::profile::{Entry, Profile};
 use super::{Problem, TuneOptions};
 use crate::device::DeviceInfo;
@@ -18,7 +18,7 @@ pub struct Store {
     /// What this process has tuned.
     fresh: Profile,
     /// The fresh results that a model has yet to confirm.
-    pub(super) rematches: Vec<Rematch>,
+    pub(super) unconfirmed: Vec<CloseRivals>,
 }
 
 impl Store {
@@ -40,7 +40,7 @@ impl Store {
             path,
             profile,
             fresh: Profile::new(device),
-            rematches: Vec::new(),
+            unconfirmed: Vec::new(),
         }
     }
 

@@ -11,7 +11,7 @@ use super::rig::Rig;
 use super::scheduler::{Extras, ask, run, submit, submit_with};
 use super::state::{CAPACITY, on_the_cpu, on_the_device, prefilled, tokens, turn};
 use super::support;
-use crate::backend::gpu::{Budget, Spread, footprint, with_affordable_drafts};
+use crate::backend::gpu::{Budget, Partition, footprint, with_affordable_drafts};
 use crate::backend::{Capacity, Draft, MOST_DRAFTING_SEQUENCES, PAGE};
 use crate::compile::fuse;
 use crate::engine::{DraftStatistics, Engine, Scheduler, Sequence, Turn};
@@ -117,15 +117,16 @@ fn drafts_that_nobody_asked_for_take_only_memory_that_is_spare() {
         .find(|it| it.name == "qwen35")
         .unwrap();
     let settings = json!({ "vocab_size": 32000, "mtp_num_hidden_layers": 1 });
-    let graph = fuse(&model::hollow(file, FileKind::Safetensors, &settings, &SPECS).unwrap());
+    let graph = fuse(&model::shapes_only(file, FileKind::Safetensors, &settings, &SPECS).unwrap());
     let bare = graph.without_drafter();
     // Whether it keeps the block, and any drafts.
     let outcome = |capacity: Capacity, bytes: usize| {
         let (cards, draft) = ([(0, Budget::of_size(bytes))], Draft::Auto);
-        let Spread { parts } = Spread::new(&bare, capacity, &cards).ok()?;
+        let Partition { parts } = Partition::new(&bare, capacity, &cards).ok()?;
         let auto = Capacity { draft, ..capacity };
-        let (graph, spread) = with_affordable_drafts(graph.clone(), auto, &cards, &Silent).unwrap();
-        let (with, without) = (spread.parts[0].plan.room, parts[0].plan.room);
+        let (graph, partition) =
+            with_affordable_drafts(graph.clone(), auto, &cards, &Silent).unwrap();
+        let (with, without) = (partition.parts[0].plan.room, parts[0].plan.room);
         assert!(with.sequences == without.sequences && 8 * with.context >= 7 * without.context);
         Some((!graph.drafter.blocks.is_empty(), with.stashes > 0))
     };

@@ -14,7 +14,7 @@ use super::state::{CAPACITY, other_recurrences, prefilled, rolls_back_and_restor
 use super::support;
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::gpu::{
-    Budget, GpuBackend, RESERVED_BYTES, Site, Spread, compare_opened, fewest_cards,
+    Budget, GpuBackend, Partition, RESERVED_BYTES, Site, compare_opened, fewest_cards,
 };
 use crate::backend::{Backend, Capacity, Draft, KvType, PAGE};
 use crate::codegen::Source;
@@ -26,7 +26,7 @@ use crate::kernels::{from_device, to_device};
 use crate::model;
 use crate::ops::Graph;
 use crate::report::Silent;
-use crate::sampling::{Adjuster, Adjustments, MOST_ALTERNATIVES, Odds};
+use crate::sampling::{Adjuster, Adjustments, MOST_ALTERNATIVES, RowLogprobs};
 use crate::spec::Specs;
 use crate::spec::model::FileKind;
 use crate::tune::Effort;
@@ -68,9 +68,9 @@ fn engine(rigs: &[Rig], graph: &Graph, capacity: Capacity) -> Engine {
     Engine::new(Box::new(open(rigs, graph, capacity).0), capacity.draft)
 }
 
-type Answer = (Vec<u32>, Vec<Odds>);
+type Answer = (Vec<u32>, Vec<RowLogprobs>);
 
-/// The digest after a prompt, and then the answers to three requests at once: first with their odds,
+/// The digest after a prompt, and then the answers to three requests at once: first with their logprobs,
 /// and then from the prefix cache without, so that steps run ahead unless they have drafts.
 fn served(rigs: &[Rig], graph: &Graph, draft: Draft) -> (String, Vec<Answer>) {
     let capacity = Capacity {
@@ -105,7 +105,7 @@ fn served(rigs: &[Rig], graph: &Graph, draft: Draft) -> (String, Vec<Answer>) {
             alternatives.is_none() && draft == Draft::None
         );
         run(&mut scheduler, &mut clients);
-        answers.extend(clients.map(|it| (it.tokens, it.odds)));
+        answers.extend(clients.map(|it| (it.tokens, it.logprobs)));
     }
     let statistics = scheduler.statistics();
     assert_eq!(statistics.cached_tokens, PAGE);
@@ -198,7 +198,7 @@ fn cards_of_different_architectures_agree_with_the_cpu() {
 fn a_stage_keeps_in_host_memory_the_experts_that_its_card_cannot_hold() {
     let (graph, prompts) = (plan_of(&support::qwen3_moe(), Draft::None).unwrap(), [9, 2]);
     let capacity = capacity_for(&prompts, 6);
-    let roomy = Spread::new(&fuse(&graph), capacity, &cards(&[80.0; 2])).unwrap();
+    let roomy = Partition::new(&fuse(&graph), capacity, &cards(&[80.0; 2])).unwrap();
     let largest = roomy.parts.iter().map(|it| it.plan.footprint.total()).max();
     let rigs = emulated(
         &["sm_90a"; 2],
@@ -325,14 +325,14 @@ fn large(family: &str) -> Graph {
         ) = (8.into(), 2.into());
         settings["intermediate_size"] = 6144.into();
     }
-    fuse(&model::hollow(file, FileKind::Safetensors, &settings, &SPECS).unwrap())
+    fuse(&model::shapes_only(file, FileKind::Safetensors, &settings, &SPECS).unwrap())
 }
 
 #[test]
 fn layers_follow_free_memory_and_all_stages_have_one_pool() {
     let (graph, sizes) = (large("llama"), [24.0, 8.0, 16.0]);
     let capacity = Capacity::of_a_server(None, None, false);
-    let Spread { parts } = Spread::new(&graph, capacity, &cards(&sizes)).unwrap();
+    let Partition { parts } = Partition::new(&graph, capacity, &cards(&sizes)).unwrap();
     let all: usize = parts.iter().map(|it| it.plan.footprint.weights).sum();
     let pool = |room: crate::ir::Room| (room.context, room.pages, room.sequences);
     for (part, size) in parts.iter().zip(sizes) {
@@ -352,7 +352,11 @@ fn layers_follow_free_memory_and_all_stages_have_one_pool() {
     }
     assert!(parts[0].plan.room.context > 32768);
 
-    let refusal = |sizes: &[f64]| Spread::new(&graph, capacity, &cards(sizes)).err().unwrap();
+    let refusal = |sizes: &[f64]| {
+        Partition::new(&graph, capacity, &cards(sizes))
+            .err()
+            .unwrap()
+    };
     assert!(
         refusal(&[8.0; 2])
             .to_string()
@@ -368,7 +372,7 @@ fn the_fewest_cards_are_taken_and_host_memory_last() {
     let (dense, sparse) = (large("llama"), large("mixtral"));
     assert_eq!(fewest(&dense, &[16.0, 48.0, 24.0]), [1]);
     // The last card alone would run it, but with a short context.
-    let alone = Spread::new(&dense, Capacity::default(), &cards(&[24.0])).unwrap();
+    let alone = Partition::new(&dense, Capacity::default(), &cards(&[24.0])).unwrap();
     assert!(alone.parts[0].plan.room.context < 4096);
     assert_eq!(fewest(&dense, &[16.0, 8.0, 24.0]), [0, 2]);
     assert_eq!(fewest(&dense, &[12.0; 4]), [0, 1, 2]);

@@ -22,28 +22,28 @@ fn rounded(logprobs: &Value) -> Vec<Option<i32>> {
 }
 
 #[test]
-fn an_echo_has_the_odds_of_the_prompt_and_of_one_more_token() {
+fn an_echo_has_the_logprobs_of_the_prompt_and_of_one_more_token() {
     let served = Served::new("a");
     let prompt = "ba".repeat(40);
     let body =
         json!({"prompt": prompt, "echo": true, "logprobs": 1, "max_tokens": 1, "temperature": 0});
     let (whole, events) = both(&served, COMPLETIONS, body.clone());
-    let odds = &whole["choices"][0]["logprobs"];
+    let logprobs = &whole["choices"][0]["logprobs"];
     assert_eq!(whole["choices"][0]["text"], format!("{prompt}a"));
     let mut expected = [Some(-20), Some(0)].repeat(40);
     expected[0] = None;
     expected.push(Some(0));
-    assert_eq!(rounded(&odds["token_logprobs"]), expected);
+    assert_eq!(rounded(&logprobs["token_logprobs"]), expected);
     assert_eq!(
-        odds["top_logprobs"][2],
-        json!({"a": odds["token_logprobs"][1]})
+        logprobs["top_logprobs"][2],
+        json!({"a": logprobs["token_logprobs"][1]})
     );
-    assert_eq!(odds["text_offset"], Value::from_iter(0..=80));
+    assert_eq!(logprobs["text_offset"], Value::from_iter(0..=80));
     let streamed = gathered(&events, "/choices/0/logprobs/tokens").into_iter();
     assert!(
         streamed
             .flat_map(|it| it.as_array().unwrap())
-            .eq(odds["tokens"].as_array().unwrap())
+            .eq(logprobs["tokens"].as_array().unwrap())
     );
 
     let mute = Served::new("");
@@ -60,16 +60,16 @@ fn an_echo_has_the_odds_of_the_prompt_and_of_one_more_token() {
 fn prompt_logprobs_rank_each_token_of_the_prompt() {
     let served = Served::new("a");
     let answer = served.answer(COMPLETIONS, json!({"prompt": "aab", "prompt_logprobs": 1}));
-    let (choice, odds) = (
+    let (choice, logprobs) = (
         &answer["choices"][0],
         &answer["choices"][0]["prompt_logprobs"],
     );
-    assert!(choice["text"] == "a" && choice["logprobs"].is_null() && odds[0].is_null());
+    assert!(choice["text"] == "a" && choice["logprobs"].is_null() && logprobs[0].is_null());
     assert_eq!(
         [
-            &odds[1]["97"]["rank"],
-            &odds[2]["97"]["rank"],
-            &odds[2]["98"]["rank"]
+            &logprobs[1]["97"]["rank"],
+            &logprobs[2]["97"]["rank"],
+            &logprobs[2]["98"]["rank"]
         ],
         [1, 1, 2]
     );

@@ -15,8 +15,8 @@ use crate::backend::cpu::{Activations, CpuBackend, Options};
 use crate::backend::{Backend, Capacity, KvType, Output, Phase};
 use crate::checkpoint::Tensor;
 use crate::cpu::pool::Pool;
-use crate::cpu::recipe::Recipe;
 use crate::cpu::simd::{LANES, Simd};
+use crate::cpu::tile_format::TileFormat;
 use crate::ops::{Builder, Term};
 use crate::spec::{Format, Specs};
 use crate::tune::random_blocks;
@@ -66,7 +66,7 @@ fn tiles_hold_every_weight_of_every_format() {
 fn tiles_are_little_larger_than_blocks_but_for_grids_and_wide_tables() {
     let specs = Specs::load(None).unwrap();
     let growth = |format: &Format| {
-        let tile = Recipe::new(format).unwrap().tile_bytes(512);
+        let tile = TileFormat::new(format).unwrap().tile_bytes(512);
         tile as f64 / (LANES * format.row_bytes(512).unwrap()) as f64
     };
     let larger = specs.formats().iter().filter(|it| growth(it) > 1.25);

@@ -90,7 +90,7 @@ fn a_small_pool_serves_all(open: impl Fn(Capacity) -> Engine, draft: Draft, requ
         // Half of the prompts share their first page. Most answers grow to a fourth.
         let start = tokens(seed as usize % 2 * PAGE, 0);
         let prompt = [start, tokens(PAGE - 1 - seed as usize / 2, 20 + seed)].concat();
-        let extras = [Extras::None, Extras::Odds, Extras::Grammar][seed as usize % 3];
+        let extras = [Extras::None, Extras::Logprobs, Extras::Grammar][seed as usize % 3];
         let limit = if seed % 4 == 1 {
             4
         } else {
@@ -122,7 +122,7 @@ fn a_small_pool_serves_all(open: impl Fn(Capacity) -> Engine, draft: Draft, requ
             client.listen();
             let expected = &kinds[*kind].2;
             assert!(expected.tokens.starts_with(&client.tokens));
-            assert!(expected.odds.starts_with(&client.odds));
+            assert!(expected.logprobs.starts_with(&client.logprobs));
             if client.finish.is_some() {
                 assert_eq!(
                     (client.tokens.len(), client.finish),

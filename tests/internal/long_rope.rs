@@ -125,21 +125,21 @@ fn a_served_answer_crosses(open: impl Fn(&Graph, Capacity) -> Engine, draft: Dra
     let plan = plan_of(&support::repetitive(with_long_rope(support::llama()))).unwrap();
     let fresh = |draft| Scheduler::new(open(&plan, capacity(draft)), Vec::new());
     let (prompt, mut scheduler) = (tokens(ORIGINAL - 5, 2), fresh(draft));
-    let answer = ask(&mut scheduler, &prompt, 10, Extras::Odds);
+    let answer = ask(&mut scheduler, &prompt, 10, Extras::Logprobs);
     let long_prompt = [&prompt[..], &answer.tokens[..6]].concat();
     assert_eq!(
-        ask(&mut fresh(Draft::None), &long_prompt, 4, Extras::Odds).odds,
-        answer.odds[6..]
+        ask(&mut fresh(Draft::None), &long_prompt, 4, Extras::Logprobs).logprobs,
+        answer.logprobs[6..]
     );
     // The first page is now cached twice, and each length finds its own.
     assert_eq!(scheduler.statistics().cached_pages, 2);
     assert_eq!(
-        ask(&mut scheduler, &long_prompt, 4, Extras::Odds).odds,
-        answer.odds[6..]
+        ask(&mut scheduler, &long_prompt, 4, Extras::Logprobs).logprobs,
+        answer.logprobs[6..]
     );
     assert_eq!(
-        ask(&mut scheduler, &prompt, 10, Extras::Odds).odds,
-        answer.odds
+        ask(&mut scheduler, &prompt, 10, Extras::Logprobs).logprobs,
+        answer.logprobs
     );
     assert_eq!(
         ask(&mut scheduler, &prompt, 10, Extras::None).tokens,

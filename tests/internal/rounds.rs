@@ -245,7 +245,7 @@ fn assert_served_answers_stay(open: Open, (graph, draft): &(Graph, Draft), limit
                 })
             });
             run(&mut scheduler, &mut clients);
-            answers.extend(clients.map(|it| (it.tokens, it.odds, it.finish)));
+            answers.extend(clients.map(|it| (it.tokens, it.logprobs, it.finish)));
         }
         (answers, scheduler.statistics().drafts)
     });

@@ -12,7 +12,7 @@ use super::state::{on_the_cpu, on_the_device, prefilled, tokens};
 use super::support::{self, END_OF_TURN, Gguf, VOCABULARY};
 use crate::backend::{Capacity, Draft, PAGE, Phase};
 use crate::engine::{Engine, Event, Finish, Job, JobId, Scheduler};
-use crate::sampling::{Adjuster, Adjustments, MOST_ALTERNATIVES, Odds, Sampling};
+use crate::sampling::{Adjuster, Adjustments, MOST_ALTERNATIVES, RowLogprobs, Sampling};
 
 const SAMPLING: Sampling = Sampling {
     temperature: 0.8,
@@ -26,7 +26,7 @@ pub struct Client {
     events: Receiver<Event>,
     cached: Option<usize>,
     pub tokens: Vec<u32>,
-    pub odds: Vec<Odds>,
+    pub logprobs: Vec<RowLogprobs>,
     prompt_logits: Vec<f32>,
     pub finish: Option<Finish>,
 }
@@ -34,8 +34,8 @@ pub struct Client {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Extras {
     None,
-    Odds,
-    /// Odds, under a grammar that bars a token after itself. One mask in twenty comes late.
+    Logprobs,
+    /// Logprobs, under a grammar that bars a token after itself. One mask in twenty comes late.
     Grammar,
 }
 
@@ -64,7 +64,7 @@ pub fn submit_with(
         events,
         cached: None,
         tokens: Vec::new(),
-        odds: Vec::new(),
+        logprobs: Vec::new(),
         prompt_logits: Vec::new(),
         finish: None,
     }
@@ -96,7 +96,7 @@ impl Client {
             match event {
                 Event::Started { cached } => self.cached = Some(cached),
                 Event::PromptLogits(logits) => self.prompt_logits.extend(logits),
-                Event::Odds(odds) => self.odds.push(odds),
+                Event::Logprobs(logprobs) => self.logprobs.push(logprobs),
                 Event::Failed(cause) | Event::Stuck(cause) => panic!("{cause}"),
                 Event::Token(token) => self.tokens.push(token),
                 Event::Finished(finish) => self.finish = Some(finish),
@@ -139,7 +139,7 @@ fn assert_company_changes_nothing(open: impl Fn(Capacity) -> Engine, draft: Draf
                 .collect()
         })
         .collect();
-    let extras = |index: usize| [Extras::Odds, Extras::Odds, Extras::Grammar][index % 3];
+    let extras = |index: usize| [Extras::Logprobs, Extras::Logprobs, Extras::Grammar][index % 3];
     let alone = |(index, prompt): (usize, &Vec<u32>)| {
         let mut scheduler = Scheduler::new(open(capacity), Vec::new());
         ask(&mut scheduler, prompt, 10, extras(index))
@@ -161,7 +161,9 @@ fn assert_company_changes_nothing(open: impl Fn(Capacity) -> Engine, draft: Draf
                 (&client.tokens, client.finish),
                 (&alone.tokens, alone.finish)
             );
-            assert!(client.odds.len() == client.tokens.len() && client.odds == alone.odds);
+            assert!(
+                client.logprobs.len() == client.tokens.len() && client.logprobs == alone.logprobs
+            );
         }
         cached.push(clients.iter().flat_map(|it| it.cached).sum::<usize>());
     }
@@ -198,13 +200,13 @@ fn requests_get_the_same_logits_on_the_gpu() {
     }
 }
 
-/// A job that wants odds keeps steps from being queued ahead, and so gives what is expected.
+/// A job that wants logprobs keeps steps from being queued ahead, and so gives what is expected.
 fn steps_that_run_ahead_draw_the_same(rig: &Rig) {
     let capacity = Capacity::of_a_server(Some(3), Some(2 * PAGE), true);
     let engine = on_the_device(rig, &plan_of(&support::qwen35()).unwrap(), capacity);
     // One answer crosses a page, one has penalties, and they end in turn, by a limit or a stop token.
     let mut scheduler = Scheduler::new(engine, Vec::new());
-    let stop = ask(&mut scheduler, &[3], 3, Extras::Odds).tokens[2];
+    let stop = ask(&mut scheduler, &[3], 3, Extras::Logprobs).tokens[2];
     let mut scheduler = Scheduler::new(scheduler.into_engine(), vec![stop]);
     let penalty = Adjustments {
         presence: 2.0,
@@ -421,7 +423,7 @@ fn a_scored_prompt_gives_the_logits_of_each_of_its_starts_whatever_is_cached() {
             (length, engine.logits().unwrap())
         });
         let mut scheduler = Scheduler::new(engine, Vec::new());
-        let plain = ask(&mut scheduler, &prompt, 2, Extras::Odds);
+        let plain = ask(&mut scheduler, &prompt, 2, Extras::Logprobs);
         let mut scored = submit_with(&mut scheduler, &prompt, |job| {
             (job.limit, job.scores_prompt) = (Some(2), true);
             job.alternatives = Some(MOST_ALTERNATIVES);
@@ -437,6 +439,9 @@ fn a_scored_prompt_gives_the_logits_of_each_of_its_starts_whatever_is_cached() {
         for (length, logits) in expected {
             assert_eq!(rows[length - 1], logits, "{length}");
         }
-        assert_eq!((scored.tokens, scored.odds), (plain.tokens, plain.odds));
+        assert_eq!(
+            (scored.tokens, scored.logprobs),
+            (plain.tokens, plain.logprobs)
+        );
     }
 }

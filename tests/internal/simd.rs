@@ -1,7 +1,9 @@
 //! The CPU's inner loops, in every instruction set that this processor has, against plain sums.
 //! Like the loops, these use the standard library alone: `.ci/neon` runs them under qemu.
 
-use crate::cpu::simd::{Codes, Element, FloatTiles, GROUP, Group, LANES, Packing, Simd, Term};
+use crate::cpu::simd::{
+    Codes, Element, FloatTiles, GROUP, Group, LANES, QuantizedLayout, Simd, Term,
+};
 use crate::ir::{Binary, Unary};
 
 const ELEMENTS: [Element; 4] = [Element::I8, Element::F16, Element::Bf16, Element::F32];
@@ -73,32 +75,36 @@ fn quantize(simd: Simd, values: &[f32]) -> Vec<Group> {
 
 /// Random tiles. For each row, each weight, and the size of the parts that it is the sum of.
 /// The first two rows of a tile hold only the least and the greatest code.
-fn draw_tile(packing: &Packing, k: usize, random: &mut Random) -> (Vec<u8>, Vec<Vec<(f64, f64)>>) {
-    let mut tile = vec![0; packing.tile_bytes(k)];
-    let (most, bias) = match packing.codes {
+fn draw_tile(
+    layout: &QuantizedLayout,
+    k: usize,
+    random: &mut Random,
+) -> (Vec<u8>, Vec<Vec<(f64, f64)>>) {
+    let mut tile = vec![0; layout.tile_bytes(k)];
+    let (most, bias) = match layout.codes {
         Codes::Direct { bits, bias } => (u8::MAX >> (8 - bits), f64::from(bias)),
         codes => (u8::MAX >> (8 - codes.bits()), 0.0),
     };
     let draw_row = |lane: usize| {
-        let stored = Vec::from_iter((0..k).map(|_| match (lane, packing.codes) {
+        let stored = Vec::from_iter((0..k).map(|_| match (lane, layout.codes) {
             (0, Codes::Bytes) => 128,
             (1, Codes::Bytes) => 127,
             (0, _) => 0,
             (1, _) => most,
             _ => random.bits() as u8 & most,
         }));
-        packing.write_codes(&stored, &packing.group_starts(k), lane, &mut tile);
-        let terms = [(0, Some(packing.scale)), (1, packing.offset)];
+        layout.write_codes(&stored, &layout.group_starts(k), lane, &mut tile);
+        let terms = [(0, Some(layout.scale)), (1, layout.offset)];
         let [scales, offsets] = terms.map(|(index, term)| {
             let mut values = vec![term.map_or(0.0, |it| f64::from(it.constant)); k];
             for (element, starts) in [
                 (
                     term.and_then(|it| it.block),
-                    packing.block_factor_starts(index, k),
+                    layout.block_factor_starts(index, k),
                 ),
                 (
                     term.and_then(|it| it.span),
-                    packing.span_factor_starts(index, k),
+                    layout.span_factor_starts(index, k),
                 ),
             ] {
                 let Some(element) = element else { continue };
@@ -111,7 +117,7 @@ fn draw_tile(packing: &Packing, k: usize, random: &mut Random) -> (Vec<u8>, Vec<
             values
         });
         let weight = |at: usize| {
-            let code = f64::from(match packing.codes {
+            let code = f64::from(match layout.codes {
                 Codes::Table { values, .. } => values[usize::from(stored[at])],
                 _ => stored[at] as i8,
             });
@@ -124,9 +130,9 @@ fn draw_tile(packing: &Packing, k: usize, random: &mut Random) -> (Vec<u8>, Vec<
     (tile, rows)
 }
 
-fn check_product(packing: &Packing, random: &mut Random) {
-    let (case, k) = (format!("{packing:?}"), 3 * packing.block_groups * GROUP);
-    let (tiles, rows): (Vec<_>, Vec<_>) = (0..2).map(|_| draw_tile(packing, k, random)).unzip();
+fn check_product(layout: &QuantizedLayout, random: &mut Random) {
+    let (case, k) = (format!("{layout:?}"), 3 * layout.block_groups * GROUP);
+    let (tiles, rows): (Vec<_>, Vec<_>) = (0..2).map(|_| draw_tile(layout, k, random)).unzip();
     let (tiles, rows) = (tiles.concat(), rows.concat());
     // The first two would overflow 16-bit sums that were kept too long.
     let mut inputs = vec![vec![1.0; k], vec![-3.0; k]];
@@ -135,7 +141,7 @@ fn check_product(packing: &Packing, random: &mut Random) {
     let groups = Vec::from_iter(groups.iter().map(Vec::as_slice));
     let multiply = |simd: Simd, inputs: &[&[Group]]| {
         let mut sums = vec![f32::NAN; inputs.len() * rows.len()];
-        simd.multiply(packing, &tiles, inputs, &mut sums);
+        simd.multiply(layout, &tiles, inputs, &mut sums);
         sums
     };
     let together = in_every_set(&case, |simd| multiply(simd, &groups));
@@ -151,7 +157,7 @@ fn check_product(packing: &Packing, random: &mut Random) {
 }
 
 #[test]
-fn quantized_products_are_right_for_every_packing() {
+fn quantized_products_are_right_for_every_layout() {
     // Shown with `--nocapture`, since what is tested depends on the processor.
     println!("{:?}", Vec::from_iter(Simd::available().map(Simd::name)));
     let random = &mut Random(1);
@@ -175,14 +181,14 @@ fn quantized_products_are_right_for_every_packing() {
                 block: ELEMENTS.get(random.below(5)).copied(),
                 span: ELEMENTS.get(random.below(5)).copied(),
             };
-            let packing = Packing {
+            let layout = QuantizedLayout {
                 codes,
                 span,
                 scale: term(),
                 offset: has_offset.then(term),
                 block_groups: 1 + random.below(3),
             };
-            check_product(&packing, random);
+            check_product(&layout, random);
         }
     }
 }

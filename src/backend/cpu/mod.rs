@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::capacity::SEQUENCES_SHARE;
 use super::{
-    Backend, Capacity, DraftBlocks, Observer, Output, PAGE, Phase, Row, Sharing, check_rows,
+    Backend, Capacity, DraftBlocks, Observer, Output, PAGE, Phase, Row, TimeSharing, check_rows,
     output_rows,
 };
 pub use crate::cpu::{Activations, Options};
@@ -19,7 +19,7 @@ use crate::host::free_host_bytes;
 use crate::ir::{Room, Value};
 use crate::ops::{Graph, Node, Store};
 use crate::report::Report;
-use crate::sampling::{Draw, Odds, OddsQuery};
+use crate::sampling::{Draw, LogprobsQuery, RowLogprobs};
 use crate::state_digest::{StateDigest, StatePart};
 use forward::ForwardPass;
 
@@ -201,8 +201,8 @@ impl Backend for CpuBackend {
         self.room
     }
 
-    fn sharing(&self) -> Sharing {
-        Sharing::ON_THE_CPU
+    fn sharing(&self) -> TimeSharing {
+        TimeSharing::ON_THE_CPU
     }
 
     fn needs_slots(&self) -> bool {
@@ -248,11 +248,11 @@ impl Backend for CpuBackend {
         Ok(draw.token(logits, position))
     }
 
-    fn odds(&mut self, queries: &[OddsQuery]) -> Result<Vec<Odds>> {
+    fn logprobs(&mut self, queries: &[LogprobsQuery]) -> Result<Vec<RowLogprobs>> {
         let (logits, vocabulary) = (&self.logits, self.vocabulary());
         Ok((self.cores.pool).map(queries.iter(), |query| {
             let row = &logits[query.row * vocabulary..][..vocabulary];
-            Odds::of(row, query.chosen, query.alternatives)
+            RowLogprobs::of(row, query.chosen, query.alternatives)
         }))
     }
 

@@ -1,7 +1,7 @@
 //! The drafts of [`Draft::Auto`] that the memory allows. Nobody asked for them, so they take nothing
 //! that a user would miss.
 
-use super::{Budget, Spread};
+use super::{Budget, Partition};
 use crate::backend::{Capacity, Draft};
 use crate::error::Result;
 use crate::ops::Graph;
@@ -16,24 +16,24 @@ pub fn with_affordable_drafts(
     capacity: Capacity,
     cards: &[(usize, Budget)],
     report: &dyn Report,
-) -> Result<(Graph, Spread)> {
+) -> Result<(Graph, Partition)> {
     let (bare, draft) = (graph.without_drafter(), Draft::None);
-    let plain = Spread::new(&bare, Capacity { draft, ..capacity }, cards)?;
+    let plain = Partition::new(&bare, Capacity { draft, ..capacity }, cards)?;
     let affordable = |graph: &Graph| {
-        let spread = Spread::new(graph, capacity, cards).ok()?;
-        let (with, without) = (&spread.parts[0].plan, &plain.parts[0].plan);
-        let is_enough = spread.holds_all()
+        let partition = Partition::new(graph, capacity, cards).ok()?;
+        let (with, without) = (&partition.parts[0].plan, &plain.parts[0].plan);
+        let is_enough = partition.holds_all()
             && with.room.sequences >= without.room.sequences
             && with.chunk >= without.chunk
             && with.room.context >= without.room.context - without.room.context / CONTEXT_SHARE;
-        is_enough.then_some(spread)
+        is_enough.then_some(partition)
     };
-    if let Some(spread) = affordable(&graph) {
-        return Ok((graph, spread));
+    if let Some(partition) = affordable(&graph) {
+        return Ok((graph, partition));
     }
-    if let Some(spread) = affordable(&bare) {
+    if let Some(partition) = affordable(&bare) {
         report.note("memory is short, so the MTP blocks are left out; --draft mtp loads them");
-        return Ok((bare, spread));
+        return Ok((bare, partition));
     }
     report.note("memory is short, so there are no drafts; --draft ngram asks for them");
     Ok((bare, plain))

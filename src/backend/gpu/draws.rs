@@ -8,7 +8,7 @@ use crate::device::{Address, Launch};
 use crate::error::Result;
 use crate::kernels::from_device;
 use crate::ops::sample::{AdjustCall, Changes, Draws, LogprobsCall};
-use crate::sampling::{Draw, Odds, OddsQuery};
+use crate::sampling::{Draw, LogprobsQuery, RowLogprobs};
 
 impl Reach {
     /// Changes to the logits are gathered while the step runs, so its own launches end before them.
@@ -98,22 +98,22 @@ impl Stage {
     }
 
     /// The step has ended, so its buffers are free for the queries and their answers.
-    pub(super) fn answer(&self, queries: &[OddsQuery]) -> Result<Vec<Odds>> {
+    pub(super) fn answer(&self, queries: &[LogprobsQuery]) -> Result<Vec<RowLogprobs>> {
         let call = LogprobsCall {
             logits: self.logits_row(0),
             queries: self.memory.changes.address,
             scratch: self.memory.scratch.address,
             answers: self.memory.drawn,
         };
-        let (kernel, mut odds) = (self.programs.logprobs(), Vec::new());
+        let (kernel, mut logprobs) = (self.programs.logprobs(), Vec::new());
         for queries in queries.chunks(self.capacity.width()) {
-            odds.extend(call.run(
+            logprobs.extend(call.run(
                 &*self.device,
                 kernel,
                 self.schedule.graph.vocabulary(),
                 queries,
             )?);
         }
-        Ok(odds)
+        Ok(logprobs)
     }
 }

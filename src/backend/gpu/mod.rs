@@ -11,13 +11,13 @@ mod launches;
 mod memory;
 mod observe;
 mod open;
+mod partition;
 mod pipeline;
 mod program;
 mod prompts;
 mod rounds;
 mod shipping;
 mod split;
-mod spread;
 mod stage;
 mod state;
 mod timing;
@@ -35,7 +35,7 @@ use crate::error::{Error, Result};
 use crate::ir::{DeviceRow, Room, Value};
 use crate::kernels::from_device;
 use crate::ops::{Graph, not_drafts, runs};
-use crate::sampling::{Draw, Odds, OddsQuery};
+use crate::sampling::{Draw, LogprobsQuery, RowLogprobs};
 use crate::spec::{Arch, Lossy};
 use crate::state_digest::StateDigest;
 #[cfg(test)]
@@ -49,10 +49,10 @@ pub use memory::RESERVED_BYTES;
 use memory::Sizes;
 pub use memory::{Budget, Footprint, footprint};
 use open::Overlap;
+pub use partition::{Partition, fewest_cards};
 pub use program::decode_target;
 use program::{Problems, most_rows};
 pub use shipping::Manifest;
-pub use spread::{Spread, fewest_cards};
 pub use stage::Site;
 use stage::{Reach, Stage};
 
@@ -287,7 +287,7 @@ impl Backend for GpuBackend {
         Ok(last.finish(Output::Tokens(&[draw]))?[0])
     }
 
-    fn odds(&mut self, queries: &[OddsQuery]) -> Result<Vec<Odds>> {
+    fn logprobs(&mut self, queries: &[LogprobsQuery]) -> Result<Vec<RowLogprobs>> {
         self.last().answer(queries)
     }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::affordable::with_affordable_drafts;
 use super::stage::Site;
-use super::{Budget, GpuBackend, Spread, Stage};
+use super::{Budget, GpuBackend, Partition, Stage};
 use crate::backend::{Capacity, Draft};
 use crate::compile::fuse;
 use crate::device::{Device, Link};
@@ -82,9 +82,9 @@ impl GpuBackend {
         };
         let budgets = sites.iter().map(budget).collect::<Result<Vec<_>>>()?;
         let (report, mut links) = (sites[0].tuner.report, Vec::new());
-        let (graph, Spread { mut parts }) = match capacity.draft {
+        let (graph, Partition { mut parts }) = match capacity.draft {
             Draft::Auto => with_affordable_drafts(graph, capacity, &budgets, report)?,
-            _ => Spread::new(&graph, capacity, &budgets).map(|it| (graph, it))?,
+            _ => Partition::new(&graph, capacity, &budgets).map(|it| (graph, it))?,
         };
         for (part, site) in parts.iter_mut().zip(&*sites) {
             part.plan.split.pin(&*site.device)?;

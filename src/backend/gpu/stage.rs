@@ -6,8 +6,8 @@ use std::rc::Rc;
 use super::host_nodes::HostNodes;
 use super::hosted::Hosted;
 use super::memory::{aside_bytes, change_bytes, drawn_bytes, room, row_bytes};
+use super::partition::Part;
 use super::program::Programs;
-use super::spread::Part;
 use super::weights;
 use crate::backend::{Capacity, MOST_DRAFTING_SEQUENCES};
 use crate::codegen::Workspace;
@@ -80,10 +80,11 @@ pub struct Memory {
     pub changes: Buffer,
     /// See [`aside_bytes`].
     pub aside: Buffer,
-    /// Tokens, or the answers to queries for odds.
+    /// Tokens, or the answers to queries for logprobs.
     pub drawn: Address,
 }
 
+/// The last thing that a step computes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Reach {
     Trunk,
@@ -111,7 +112,7 @@ impl Stage {
         let plan = &part.plan;
         // Tuning needs room for copies of the weights, so only its round in the model has that on the card.
         let mut programs = Programs::new(site.tuner, &part.schedule, plan.capacity, plan.chunk)?;
-        if site.tuner.has_rematches() {
+        if site.tuner.has_unconfirmed() {
             let alone = Capacity {
                 kv: plan.capacity.kv,
                 ..Capacity::default()

@@ -11,16 +11,16 @@ mod avx2;
 mod avx512;
 mod elementwise;
 mod floats;
+mod layout;
 mod levels;
 #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
 mod neon;
-mod packing;
 mod portable;
 mod quantized;
 
 pub use floats::FloatTiles;
+pub use layout::{Codes, Element, GROUP, Group, QuantizedLayout, Term};
 pub use levels::{FloatCodes, Levels};
-pub use packing::{Codes, Element, GROUP, Group, Packing, Term};
 
 /// The rows of a tile.
 pub const LANES: usize = 16;

@@ -1,7 +1,9 @@
 //! Products of quantized tiles with activations in 8 bits.
 
-use super::packing::Part;
-use super::{Codes, Element, GROUP, Group, Kernel, LANES, Lanes, Packing, Quads, Reach, Simd};
+use super::layout::Part;
+use super::{
+    Codes, Element, GROUP, Group, Kernel, LANES, Lanes, Quads, QuantizedLayout, Reach, Simd,
+};
 use super::{first, first_mut};
 
 /// Inputs that share one unpacking of the codes. Their sums fill AVX2's registers.
@@ -11,14 +13,20 @@ const PREFETCH_BYTES: usize = 2048;
 
 impl Simd {
     /// Gives each of `inputs` a row of `sums`, with a sum for every row of `tiles`.
-    pub fn multiply(self, packing: &Packing, tiles: &[u8], inputs: &[&[Group]], sums: &mut [f32]) {
+    pub fn multiply(
+        self,
+        layout: &QuantizedLayout,
+        tiles: &[u8],
+        inputs: &[&[Group]],
+        sums: &mut [f32],
+    ) {
         let product = Product {
-            packing,
+            layout,
             tiles,
             inputs,
             sums,
         };
-        match packing.codes {
+        match layout.codes {
             Codes::Direct { bits: 2, .. } => self.run(Specialised::<2, false>(product)),
             Codes::Direct { bits: 3, .. } => self.run(Specialised::<3, false>(product)),
             Codes::Direct { bits: 4, .. } => self.run(Specialised::<4, false>(product)),
@@ -35,7 +43,7 @@ impl Simd {
 }
 
 struct Product<'a> {
-    packing: &'a Packing,
+    layout: &'a QuantizedLayout,
     tiles: &'a [u8],
     inputs: &'a [&'a [Group]],
     sums: &'a mut [f32],
@@ -50,18 +58,18 @@ impl<const BITS: usize, const TABLE: bool> Kernel for Specialised<'_, BITS, TABL
     #[inline(always)]
     fn run<L: Lanes>(self, lanes: L) {
         let Product {
-            packing,
+            layout,
             tiles,
             inputs,
             sums,
         } = self.0;
-        let tile_bytes = packing.tile_bytes(inputs[0].len() * GROUP);
+        let tile_bytes = layout.tile_bytes(inputs[0].len() * GROUP);
         let width = tiles.len() / tile_bytes * LANES;
         for (index, tile) in tiles.chunks_exact(tile_bytes).enumerate() {
             let mut done = 0;
             if const { L::HAS_REGISTERS } {
                 for inputs in inputs.as_chunks::<INPUTS>().0 {
-                    let found = Walk::<L, BITS, TABLE, INPUTS>::run(lanes, packing, tile, inputs);
+                    let found = Walk::<L, BITS, TABLE, INPUTS>::run(lanes, layout, tile, inputs);
                     for floats in found {
                         lanes.store(floats, first_mut(&mut sums[done * width + index * LANES..]));
                         done += 1;
@@ -69,7 +77,7 @@ impl<const BITS: usize, const TABLE: bool> Kernel for Specialised<'_, BITS, TABL
                 }
             }
             for (row, &input) in inputs.iter().enumerate().skip(done) {
-                let [floats] = Walk::<L, BITS, TABLE, 1>::run(lanes, packing, tile, &[input]);
+                let [floats] = Walk::<L, BITS, TABLE, 1>::run(lanes, layout, tile, &[input]);
                 lanes.store(floats, first_mut(&mut sums[row * width + index * LANES..]));
             }
         }
@@ -104,8 +112,13 @@ impl<'a, L: Lanes, const BITS: usize, const TABLE: bool, const N: usize>
     };
 
     #[inline(always)]
-    fn run(lanes: L, packing: &Packing, tile: &'a [u8], inputs: &[&[Group]; N]) -> [L::Floats; N] {
-        let (table, bias) = match packing.codes {
+    fn run(
+        lanes: L,
+        layout: &QuantizedLayout,
+        tile: &'a [u8],
+        inputs: &[&[Group]; N],
+    ) -> [L::Floats; N] {
+        let (table, bias) = match layout.codes {
             Codes::Direct { bias, .. } => ([0; 16], bias),
             Codes::Table { values, .. } => (values, 0),
             Codes::Bytes => ([0; 16], 0),
@@ -114,11 +127,11 @@ impl<'a, L: Lanes, const BITS: usize, const TABLE: bool, const N: usize>
         let mut walk = Self {
             lanes,
             rest: tile,
-            span_eights: packing.span / 8,
+            span_eights: layout.span / 8,
             table,
             bias: lanes.splat(bias.into()),
-            scale: packing.scale.span,
-            offset: packing.offset.map(|term| term.span),
+            scale: layout.scale.span,
+            offset: layout.offset.map(|term| term.span),
             block_scale: zero,
             block_offset: zero,
             dots: [lanes.no_dots(); N],
@@ -136,12 +149,12 @@ impl<'a, L: Lanes, const BITS: usize, const TABLE: bool, const N: usize>
         )]
         for index in 0..count {
             if left_in_block == 0 {
-                let scale = packing.scale;
+                let scale = layout.scale;
                 walk.block_scale = walk.times(lanes.splat(scale.constant), scale.block);
-                if let Some(offset) = packing.offset {
+                if let Some(offset) = layout.offset {
                     walk.block_offset = walk.times(lanes.splat(offset.constant), offset.block);
                 }
-                left_in_block = packing.block_groups;
+                left_in_block = layout.block_groups;
             }
             left_in_block -= 1;
             let mut groups = [&rows[0][index]; N];

@@ -1,7 +1,7 @@
 //! Continuous batching. A step reads one chunk of the prompts, and then decodes every job that has a
 //! token, in one batch.
 
-mod pace;
+mod budget;
 mod pool;
 mod pooling;
 mod prompts;
@@ -13,12 +13,12 @@ use super::prefixes::Prefixes;
 use super::speculate::Drawn;
 use super::{Engine, Event, Finish, Guide, Job, JobId, Sequence, Statistics, Swapped, Turn};
 use crate::error::Result;
-use crate::sampling::{Draw, NO_TOKEN, Odds, not_finite};
-use pace::Pace;
+use crate::sampling::{Draw, NO_TOKEN, RowLogprobs, not_finite};
+use budget::ChunkBudget;
 pub use pooling::PoolingJob;
 
 #[derive(PartialEq)]
-enum Stage {
+enum Status {
     Prefill,
     /// Between two parts of a prompt that is being scored.
     Paused,
@@ -33,7 +33,7 @@ struct Running {
     job: Job,
     sequence: Sequence,
     guide: Option<Guide>,
-    stage: Stage,
+    status: Status,
     marks: Vec<usize>,
     /// The tokens that it may still generate.
     allowance: usize,
@@ -41,14 +41,14 @@ struct Running {
 }
 
 impl Running {
-    fn is_at(&self, stage: &Stage) -> bool {
-        self.swapped.is_none() && self.stage == *stage
+    fn is_at(&self, status: &Status) -> bool {
+        self.swapped.is_none() && self.status == *status
     }
 
     /// What it gives the next decode step, if it takes part.
     fn next_token(&self) -> Option<u32> {
-        match (&self.stage, &self.swapped) {
-            (&Stage::Decode(token), None) => Some(token),
+        match (&self.status, &self.swapped) {
+            (&Status::Decode(token), None) => Some(token),
             _ => None,
         }
     }
@@ -75,7 +75,7 @@ pub struct Scheduler {
     running: Vec<Running>,
     /// No job can start or come back until another has left.
     is_full: bool,
-    pace: Pace,
+    chunk_budget: ChunkBudget,
     chunks: usize,
     totals: Statistics,
 }
@@ -83,7 +83,7 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(engine: Engine, stop_tokens: Vec<u32>) -> Self {
         Self {
-            pace: Pace::new(engine.backend.sharing()),
+            chunk_budget: ChunkBudget::new(engine.backend.sharing()),
             engine,
             stop_tokens,
             prefixes: Prefixes::default(),
@@ -150,9 +150,9 @@ impl Scheduler {
 
     /// Lets a job go on after [`Event::PromptLogits`].
     pub fn proceed(&mut self, id: JobId) {
-        let is_paused = |it: &&mut Running| it.job.id == id && it.stage == Stage::Paused;
+        let is_paused = |it: &&mut Running| it.job.id == id && it.status == Status::Paused;
         if let Some(running) = self.running.iter_mut().find(is_paused) {
-            running.stage = Stage::Prefill;
+            running.status = Status::Prefill;
         }
     }
 
@@ -185,7 +185,7 @@ impl Scheduler {
 
     fn drop_finished(&mut self) {
         let count = self.running.len();
-        self.running.retain(|it| it.stage != Stage::Finished);
+        self.running.retain(|it| it.status != Status::Finished);
         self.is_full &= self.running.len() == count;
     }
 
@@ -213,7 +213,7 @@ impl Scheduler {
         if results.is_empty() {
             return Ok(false);
         }
-        self.pace.record_step(start.elapsed());
+        self.chunk_budget.record_step(start.elapsed());
         self.totals.decode_steps += 1;
         self.take(indices.into_iter().zip(results).collect())?;
         Ok(true)
@@ -238,7 +238,7 @@ impl Scheduler {
         let mut any = false;
         for index in 0..self.running.len() {
             let running = &mut self.running[index];
-            let Stage::Held(logits) = &running.stage else {
+            let Status::Held(logits) = &running.status else {
                 continue;
             };
             let waits = usize::from(!others_wait && !any);
@@ -248,7 +248,7 @@ impl Scheduler {
                 match guide.answer() {
                     Some(Ok(_)) => {}
                     Some(Err(cause)) => {
-                        running.stage = Stage::Finished;
+                        running.status = Status::Finished;
                         (running.job.tell)(Event::Stuck(cause.clone()));
                         continue;
                     }
@@ -267,15 +267,15 @@ impl Scheduler {
         let queries = Vec::from_iter(results.iter().map(|(index, drawn)| {
             (self.running[*index].job).queries(drawn.first_row, &drawn.tokens)
         }));
-        let mut odds = self.engine.odds(&queries.concat())?.into_iter();
+        let mut logprobs = self.engine.logprobs(&queries.concat())?.into_iter();
         for ((index, drawn), queries) in results.into_iter().zip(queries) {
             self.totals.drafts += drawn.drafts;
             if drawn.tokens.is_empty() {
                 let logits = (self.engine.backend).logits_of(drawn.first_row)?;
-                self.running[index].stage = Stage::Held(logits);
+                self.running[index].status = Status::Held(logits);
             } else {
-                let odds = odds.by_ref().take(queries.len()).collect();
-                self.accept(index, &drawn.tokens, odds);
+                let logprobs = logprobs.by_ref().take(queries.len()).collect();
+                self.accept(index, &drawn.tokens, logprobs);
             }
         }
         Ok(())
@@ -285,12 +285,12 @@ impl Scheduler {
     fn fail_as_not_finite(&mut self, index: usize) {
         let running = &mut self.running[index];
         self.prefixes.forget(&running.job.prompt);
-        running.stage = Stage::Finished;
+        running.status = Status::Finished;
         (running.job.tell)(Event::Failed(not_finite().to_string()));
     }
 
-    /// Of `tokens`, only the last can be a stop token. `odds` are theirs, or empty.
-    fn accept(&mut self, index: usize, tokens: &[u32], odds: Vec<Odds>) {
+    /// Of `tokens`, only the last can be a stop token. `logprobs` are theirs, or empty.
+    fn accept(&mut self, index: usize, tokens: &[u32], logprobs: Vec<RowLogprobs>) {
         if tokens.contains(&NO_TOKEN) {
             return self.fail_as_not_finite(index);
         }
@@ -302,17 +302,17 @@ impl Scheduler {
             _ => (running.sequence.tokens.len() == self.engine.context())
                 .then_some(Finish::ContextFull),
         };
-        let mut odds = odds.into_iter();
+        let mut logprobs = logprobs.into_iter();
         for &token in tokens {
-            running.stage = Stage::Decode(token);
+            running.status = Status::Decode(token);
             if let Some(adjuster) = &mut running.job.adjuster {
                 adjuster.accept(token);
             }
             if let Some(guide) = &mut running.guide {
                 guide.accept(token);
             }
-            if let Some(odds) = odds.next() {
-                (running.job.tell)(Event::Odds(odds));
+            if let Some(logprobs) = logprobs.next() {
+                (running.job.tell)(Event::Logprobs(logprobs));
             }
             match running.job.stops(&self.stop_tokens).contains(&token) {
                 true => finish = Some(Finish::StopToken),
@@ -320,7 +320,7 @@ impl Scheduler {
             }
         }
         if let Some(finish) = finish {
-            running.stage = Stage::Finished;
+            running.status = Status::Finished;
             (running.job.tell)(Event::Finished(finish));
         } else if let (0, Some(&token)) = (running.sequence.growth_left(), tokens.last()) {
             self.read_again(index, token);

@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use super::{Running, Scheduler, Stage};
+use super::{Running, Scheduler, Status};
 use crate::backend::PAGE;
 use crate::engine::prefixes::Start;
 use crate::engine::{Event, Guide, Job, Swapped};
@@ -14,7 +14,7 @@ use crate::host::free_host_bytes;
 impl Running {
     /// The positions that it needs pages for, to read its prompt or to decode one token.
     fn positions(&self) -> usize {
-        let next = usize::from(matches!(self.stage, Stage::Decode(_)));
+        let next = usize::from(matches!(self.status, Status::Decode(_)));
         (self.job.prompt.len()).max(self.sequence.tokens.len() + next)
     }
 
@@ -92,7 +92,7 @@ impl Scheduler {
             job,
             sequence,
             guide,
-            stage: Stage::Prefill,
+            status: Status::Prefill,
             marks,
             swapped: None,
         });
@@ -138,7 +138,7 @@ impl Scheduler {
         running.job.scores_prompt = false;
         running.sequence.start_again(running.job.prompt.len());
         running.marks.clear();
-        (running.stage, running.swapped) = (Stage::Prefill, Some(Swapped::default()));
+        (running.status, running.swapped) = (Status::Prefill, Some(Swapped::default()));
         self.is_full = false;
     }
 

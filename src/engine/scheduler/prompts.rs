@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use super::pace::row_cost;
-use super::{Running, Scheduler, Stage};
+use super::budget::row_cost;
+use super::{Running, Scheduler, Status};
 use crate::backend::{Output, PAGE, Phase};
 use crate::engine::speculate::Drawn;
 use crate::engine::{DraftStatistics, Event};
@@ -20,7 +20,7 @@ struct Part {
 impl Scheduler {
     /// Reads one chunk, and tells whether there was one.
     pub(super) fn read_prompts(&mut self) -> Result<bool> {
-        let is_reading = |&index: &usize| self.running[index].is_at(&Stage::Prefill);
+        let is_reading = |&index: &usize| self.running[index].is_at(&Status::Prefill);
         let mut order = Vec::from_iter((0..self.running.len()).filter(is_reading));
         // By turns, so that short prompts and long ones cannot starve each other.
         if self.chunks.is_multiple_of(2) {
@@ -38,7 +38,8 @@ impl Scheduler {
             false => self.read(parts)?,
         }
         self.chunks += 1;
-        self.pace.record_chunk(cost, start.elapsed(), has_answers);
+        self.chunk_budget
+            .record_chunk(cost, start.elapsed(), has_answers);
         Ok(true)
     }
 
@@ -60,7 +61,7 @@ impl Scheduler {
             // A page's logits take as much memory as a job may hold.
             let mut left = if job.scores_prompt { PAGE } else { most - rows };
             if has_answers {
-                left = left.min(self.pace.rows_left(start, rows, cost));
+                left = left.min(self.chunk_budget.rows_left(start, rows, cost));
             }
             let mark = marks.iter().copied().find(|&mark| mark > start);
             let goal = mark.unwrap_or(job.prompt.len());
@@ -125,7 +126,7 @@ impl Scheduler {
         let Running {
             job,
             sequence,
-            stage,
+            status,
             ..
         } = &mut self.running[part.index];
         let tokens = &job.prompt[sequence.tokens.len()..part.end];
@@ -137,9 +138,9 @@ impl Scheduler {
             }
             scored => scored?,
         };
-        *stage = match part.ends_prompt {
-            true => Stage::Held(logits.split_off(logits.len() - self.engine.vocabulary)),
-            false => Stage::Paused,
+        *status = match part.ends_prompt {
+            true => Status::Held(logits.split_off(logits.len() - self.engine.vocabulary)),
+            false => Status::Paused,
         };
         (job.tell)(Event::PromptLogits(logits));
         Ok(())

@@ -30,7 +30,7 @@ const SHORT_CALLS: usize = 8;
 type Bounds = dyn Fn(&[&[f32]], &[f32]) -> Vec<Bounded>;
 
 /// An input's numbers for one row.
-type Draw = dyn Fn(&Row, &mut Rng) -> Vec<f32>;
+type RowMaker = dyn Fn(&Row, &mut Rng) -> Vec<f32>;
 
 /// An operation of some problem's shape, with random constants.
 pub struct Example {
@@ -45,7 +45,7 @@ pub struct Example {
     /// Added to the depth of the first checked sequence.
     extra_depth: usize,
     /// An input that cannot be drawn as the others are.
-    special: Option<(&'static str, Box<Draw>)>,
+    special: Option<(&'static str, Box<RowMaker>)>,
 }
 
 pub fn random_norm(length: usize, epsilon: f32, rng: &mut Rng) -> Norm {

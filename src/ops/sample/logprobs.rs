@@ -1,4 +1,4 @@
-//! Computes [`Odds`] where the logits are, so that only a few numbers reach the host.
+//! Computes [`RowLogprobs`] where the logits are, so that only a few numbers reach the host.
 
 use std::fmt;
 
@@ -13,7 +13,7 @@ use crate::codegen::{
 use crate::device::{Address, Buffer, Device, Launch};
 use crate::error::Result;
 use crate::kernels::{Arguments, Compiled, from_device, to_device};
-use crate::sampling::{MOST_ALTERNATIVES, Odds, OddsQuery};
+use crate::sampling::{LogprobsQuery, MOST_ALTERNATIVES, RowLogprobs};
 use crate::tune::{Fixture, Key, Problem, SearchSpace, Testbed, Verdict, write_name};
 
 /// Two numbers, then a pair for each of the likeliest tokens: a block's summary, or a query's answer.
@@ -44,21 +44,25 @@ impl LogprobsCall {
         device: &dyn Device,
         kernel: &Compiled,
         vocabulary: usize,
-        queries: &[OddsQuery],
-    ) -> Result<Vec<Odds>> {
+        queries: &[LogprobsQuery],
+    ) -> Result<Vec<RowLogprobs>> {
         device.launch(&self.prepare(device, kernel, queries)?)?;
         let words: Vec<u32> = from_device(device, self.answers, RECORD_WORDS * queries.len())?;
-        let odds = |(answer, query): (&[u32], &OddsQuery)| {
+        let logprobs = |(answer, query): (&[u32], &LogprobsQuery)| {
             let pairs = answer[2..]
                 .chunks(2)
                 .take(query.alternatives.min(vocabulary));
-            Odds {
+            RowLogprobs {
                 chosen: (query.chosen, f32::from_bits(answer[0])),
                 rank: answer[1] as usize,
                 likeliest: pairs.map(|it| (it[0], f32::from_bits(it[1]))).collect(),
             }
         };
-        Ok(words.chunks(RECORD_WORDS).zip(queries).map(odds).collect())
+        Ok(words
+            .chunks(RECORD_WORDS)
+            .zip(queries)
+            .map(logprobs)
+            .collect())
     }
 
     /// Writes the queries, and gives the launches that answer them.
@@ -66,7 +70,7 @@ impl LogprobsCall {
         self,
         device: &dyn Device,
         kernel: &Compiled,
-        queries: &[OddsQuery],
+        queries: &[LogprobsQuery],
     ) -> Result<Vec<Launch>> {
         let pairs = Vec::from_iter(queries.iter().map(|it| [it.row as u32, it.chosen]));
         device.write(self.queries, bytemuck::cast_slice(&pairs))?;
@@ -100,15 +104,15 @@ impl Logprobs {
             .take(MOST_ALTERNATIVES.min(vocabulary));
         last.for_each(|it| *it += 21.0);
         let counts = [MOST_ALTERNATIVES, 0, rng.usize(1..MOST_ALTERNATIVES)];
-        let query = |(row, alternatives)| OddsQuery {
+        let query = |(row, alternatives)| LogprobsQuery {
             row,
             chosen: rng.u32(..vocabulary as u32),
             alternatives,
         };
         let queries = Vec::from_iter((0..ROWS).rev().zip(counts).map(query));
-        let odds = |it: &OddsQuery| {
+        let logprobs = |it: &LogprobsQuery| {
             let row = &logits[it.row * vocabulary..][..vocabulary];
-            Odds::of(row, it.chosen, it.alternatives)
+            RowLogprobs::of(row, it.chosen, it.alternatives)
         };
         let sizes = [8 * ROWS, self.scratch().of(ROWS), 4 * RECORD_WORDS * ROWS];
         let [written, scratch, answers] = sizes.map(|bytes| device.allocate(bytes));
@@ -116,7 +120,7 @@ impl Logprobs {
             device,
             buffers: [to_device(device, &logits)?, written?, scratch?, answers?],
             vocabulary,
-            expected: queries.iter().map(odds).collect(),
+            expected: queries.iter().map(logprobs).collect(),
             queries,
         }))
     }
@@ -187,8 +191,8 @@ struct LogprobsFixture<'a> {
     /// In the order of a call's fields.
     buffers: [Buffer; 4],
     vocabulary: usize,
-    queries: Vec<OddsQuery>,
-    expected: Vec<Odds>,
+    queries: Vec<LogprobsQuery>,
+    expected: Vec<RowLogprobs>,
 }
 
 impl LogprobsFixture<'_> {

@@ -11,23 +11,23 @@ use super::tools::{Nesting, Toolbox, past_call, past_custom_call};
 use super::{Events, JsonList, Protocol, append, extended, refuse_unless};
 use crate::server::parameter::Parameter;
 use crate::server::refusal::Result;
-use crate::server::request::{self, Candidate, Input, Request, Update};
+use crate::server::request::{self, Input, Request, ScoredToken, Update};
 use crate::text::{Call, Piece, ToolCall, Turn};
 
 pub struct Chat {
     envelope: Envelope,
     toolbox: Toolbox,
     choices: Vec<Choice>,
-    wants_odds: bool,
+    wants_logprobs: bool,
     /// The value of `prompt_logprobs`, and the answer to it.
-    prompt_odds: Option<(usize, JsonList)>,
+    prompt_logprobs: Option<(usize, JsonList)>,
 }
 
 struct Choice {
     message: Value,
     calls: Vec<Value>,
     /// Those that no chunk has carried.
-    odds: JsonList,
+    logprobs: JsonList,
     finish_reason: Option<&'static str>,
 }
 
@@ -94,18 +94,22 @@ fn read_chat(body: &Parameter) -> Result<(request::Chat, Toolbox)> {
     Ok((chat, toolbox))
 }
 
-fn candidate(Candidate { bytes, logprob, .. }: &Candidate) -> Value {
+fn candidate(ScoredToken { bytes, logprob, .. }: &ScoredToken) -> Value {
     json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
 }
 
 impl Chat {
-    /// A choice with `message` under `key`. It takes the odds that the choice holds.
+    /// A choice with `message` under `key`. It takes the logprobs that the choice holds.
     fn written(&mut self, index: usize, key: &str, message: Value) -> String {
         let choice = &mut self.choices[index];
         let head = json!({"index": index, key: message, "finish_reason": choice.finish_reason});
-        let odds = mem::take(&mut choice.odds);
-        match self.wants_odds {
-            true => extended(head, "logprobs", format_args!(r#"{{"content":{odds}}}"#)),
+        let logprobs = mem::take(&mut choice.logprobs);
+        match self.wants_logprobs {
+            true => extended(
+                head,
+                "logprobs",
+                format_args!(r#"{{"content":{logprobs}}}"#),
+            ),
             false => extended(head, "logprobs", Value::Null),
         }
     }
@@ -145,18 +149,18 @@ impl Protocol for Chat {
         refuse_unless(body.at("functions"), json!([]), "use `tools`")?;
         let mut controls = controls(body, 1, completion_format(body)?)?;
         let count = alternatives(&body.at("top_logprobs"))?;
-        let wants_odds = body.at("logprobs").flag()? == Some(true);
-        if count > Some(0) && !wants_odds {
+        let wants_logprobs = body.at("logprobs").flag()? == Some(true);
+        if count > Some(0) && !wants_logprobs {
             return Err((body.at("top_logprobs")).refusal("needs `logprobs` to be true"));
         }
         controls.samples = samples(body)?;
-        controls.alternatives = wants_odds.then_some(count.unwrap_or(0));
+        controls.alternatives = wants_logprobs.then_some(count.unwrap_or(0));
         controls.prompt_alternatives = prompt_alternatives(body)?;
         let (chat, toolbox) = read_chat(body)?;
         let choice = |_| Choice {
             message: json!({"role": "assistant", "content": ""}),
             calls: Vec::new(),
-            odds: JsonList::default(),
+            logprobs: JsonList::default(),
             finish_reason: None,
         };
         let protocol = Self {
@@ -169,32 +173,35 @@ impl Protocol for Chat {
             )?,
             toolbox,
             choices: (0..controls.samples).map(choice).collect(),
-            wants_odds,
-            prompt_odds: (controls.prompt_alternatives).map(|count| (count, JsonList::default())),
+            wants_logprobs,
+            prompt_logprobs: (controls.prompt_alternatives)
+                .map(|count| (count, JsonList::default())),
         };
         let input = Input::Chat(Box::new(chat));
         Ok((Request { input, controls }, protocol))
     }
 
     fn write(&mut self, index: usize, update: Update, events: &mut Events) {
-        let (choice, prompt_odds) = (
+        let (choice, prompt_logprobs) = (
             &mut self.choices[index],
-            self.prompt_odds.as_mut().filter(|_| index == 0),
+            self.prompt_logprobs.as_mut().filter(|_| index == 0),
         );
-        match (update, prompt_odds) {
+        match (update, prompt_logprobs) {
             (Update::Start(_), _) => {
                 let opening = choice.message.clone();
                 self.envelope.start(index);
                 self.chunk(index, opening, events);
             }
             (Update::PromptStart(_), Some((_, list))) => list.push(Value::Null),
-            (Update::PromptOdds(odds), Some((count, list))) => list.push(ranked(&odds, *count)),
-            (Update::PromptStart(_) | Update::PromptOdds(_), None) => {}
-            (Update::Odds(odds), _) => {
-                let mut entry = candidate(&odds.chosen);
-                entry["top_logprobs"] = odds.likeliest.iter().map(candidate).collect();
-                choice.odds.push(entry);
-                if choice.odds.bytes() > MOST_UNSENT_BYTES {
+            (Update::PromptLogprobs(logprobs), Some((count, list))) => {
+                list.push(ranked(&logprobs, *count))
+            }
+            (Update::PromptStart(_) | Update::PromptLogprobs(_), None) => {}
+            (Update::Logprobs(logprobs), _) => {
+                let mut entry = candidate(&logprobs.chosen);
+                entry["top_logprobs"] = logprobs.likeliest.iter().map(candidate).collect();
+                choice.logprobs.push(entry);
+                if choice.logprobs.bytes() > MOST_UNSENT_BYTES {
                     self.chunk(index, json!({}), events);
                 }
             }
@@ -225,7 +232,7 @@ impl Protocol for Chat {
             choices.push(self.written(index, "message", message));
         }
         let body = self.envelope.whole("chat.completion", choices.into_iter());
-        match self.prompt_odds {
+        match self.prompt_logprobs {
             Some((_, list)) => extended(body, "prompt_logprobs", list),
             None => body,
         }

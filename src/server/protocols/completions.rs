@@ -11,7 +11,7 @@ use super::envelope::{Envelope, MOST_UNSENT_BYTES, finish_reason, ranked};
 use super::{Events, JsonList, Protocol, extended};
 use crate::server::parameter::Parameter;
 use crate::server::refusal::Result;
-use crate::server::request::{Input, Prompt, Request, TokenOdds, Update};
+use crate::server::request::{Input, Prompt, Request, TokenLogprobs, Update};
 use crate::text::{Gap, Piece};
 
 const OBJECT: &str = "text_completion";
@@ -26,12 +26,12 @@ pub struct Completions {
     prompt_alternatives: Option<usize>,
 }
 
-/// The text and the odds are those that no chunk has carried.
+/// The text and the logprobs are those that no chunk has carried.
 #[derive(Default)]
 struct Choice {
     text: String,
-    odds: Columns,
-    prompt_odds: JsonList,
+    logprobs: Columns,
+    prompt_logprobs: JsonList,
     /// The characters of the tokens so far.
     offset: usize,
     finish_reason: Option<&'static str>,
@@ -40,33 +40,33 @@ struct Choice {
 #[derive(Default)]
 struct Columns {
     tokens: JsonList,
-    logprobs: JsonList,
+    chosen: JsonList,
     likeliest: JsonList,
     offsets: JsonList,
 }
 
 impl Choice {
     fn add_token(&mut self, bytes: &[u8], logprob: Value, likeliest: Value) {
-        self.odds
+        self.logprobs
             .tokens
             .push(Value::from(String::from_utf8_lossy(bytes)));
-        self.odds.logprobs.push(logprob);
-        self.odds.likeliest.push(likeliest);
-        self.odds.offsets.push(self.offset);
+        self.logprobs.chosen.push(logprob);
+        self.logprobs.likeliest.push(likeliest);
+        self.logprobs.offsets.push(self.offset);
         // A token may hold part of a character, which counts where it starts.
         self.offset += bytes.iter().filter(|&byte| byte & 0xC0 != 0x80).count();
     }
 
-    fn add_odds(&mut self, odds: &TokenOdds, count: usize) {
+    fn add_logprobs(&mut self, logprobs: &TokenLogprobs, count: usize) {
         // Tokens that are parts of characters look alike; the likeliest keeps the name.
         let mut likeliest = Map::new();
-        for candidate in odds.likeliest.iter().take(count) {
+        for candidate in logprobs.likeliest.iter().take(count) {
             let name = String::from_utf8_lossy(&candidate.bytes);
             likeliest.entry(name).or_insert(candidate.logprob.into());
         }
         self.add_token(
-            &odds.chosen.bytes,
-            odds.chosen.logprob.into(),
+            &logprobs.chosen.bytes,
+            logprobs.chosen.logprob.into(),
             likeliest.into(),
         );
     }
@@ -108,22 +108,26 @@ impl Completions {
         });
         let Columns {
             tokens,
-            logprobs,
+            chosen,
             likeliest,
             offsets,
-        } = mem::take(&mut choice.odds);
+        } = mem::take(&mut choice.logprobs);
         let head = match self.alternatives {
             Some(_) => extended(
                 head,
                 "logprobs",
                 format_args!(
-                    r#"{{"tokens":{tokens},"token_logprobs":{logprobs},"top_logprobs":{likeliest},"text_offset":{offsets}}}"#
+                    r#"{{"tokens":{tokens},"token_logprobs":{chosen},"top_logprobs":{likeliest},"text_offset":{offsets}}}"#
                 ),
             ),
             None => extended(head, "logprobs", Value::Null),
         };
         match self.prompt_alternatives {
-            Some(_) => extended(head, "prompt_logprobs", mem::take(&mut choice.prompt_odds)),
+            Some(_) => extended(
+                head,
+                "prompt_logprobs",
+                mem::take(&mut choice.prompt_logprobs),
+            ),
             None => head,
         }
     }
@@ -180,20 +184,20 @@ impl Protocol for Completions {
         match update {
             Update::Start(_) => self.envelope.start(index),
             Update::PromptStart(bytes) => {
-                choice.prompt_odds.push(Value::Null);
+                choice.prompt_logprobs.push(Value::Null);
                 if echoed.is_some() {
                     choice.add_token(&bytes, Value::Null, Value::Null);
                 }
             }
-            Update::PromptOdds(odds) => {
+            Update::PromptLogprobs(logprobs) => {
                 if let Some(count) = self.prompt_alternatives {
-                    choice.prompt_odds.push(ranked(&odds, count));
+                    choice.prompt_logprobs.push(ranked(&logprobs, count));
                 }
                 if let Some(count) = echoed {
-                    choice.add_odds(&odds, count);
+                    choice.add_logprobs(&logprobs, count);
                 }
             }
-            Update::Odds(odds) => choice.add_odds(&odds, usize::MAX),
+            Update::Logprobs(logprobs) => choice.add_logprobs(&logprobs, usize::MAX),
             Update::Piece(Piece::Content(text)) => {
                 choice.text += &text;
                 self.chunk(index, events);
@@ -205,7 +209,7 @@ impl Protocol for Completions {
                 self.envelope.end(index, usage, events);
             }
         }
-        if self.choices[index].odds.likeliest.bytes() > MOST_UNSENT_BYTES {
+        if self.choices[index].logprobs.likeliest.bytes() > MOST_UNSENT_BYTES {
             self.chunk(index, events);
         }
     }

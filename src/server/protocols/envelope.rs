@@ -8,9 +8,9 @@ use serde_json::{Map, Value, json};
 use super::{Events, JsonList, extended, new_id, now};
 use crate::server::parameter::Parameter;
 use crate::server::refusal::Result;
-use crate::server::request::{Candidate, Ending, TokenOdds, Usage};
+use crate::server::request::{Ending, ScoredToken, TokenLogprobs, Usage};
 
-/// Odds go out with their text, or by themselves when this many bytes have gathered.
+/// Logprobs go out with their text, or by themselves when this many bytes have gathered.
 pub const MOST_UNSENT_BYTES: usize = 16 << 10;
 
 pub struct Envelope {
@@ -93,15 +93,15 @@ pub fn finish_reason(ending: &Ending) -> &'static str {
 }
 
 /// An entry of vLLM's `prompt_logprobs`: the `count` likeliest tokens and the prompt's own, by their ids.
-pub fn ranked(odds: &TokenOdds, count: usize) -> Value {
-    let entry = |(candidate, rank): (&Candidate, usize)| {
+pub fn ranked(logprobs: &TokenLogprobs, count: usize) -> Value {
+    let entry = |(candidate, rank): (&ScoredToken, usize)| {
         let text = String::from_utf8_lossy(&candidate.bytes);
         let entry = json!({"logprob": candidate.logprob, "rank": rank, "decoded_token": text});
         (candidate.token.to_string(), entry)
     };
-    let likeliest = odds.likeliest.iter().zip(1..=count);
+    let likeliest = logprobs.likeliest.iter().zip(1..=count);
     Map::from_iter(
-        [(&odds.chosen, odds.rank)]
+        [(&logprobs.chosen, logprobs.rank)]
             .into_iter()
             .chain(likeliest)
             .map(entry),

@@ -192,7 +192,7 @@ impl Protocol for Messages {
                 start["message"]["content"] = json!([]);
                 events.typed(start);
             }
-            Update::PromptStart(_) | Update::PromptOdds(_) | Update::Odds(_) => {}
+            Update::PromptStart(_) | Update::PromptLogprobs(_) | Update::Logprobs(_) => {}
             Update::Piece(Piece::Reasoning(text)) => self.text("thinking", &text, events),
             Update::Piece(Piece::Content(text)) => self.text("text", &text, events),
             Update::Piece(Piece::Call(call)) => {

@@ -17,12 +17,12 @@ pub struct Responses {
     toolbox: Toolbox,
     /// The finished items.
     output: Vec<Value>,
-    open: Option<Draft>,
+    open: Option<OpenItem>,
     sequence: usize,
 }
 
 /// An item whose text is still growing.
-struct Draft {
+struct OpenItem {
     kind: Kind,
     item: Value,
     text: String,
@@ -87,7 +87,7 @@ impl Responses {
 
     /// The response so far.
     fn snapshot(&mut self) -> String {
-        let open = self.open.as_ref().map(|Draft { kind, item, text }| {
+        let open = self.open.as_ref().map(|OpenItem { kind, item, text }| {
             let mut item = item.clone();
             item["content"] = json!([kind.part(text)]);
             item
@@ -133,7 +133,7 @@ impl Responses {
     }
 
     fn close(&mut self, status: &str, events: &mut Events) {
-        if let Some(Draft {
+        if let Some(OpenItem {
             kind,
             mut item,
             text,
@@ -148,7 +148,7 @@ impl Responses {
     }
 
     fn text(&mut self, kind: Kind, delta: &str, events: &mut Events) {
-        let mut draft = self.open.take_if(|it| it.kind == kind).unwrap_or_else(|| {
+        let mut open_item = self.open.take_if(|it| it.kind == kind).unwrap_or_else(|| {
             self.close("completed", events);
             let (mut item, text) = (kind.item(), String::new());
             self.add(&mut item, events);
@@ -158,12 +158,12 @@ impl Responses {
                 json!({"part": kind.part("")}),
                 events,
             );
-            Draft { kind, item, text }
+            OpenItem { kind, item, text }
         });
-        draft.text += delta;
+        open_item.text += delta;
         let name = format!("{}.delta", kind.part_type());
-        self.within(&draft.item, &name, json!({"delta": delta}), events);
-        self.open = Some(draft);
+        self.within(&open_item.item, &name, json!({"delta": delta}), events);
+        self.open = Some(open_item);
     }
 
     fn call(&mut self, call: Call, events: &mut Events) {
@@ -231,7 +231,7 @@ impl Protocol for Responses {
                 self.announce("created", events);
                 self.announce("in_progress", events);
             }
-            Update::PromptStart(_) | Update::PromptOdds(_) | Update::Odds(_) => {}
+            Update::PromptStart(_) | Update::PromptLogprobs(_) | Update::Logprobs(_) => {}
             Update::Piece(Piece::Reasoning(text)) => self.text(Kind::Reasoning, &text, events),
             Update::Piece(Piece::Content(text)) => self.text(Kind::Message, &text, events),
             Update::Piece(Piece::Call(call)) => self.call(call, events),

@@ -9,11 +9,10 @@ mod rotation;
 mod unpack;
 mod vector;
 
+use super::Expr;
 use decode::Decoder;
 pub use rotation::Rotation;
 use vector::Vector;
-
-use super::Expr;
 
 const MAX_BLOCK_VALUES: usize = 512;
 

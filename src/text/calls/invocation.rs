@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::signature::Signature;
+use super::signature::ToolSignature;
 use super::{Call, json_call};
 use crate::text::json::spaced;
 use crate::text::json_text::compact_json;
@@ -18,7 +18,7 @@ const DELIMITERS: [char; 6] = [',', ')', ']', '}', ':', '='];
 pub(super) fn read<'a>(
     text: &'a str,
     syntax: &Invocations,
-    tools: &[Signature],
+    tools: &[ToolSignature],
 ) -> Option<(Vec<Call>, &'a str)> {
     let (mut calls, mut rest) = (Vec::new(), after(text, syntax.list.open)?);
     loop {

@@ -5,27 +5,27 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::Call;
-use super::signature::Signature;
+use super::signature::ToolSignature;
 use crate::text::json_text::{compact_json, container_length};
 
 /// A call of `name` with the JSON object that `text` starts with, and the text after it.
 pub fn with_arguments<'a>(
     name: &str,
     text: &'a str,
-    tools: &[Signature],
+    tools: &[ToolSignature],
 ) -> Option<(Call, &'a str)> {
     let (arguments, rest) = leading_json(text.trim_start())?;
     Some((checked(name, arguments, tools)?, rest))
 }
 
 /// `None` unless the tool is among `tools`, and `arguments` are an object.
-pub fn checked(name: &str, arguments: String, tools: &[Signature]) -> Option<Call> {
+pub fn checked(name: &str, arguments: String, tools: &[ToolSignature]) -> Option<Call> {
     let is_offered = tools.iter().any(|tool| tool.name == name);
     (is_offered && arguments.starts_with('{')).then(|| Call::new(name, arguments))
 }
 
 /// With no marker, only its arguments tell a call from an answer that has a name.
-pub fn read(json: &str, is_marked: bool, tools: &[Signature]) -> Option<Vec<Call>> {
+pub fn read(json: &str, is_marked: bool, tools: &[ToolSignature]) -> Option<Vec<Call>> {
     let written: Vec<JsonCall> = match json.starts_with('[') {
         true => serde_json::from_str(json).ok()?,
         false => vec![serde_json::from_str(json).ok()?],

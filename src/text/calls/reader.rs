@@ -1,7 +1,7 @@
 //! Finds the calls in a stretch of a reply, whichever syntax they are in.
 
 use super::json_call::{self, leading_json};
-use super::signature::Signature;
+use super::signature::ToolSignature;
 use super::{Call, invocation, tag_call, xml_call};
 use crate::text::syntax::{
     CLOSE_CALL, CLOSE_FUNCTION, CLOSE_PARAMETER, CallSyntax, MISTRAL_ARGUMENTS, MISTRAL_ID,
@@ -12,7 +12,7 @@ use crate::text::syntax::{
 #[derive(Clone)]
 pub struct CallReader {
     pub syntax: CallSyntax,
-    pub tools: Vec<Signature>,
+    pub tools: Vec<ToolSignature>,
 }
 
 impl CallReader {

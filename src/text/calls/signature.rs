@@ -15,14 +15,14 @@ const MOST_MEMBERS: usize = 32;
 
 /// All that reading a call needs of a tool.
 #[derive(Clone)]
-pub struct Signature {
+pub struct ToolSignature {
     pub name: String,
     pub arguments: HashMap<String, Types>,
     /// Of the arguments that the schema does not name.
     pub further: Types,
 }
 
-impl Signature {
+impl ToolSignature {
     pub fn of(tool: &Tool) -> Self {
         let types = |schema| Types::of(&tool.alternatives(schema));
         let arguments = tool.properties();

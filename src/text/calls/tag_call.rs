@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::Call;
-use super::signature::Signature;
+use super::signature::ToolSignature;
 use crate::text::syntax::{Marks, Tags};
 
 /// The call that `text` starts with, and the text after it. `closed` says that the block's closing
@@ -16,7 +16,7 @@ use crate::text::syntax::{Marks, Tags};
 pub(super) fn read<'a>(
     text: &'a str,
     tags: &Tags,
-    tools: &[Signature],
+    tools: &[ToolSignature],
     closed: bool,
 ) -> Option<(Call, &'a str)> {
     let (name, rest) = word(text, tags.name)?;

@@ -8,14 +8,14 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::Call;
-use super::signature::Signature;
+use super::signature::ToolSignature;
 use crate::text::syntax::{CLOSE_FUNCTION, CLOSE_PARAMETER, OPEN_FUNCTION, OPEN_PARAMETER};
 
 /// The call that `text` starts with, and the text after it. `closed` says that a closing tag for
 /// the whole call follows `text`.
 pub(super) fn read<'a>(
     text: &'a str,
-    tools: &[Signature],
+    tools: &[ToolSignature],
     closed: bool,
 ) -> Option<(Call, &'a str)> {
     let (tool, inside) = function(text, tools)?;
@@ -58,21 +58,24 @@ fn tag<'a>(text: &'a str, opening: &str) -> Option<(&'a str, &'a str)> {
     Some((name, rest.strip_prefix('>')?))
 }
 
-fn function<'a, 't>(text: &'a str, tools: &'t [Signature]) -> Option<(&'t Signature, &'a str)> {
+fn function<'a, 't>(
+    text: &'a str,
+    tools: &'t [ToolSignature],
+) -> Option<(&'t ToolSignature, &'a str)> {
     let (name, inside) = tag(text, OPEN_FUNCTION)?;
     Some((tools.iter().find(|tool| tool.name == name)?, inside))
 }
 
 /// Whether a stray `>` has cut one of the tool's keys in two, and left its end in the value.
-fn is_split_key(tool: &Signature, key: &str, inside: &str) -> bool {
+fn is_split_key(tool: &ToolSignature, key: &str, inside: &str) -> bool {
     let end = inside.split('>').next().unwrap_or_default();
     let is_whole = |own: &String| own.starts_with(key) && own.ends_with(end);
     !tool.arguments.contains_key(key) && tool.arguments.keys().any(is_whole)
 }
 
 struct ValueReader<'t> {
-    tool: &'t Signature,
-    tools: &'t [Signature],
+    tool: &'t ToolSignature,
+    tools: &'t [ToolSignature],
     closed: bool,
 }
 

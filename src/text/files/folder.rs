@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::folder_json::{damaged, optional_json, optional_text, token_name};
 use super::folder_vocabulary;
 use crate::error::{Error, Result};
-use crate::text::tokenizer::{Pipeline, Spelling};
+use crate::text::tokenizer::{LibraryTokenizer, Spelling};
 use crate::text::{Frame, SamplingChoices, SpecialTokens, TextSettings, Tokenizer};
 use crate::text_file::read_text;
 
@@ -63,7 +63,7 @@ pub fn load(folder: &Path, model_config: &Value) -> Result<TextSettings> {
 }
 
 fn ready_tokenizer(path: &Path) -> Result<Tokenizer> {
-    let mut inner = Pipeline::from_bytes(read_text(path)?).map_err(damaged(path))?;
+    let mut inner = LibraryTokenizer::from_bytes(read_text(path)?).map_err(damaged(path))?;
     // Limits left over from training would cut or pad a prompt without a word.
     inner.with_padding(None);
     inner.with_truncation(None).map_err(damaged(path))?;

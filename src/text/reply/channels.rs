@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Piece, Starts, Then, Thinking, starts};
 use crate::text::calls::Call;
 use crate::text::calls::reader::CallReader;
-use crate::text::calls::signature::Signature;
+use crate::text::calls::signature::ToolSignature;
 use crate::text::syntax::{CallSyntax, Channels, END_OF_HEADER, NEXT_MESSAGE};
 
 /// Text that is still no header at this length is content.
@@ -38,7 +38,7 @@ pub(super) struct ChannelParser {
 }
 
 impl ChannelParser {
-    pub fn new(thinking: Thinking, channels: &'static Channels, tools: Vec<Signature>) -> Self {
+    pub fn new(thinking: Thinking, channels: &'static Channels, tools: Vec<ToolSignature>) -> Self {
         let syntax = channels.tags.map_or(CallSyntax::Json, CallSyntax::Tags);
         Self {
             channels,

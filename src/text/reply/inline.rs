@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Piece, Starts, Then, Thinking, starts};
 use crate::text::calls::Call;
 use crate::text::calls::reader::CallReader;
-use crate::text::calls::signature::Signature;
+use crate::text::calls::signature::ToolSignature;
 use crate::text::syntax::{CallSyntax, Marks, OPEN_CALL, OPEN_FUNCTION, ReplySyntax};
 
 /// A closing tag may stand inside an argument, so this many are tried as a call's end.
@@ -47,7 +47,7 @@ pub(super) struct InlineParser {
 }
 
 impl InlineParser {
-    pub fn new(thinking: Thinking, syntax: ReplySyntax, tools: Vec<Signature>) -> Self {
+    pub fn new(thinking: Thinking, syntax: ReplySyntax, tools: Vec<ToolSignature>) -> Self {
         let (thought, syntax) = (syntax.thought, syntax.calls);
         Self {
             thought,

@@ -4,7 +4,7 @@
 mod channels;
 mod inline;
 
-use super::calls::signature::Signature;
+use super::calls::signature::ToolSignature;
 use super::calls::{Call, Tool};
 use super::syntax::ReplySyntax;
 use channels::ChannelParser;
@@ -52,7 +52,7 @@ impl ReplyParser {
         syntax: impl Into<ReplySyntax>,
         tools: impl AsRef<[Tool]>,
     ) -> Self {
-        let (syntax, tools) = (syntax.into(), tools.as_ref().iter().map(Signature::of));
+        let (syntax, tools) = (syntax.into(), tools.as_ref().iter().map(ToolSignature::of));
         Self(match syntax.channels() {
             Some(channels) => {
                 Parser::Channels(ChannelParser::new(thinking, channels, tools.collect()))

@@ -49,11 +49,11 @@ impl Spelling {
     }
 }
 
-pub(super) type Pipeline =
+pub(super) type LibraryTokenizer =
     TokenizerImpl<ModelWrapper, NormalizerWrapper, Splitter, PostProcessorWrapper, DecoderWrapper>;
 
 pub struct Tokenizer {
-    pub(super) inner: Pipeline,
+    pub(super) inner: LibraryTokenizer,
     pub(super) spelling: Spelling,
     /// The token that every prompt starts with, if the model wants one.
     pub(super) bos: Option<u32>,
@@ -62,7 +62,7 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(super) fn new(inner: Pipeline, spelling: Spelling) -> Self {
+    pub(super) fn new(inner: LibraryTokenizer, spelling: Spelling) -> Self {
         Self {
             inner,
             spelling,

@@ -14,7 +14,7 @@ use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::processors::bert::BertProcessing;
 
 use super::split::Family;
-use super::{Pipeline, SPACE_MARK, Spelling, Tokenizer};
+use super::{LibraryTokenizer, SPACE_MARK, Spelling, Tokenizer};
 
 pub fn ids(names: &[String]) -> Vocab {
     names.iter().cloned().zip(0..).collect()
@@ -100,7 +100,7 @@ impl Tokenizer {
             PrependScheme::Never
         };
         let model = Unigram::from(scored, unknown.map(|it| it as usize), false)?;
-        let mut inner = Pipeline::new(model.into());
+        let mut inner = LibraryTokenizer::new(model.into());
         inner.with_normalizer(Some(Sequence::new(steps)))?;
         inner.with_pre_tokenizer(Some(PreTokenizerWrapper::from(Metaspace::new(
             '\u{2581}', scheme, true,
@@ -112,7 +112,7 @@ impl Tokenizer {
         let model = BPE::builder()
             .vocab_and_merges(ids, merges)
             .ignore_merges(family.whole_words);
-        let mut inner = Pipeline::new(model.build()?.into());
+        let mut inner = LibraryTokenizer::new(model.build()?.into());
         inner.with_normalizer(family.composes.then_some(NFC))?;
         inner.with_pre_tokenizer(Some(family.pre_tokenizer()?));
         Ok(Self::new(inner, Spelling::ByteLevel))
@@ -126,7 +126,7 @@ impl Tokenizer {
         });
         let (start, end) = (start?, end?);
         let model = WordPiece::builder().vocab(ids).unk_token(unknown?.0);
-        let (mut inner, bos) = (Pipeline::new(model.build()?.into()), Some(start.1));
+        let (mut inner, bos) = (LibraryTokenizer::new(model.build()?.into()), Some(start.1));
         inner.with_normalizer(Some(cleaning))?;
         inner.with_pre_tokenizer(Some(PreTokenizerWrapper::from(BertPreTokenizer)));
         inner.with_post_processor(Some(BertProcessing::new(end, start)));
@@ -151,7 +151,7 @@ impl Tokenizer {
         }
         let mut steps = vec![Replace::new(" ", SPACE_MARK)?.into()];
         steps.extend(space_first.then(|| Prepend::new(SPACE_MARK.into()).into()));
-        let mut inner = Pipeline::new(model.build()?.into());
+        let mut inner = LibraryTokenizer::new(model.build()?.into());
         inner.with_normalizer(Some(Sequence::new(steps)))?;
         Ok(Self::new(inner, Spelling::SentencePiece))
     }

@@ -10,17 +10,17 @@ use half::f16;
 
 use super::elements::{element_of, field_named, write_lane};
 use super::levels::{levels_of, write_levels};
-use super::simd::{Codes, Element, GROUP, LANES, Levels, Packing, Term};
+use super::simd::{Codes, Element, GROUP, LANES, Levels, QuantizedLayout, Term};
 use crate::spec::{BinaryOp, Code, Expr, Format};
 
 /// A factor that could take more values than this is not examined, and stays `f32`.
 const MOST_VALUES: usize = 1 << 12;
 
-pub enum Recipe {
+pub enum TileFormat {
     Floats(Element),
     Levels(Levels),
     Quantized {
-        packing: Packing,
+        layout: QuantizedLayout,
         factors: Vec<Factor>,
     },
 }
@@ -33,7 +33,7 @@ pub struct Factor {
     element: Element,
 }
 
-impl Recipe {
+impl TileFormat {
     /// `None` where fewer than eight weights share a scale, which is less than one dot product,
     /// and for float codes with an offset.
     pub fn new(format: &Format) -> Option<Self> {
@@ -48,21 +48,21 @@ impl Recipe {
         }
         let mut factors = Vec::new();
         let mut term = |index, expression| factorise(format, index, expression, &mut factors);
-        let packing = Packing {
+        let layout = QuantizedLayout {
             codes: choose_codes(format),
             span: format.span(),
             block_groups: format.block_values / GROUP,
             scale: term(0, format.scale.as_ref()?),
             offset: format.offset.as_ref().map(|offset| term(1, offset)),
         };
-        Some(Self::Quantized { packing, factors })
+        Some(Self::Quantized { layout, factors })
     }
 
     pub fn tile_bytes(&self, k: usize) -> usize {
         match self {
             Self::Floats(element) => LANES * k * element.bytes(),
             Self::Levels(levels) => levels.tile_bytes(k),
-            Self::Quantized { packing, .. } => packing.tile_bytes(k),
+            Self::Quantized { layout, .. } => layout.tile_bytes(k),
         }
     }
 
@@ -88,8 +88,8 @@ impl Recipe {
                     }
                 }
             }
-            Self::Quantized { packing, factors } => {
-                let mut writer = Writer::new(format, packing, factors, k);
+            Self::Quantized { layout, factors } => {
+                let mut writer = Writer::new(format, layout, factors, k);
                 for (rows, tile) in tiles {
                     writer.write(rows, rows.len() / row_bytes * k, tile);
                 }
@@ -101,7 +101,7 @@ impl Recipe {
 /// Writes quantized tiles of one row length.
 struct Writer<'a> {
     format: &'a Format,
-    packing: &'a Packing,
+    layout: &'a QuantizedLayout,
     k: usize,
     group_starts: Vec<usize>,
     factors: Vec<(&'a Factor, Vec<usize>)>,
@@ -112,13 +112,18 @@ struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    fn new(format: &'a Format, packing: &'a Packing, factors: &'a [Factor], k: usize) -> Self {
+    fn new(
+        format: &'a Format,
+        layout: &'a QuantizedLayout,
+        factors: &'a [Factor],
+        k: usize,
+    ) -> Self {
         let starts = |factor: &Factor| match factor.is_for_block {
-            true => packing.block_factor_starts(factor.term, k),
-            false => packing.span_factor_starts(factor.term, k),
+            true => layout.block_factor_starts(factor.term, k),
+            false => layout.span_factor_starts(factor.term, k),
         };
         let mut indexes = [0; 256];
-        if let Codes::Table { values, .. } = packing.codes {
+        if let Codes::Table { values, .. } = layout.codes {
             // Backwards, so that the padding at the table's end does not win.
             for (index, value) in values.into_iter().enumerate().rev() {
                 indexes[usize::from(value as u8)] = index as u8;
@@ -126,13 +131,13 @@ impl<'a> Writer<'a> {
         }
         Self {
             format,
-            packing,
+            layout,
             k,
-            group_starts: packing.group_starts(k),
+            group_starts: layout.group_starts(k),
             factors: factors.iter().map(|it| (it, starts(it))).collect(),
             indexes,
             codes: vec![0; LANES * k],
-            values: vec![0.0; LANES * k / packing.span],
+            values: vec![0.0; LANES * k / layout.span],
         }
     }
 
@@ -140,7 +145,7 @@ impl<'a> Writer<'a> {
         let codes = &mut self.codes[..weights];
         self.format.codes(rows, codes);
         let stored: &mut [u8] = bytemuck::cast_slice_mut(codes);
-        match self.packing.codes {
+        match self.layout.codes {
             Codes::Direct { bias: 0, .. } | Codes::Bytes => {}
             Codes::Direct { bias, .. } => {
                 (stored.iter_mut()).for_each(|it| *it = it.wrapping_sub(bias as u8));
@@ -150,10 +155,10 @@ impl<'a> Writer<'a> {
             }
         }
         for (lane, row) in stored.chunks(self.k).enumerate() {
-            (self.packing).write_codes(row, &self.group_starts, lane, tile);
+            (self.layout).write_codes(row, &self.group_starts, lane, tile);
         }
         for (factor, starts) in &self.factors {
-            let values = &mut self.values[..weights / self.packing.span];
+            let values = &mut self.values[..weights / self.layout.span];
             self.format.evaluate(&factor.expression, rows, values);
             let count = weights / self.k * starts.len();
             if count < values.len() {
@@ -169,7 +174,7 @@ impl<'a> Writer<'a> {
 
 fn choose_codes(format: &Format) -> Codes {
     let possible: BTreeSet<i8> = match &format.code {
-        Code::Float { .. } | Code::Levels { .. } => unreachable!("floats have other recipes"),
+        Code::Float { .. } | Code::Levels { .. } => unreachable!("floats have other tile_formats"),
         Code::Direct { field, bias } => {
             let (least, most) = (format.fields[*field].kind.range()).expect("checked at load");
             ((least..=most).map(|code| (code + i64::from(*bias)) as i8)).collect()

@@ -76,7 +76,7 @@ pub struct Term {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Packing {
+pub struct QuantizedLayout {
     pub codes: Codes,
     /// 8, 16 or 32 weights.
     pub span: usize,
@@ -85,7 +85,7 @@ pub struct Packing {
     pub offset: Option<Term>,
 }
 
-impl Packing {
+impl QuantizedLayout {
     /// Of rows of `k` weights, which are whole blocks.
     pub fn tile_bytes(&self, k: usize) -> usize {
         k / GROUP / self.block_groups * self.block_bytes()

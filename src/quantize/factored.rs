@@ -6,7 +6,7 @@ use crate::spec::{BinaryOp, Expr, Format, Sharing};
 
 /// `constant` times each of `terms`.
 #[derive(Clone, Default)]
-pub struct Product {
+pub struct Factored {
     pub constant: f32,
     /// In the order of their fields.
     pub terms: Vec<Term>,
@@ -19,7 +19,7 @@ pub struct Term {
     shift: f32,
 }
 
-impl Product {
+impl Factored {
     pub fn of(expression: &Expr, format: &Format) -> Result<Self, String> {
         let constant = |constant| Self {
             constant,
@@ -98,7 +98,7 @@ const ONE: Rung = Rung {
 };
 
 impl Multiplier {
-    pub fn new(product: &Product, format: &Format) -> Result<Self, String> {
+    pub fn new(product: &Factored, format: &Format) -> Result<Self, String> {
         let mut shifts = product.terms.iter().map(|term| term.shift);
         if !product.constant.is_finite() || !shifts.all(f32::is_finite) {
             return Err("has a constant that is zero or too large".into());

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use crate::backend::{PAGE, Sharing};
+use crate::backend::{PAGE, TimeSharing};
 
 /// Answers wait this long for a chunk or, if that is longer, this many of their own steps.
 const GAP: Duration = Duration::from_millis(48);
@@ -23,8 +23,8 @@ pub fn row_cost(position: usize) -> f64 {
     1.0 + position as f64 / DOUBLING_DEPTH
 }
 
-pub struct Pace {
-    sharing: Sharing,
+pub struct ChunkBudget {
+    sharing: TimeSharing,
     /// The cost of a chunk that fills the gap.
     budget: f64,
     step: Duration,
@@ -32,8 +32,8 @@ pub struct Pace {
     owed: Duration,
 }
 
-impl Pace {
-    pub fn new(sharing: Sharing) -> Self {
+impl ChunkBudget {
+    pub fn new(sharing: TimeSharing) -> Self {
         Self {
             sharing,
             budget: FIRST_BUDGET,
@@ -81,28 +81,28 @@ mod tests {
 
     #[test]
     fn chunks_come_to_fill_the_gap_and_shrink_with_depth() {
-        let mut pace = Pace::new(Sharing::ON_A_GPU);
+        let mut budget = ChunkBudget::new(TimeSharing::ON_A_GPU);
         for _ in 0..10 {
-            let rows = pace.rows_left(0, 0, 0.0) as f64;
-            pace.record_chunk(rows, milliseconds(10.0 + 0.02 * rows), true);
-            pace.record_step(milliseconds(2.0));
+            let rows = budget.rows_left(0, 0, 0.0) as f64;
+            budget.record_chunk(rows, milliseconds(10.0 + 0.02 * rows), true);
+            budget.record_step(milliseconds(2.0));
         }
-        pace.record_chunk(10.0, milliseconds(5.0), true);
-        assert_eq!(pace.rows_left(0, 0, 0.0), 1536);
-        assert_eq!(pace.rows_left(24576, 0, 0.0), 512);
-        assert_eq!(pace.rows_left(0, 1000, 1000.0), 536);
-        assert_eq!(pace.rows_left(1 << 20, 0, 0.0), 256);
+        budget.record_chunk(10.0, milliseconds(5.0), true);
+        assert_eq!(budget.rows_left(0, 0, 0.0), 1536);
+        assert_eq!(budget.rows_left(24576, 0, 0.0), 512);
+        assert_eq!(budget.rows_left(0, 1000, 1000.0), 536);
+        assert_eq!(budget.rows_left(1 << 20, 0, 0.0), 256);
     }
 
     #[test]
     fn on_the_cpu_answers_get_half_a_chunks_time_after_it() {
-        let mut pace = Pace::new(Sharing::ON_THE_CPU);
-        pace.record_chunk(64.0, milliseconds(1000.0), true);
+        let mut budget = ChunkBudget::new(TimeSharing::ON_THE_CPU);
+        budget.record_chunk(64.0, milliseconds(1000.0), true);
         let mut steps = 0;
-        while pace.rows_left(0, 0, 0.0) == 0 {
-            pace.record_step(milliseconds(30.0));
+        while budget.rows_left(0, 0, 0.0) == 0 {
+            budget.record_step(milliseconds(30.0));
             steps += 1;
         }
-        assert_eq!((steps, pace.rows_left(0, 0, 0.0)), (17, PAGE));
+        assert_eq!((steps, budget.rows_left(0, 0, 0.0)), (17, PAGE));
     }
 }

@@ -1,4 +1,4 @@
-//! Spreads a model over cards: where it is cut, and one plan for each stage. It touches no device.
+//! Divides a model among cards: where it is cut, and one plan for each stage. It touches no device.
 
 use std::fmt;
 use std::rc::Rc;
@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::ir::Room;
 use crate::ops::Graph;
 
-pub struct Spread {
+pub struct Partition {
     pub parts: Vec<Part>,
 }
 
@@ -23,7 +23,7 @@ pub struct Part {
     pub plan: Plan,
 }
 
-impl Spread {
+impl Partition {
     /// With a stage for each of the `cards`, which come with their ordinals.
     pub fn new(graph: &Graph, capacity: Capacity, cards: &[(usize, Budget)]) -> Result<Self> {
         graph.check_context(capacity.context)?;
@@ -137,9 +137,9 @@ pub fn fewest_cards(graph: &Graph, capacity: Capacity, cards: &[(usize, Budget)]
     for count in 1..=ranked.len() {
         let mut some = ranked[..count].to_vec();
         some.sort_by_key(|it| it.0);
-        if let Ok(spread) = Spread::new(graph, capacity, &some) {
+        if let Ok(partition) = Partition::new(graph, capacity, &some) {
             best = some;
-            if spread.holds_all() {
+            if partition.holds_all() {
                 break;
             }
         }

@@ -5,7 +5,7 @@ pub const MOST_ALTERNATIVES: usize = 20;
 
 /// Natural logarithms of the model's own probabilities, before any adjustment or filter.
 #[derive(Debug, PartialEq)]
-pub struct Odds {
+pub struct RowLogprobs {
     pub chosen: (u32, f32),
     /// Of the chosen token; the likeliest has 1.
     pub rank: usize,
@@ -13,16 +13,16 @@ pub struct Odds {
     pub likeliest: Vec<(u32, f32)>,
 }
 
-/// Asks for the [`Odds`] of a row of finite logits.
+/// Asks for the [`RowLogprobs`] of a row of finite logits.
 #[derive(Clone, Copy)]
-pub struct OddsQuery {
+pub struct LogprobsQuery {
     pub row: usize,
     pub chosen: u32,
     /// At most [`MOST_ALTERNATIVES`].
     pub alternatives: usize,
 }
 
-impl Odds {
+impl RowLogprobs {
     /// With the `count` likeliest tokens.
     pub fn of(logits: &[f32], chosen: u32, count: usize) -> Self {
         let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
