@@ -11,10 +11,9 @@ use crate::device::{self, Address, Buffer, Device};
 use crate::error::{Error, Result};
 use crate::library::operator::{self, Call, Rows, Span};
 use crate::library::setup::{Request, Setup};
-use crate::library::stack;
+use crate::library::{Batch, Effort, Options, stack};
 use crate::ops::product::Dtype;
 use crate::report::Silent;
-use crate::{Batch, Effort, Options};
 
 /// Of the parts of a stack's memory.
 const ALIGNMENT: usize = 256;
