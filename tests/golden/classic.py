@@ -41,7 +41,7 @@ def record(family: str, auto_name: str, own: Config, folder: Path) -> Config:
     elif family == "gpt2":
         output = output[-1]
     config = json.loads((folder / "config.json").read_text())
-    return {"logits": [round(it, 7) for it in (output.tolist() * 4)[:4]], "config": config, "shapes": shapes}
+    return {"logits": [round(it, 7) for it in output.tolist()], "config": config, "shapes": shapes}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Writes families.jsonl: tiny checkpoints as transformers saves them, with its logits.
+"""Writes families.jsonl: tiny checkpoints as transformers saves them, with its logits after the last token.
 
     python tests/golden/families.py
 
@@ -127,7 +127,7 @@ def record(family: str, own: Config, folder: Path) -> Config:
     shapes = {name: tensor.shape for name, tensor in saved if name not in integers}
     files.save_file(integers | {name: weights(name, shape) for name, shape in shapes.items()}, path, {"format": "pt"})
     model = auto.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager")
-    logits = model(input_ids=torch.tensor([TOKENS]), use_cache=False).logits[0, -1, :4].tolist()
+    logits = model(input_ids=torch.tensor([TOKENS]), use_cache=False).logits[0, -1].tolist()
     config = json.loads((folder / "config.json").read_text())
     result = {"logits": [round(it, 5) for it in logits], "config": config, "shapes": shapes}
     return result | ({"integers": {name: it.tolist() for name, it in integers.items()}} if integers else {})

@@ -4,8 +4,7 @@ use serde_json::json;
 
 use super::checkpoint::assert_error;
 use super::plans::{
-    assert_matches_transformers, assert_same_logits, backend, exact_logits, largest_gap, logits,
-    plan_of, plan_of_folder, tokens,
+    assert_same_logits, backend, exact_logits, largest_gap, logits, plan_of, plan_of_folder, tokens,
 };
 use super::support::{self, CONTEXT, Folder, Gguf, HIDDEN, Kind};
 use crate::backend::cpu::{Activations, CpuBackend};
@@ -16,25 +15,6 @@ use crate::ops::Graph;
 use crate::ops::attention::Attention;
 use crate::ops::product::{Routing, Scoring};
 use crate::report::Silent;
-
-#[test]
-fn each_matches_transformers_from_both_kinds_of_file() {
-    for (gguf, expected) in [
-        (support::llama_moe(), [-0.3164, 2.0273, 1.0548, 0.4306]),
-        (support::granite(), [-0.8583, -0.2663, 0.8004, -0.1116]),
-        (support::qwen2(), [-0.0567, -0.4267, -0.5065, 2.0748]),
-        (support::qwen3(), [0.1470, -0.3397, -0.3107, 0.1968]),
-        (support::qwen35(), [-0.4245, -1.5594, -0.5311, 0.9576]),
-        (support::qwen35_moe(), [-1.4052, 0.8622, -0.6817, 0.1443]),
-        (support::step35(), [0.6275, -1.7553, 0.6572, -1.6581]),
-        (support::gemma3(), [0.0410, 0.3827, -0.8580, -0.7757]),
-        (support::gpt_oss(), [0.7967, 0.5874, -0.0548, -0.6073]),
-    ] {
-        let folder = Folder::of(&gguf);
-        assert_same_logits(plan_of(&gguf), plan_of_folder(&folder));
-        assert_matches_transformers(&folder, expected);
-    }
-}
 
 #[test]
 fn a_language_model_is_found_beside_a_vision_model() {

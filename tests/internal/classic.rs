@@ -70,7 +70,7 @@ fn erf_has_its_tabulated_values() {
 }
 
 /// GPT-2, BERT, two rerankers and a decoder, as `tests/golden/classic.py` records them.
-pub fn recorded(index: usize) -> (Folder, [f32; 4]) {
+pub fn recorded(index: usize) -> (Folder, Vec<f32>) {
     let mut all = recorded_in(include_str!("../golden/classic.jsonl"));
     all.nth(index).unwrap()
 }
@@ -78,7 +78,7 @@ pub fn recorded(index: usize) -> (Folder, [f32; 4]) {
 #[test]
 fn gpt2_gives_the_logits_of_transformers() {
     let (folder, expected) = recorded(0);
-    assert_matches_transformers(&folder, expected);
+    assert_matches_transformers(&folder, &expected);
 }
 
 pub fn tiny(family: &str) -> Graph {

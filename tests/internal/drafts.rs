@@ -7,10 +7,10 @@ use serde_json::json;
 
 use super::checkpoint::{SPECS, assert_error, open};
 use super::models::{self, on_both};
-use super::plans::{GREEDY, largest_gap, rows};
+use super::plans::{GREEDY, golden_logits, largest_gap, rows};
 use super::rig::{Rig, options};
 use super::state::{CAPACITY, on_the_cpu, on_the_device, prefilled, tokens, turn};
-use super::support::{self, Folder, Gguf, VOCABULARY};
+use super::support::{self, Folder, Gguf, VOCABULARY, golden};
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::gpu::GpuBackend;
 use crate::backend::{Backend, Capacity, Draft, Output, Phase, Row};
@@ -248,13 +248,14 @@ fn drafts_stop_while_they_miss_and_return_once_they_would_be_right() {
     }
 }
 
+/// As in `tests/golden/tiny_models.py`.
+const TEXT: [u32; HELD + 3] = [74, 157, 69, 160, 5, 110, 87, 106, 240, 179, 37, 61, 18, 64];
 const HELD: usize = 11;
 
 /// The logits of three draft steps after `HELD` tokens, which go through prefill, plain decode,
 /// and a step with a draft that is partly wrong.
 fn draft_logits(backend: &mut dyn Backend) -> Vec<f32> {
-    let text = tokens(HELD + 3, 9);
-    let mut rows = rows(&text, &[0]);
+    let mut rows = rows(&TEXT, &[0]);
     let own = rows.clone();
     let draft = |backend: &mut dyn Backend, step, row: Row| {
         let blocks = backend.draft_blocks().unwrap();
@@ -286,34 +287,11 @@ fn on_the_cpu_with(graph: Graph, activations: Activations) -> Vec<f32> {
 /// Sums in another order may round a cached key or value to the next `f16`.
 const TOLERANCE: f32 = 3e-3;
 
-/// With the first two logits of each step, from `tests/golden/mtp.py`.
-fn mtp_models() -> [(Gguf, [f32; 6]); 3] {
-    [
-        (
-            support::qwen35_mtp(),
-            [-1.6712, -1.0341, -0.6369, 0.7971, -0.4447, -0.9141],
-        ),
-        (
-            support::qwen35_moe_mtp(),
-            [0.9097, -1.5435, 0.8596, -0.6548, 0.6218, -0.1217],
-        ),
-        (
-            support::step35_mtp(),
-            [0.1057, -2.3324, 1.2031, -0.3006, -1.1865, -0.4912],
-        ),
-    ]
-}
-
-fn first_two(logits: &[f32]) -> Vec<f32> {
-    let steps = logits.chunks(logits.len() / 3);
-    steps.flat_map(|step| [step[0], step[1]]).collect()
-}
-
 #[test]
 fn mtp_logits_match_the_numpy_reference_from_both_kinds_of_file() {
-    for (gguf, expected) in mtp_models() {
+    for (name, gguf) in golden::with_mtp() {
         let logits = on_the_cpu_with(plan_of(&gguf, Draft::Mtp).unwrap(), Activations::F32);
-        assert!(largest_gap(&first_two(&logits), &expected) < TOLERANCE);
+        assert!(largest_gap(&logits, &golden_logits(name)) < TOLERANCE);
 
         let (mut folder, directory) = (Folder::of(&gguf), tempfile::tempdir().unwrap());
         if folder.config["model_type"] == "step3p5" {
@@ -337,46 +315,37 @@ fn mtp_logits_match_the_numpy_reference_from_both_kinds_of_file() {
     }
 }
 
-/// Compares every logit, also of the GGUF that `MTP_MODEL` may name, and prints the expected ones.
 #[test]
-#[ignore = "needs Python with numpy and gguf"]
-fn mtp_logits_match_the_numpy_reference_in_full() {
-    let folder = tempfile::tempdir().unwrap();
-    let write = |(index, (gguf, _)): (usize, &(Gguf, _))| {
-        let path = folder.path().join(format!("{index}.gguf"));
-        gguf.write(&path);
-        path
-    };
-    let files: Vec<_> = mtp_models().iter().enumerate().map(write).collect();
-    let text: Vec<String> = tokens(HELD + 3, 9).iter().map(u32::to_string).collect();
-    for path in files
-        .into_iter()
-        .chain(std::env::var_os("MTP_MODEL").map(Into::into))
-    {
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/mtp.py");
-        let lists = [text[..HELD].join(","), text[HELD..].join(",")];
-        let output = Command::new("python3")
-            .arg(script)
-            .arg(&path)
-            .args(lists)
-            .output()
-            .unwrap();
-        assert!(
-            output.status.success(),
-            "{}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        let values = output.stdout.chunks(4).map(|it| it.try_into().unwrap());
-        let expected: Vec<f32> = values.map(f32::from_le_bytes).collect();
-        let logits = on_the_cpu_with(plan_at(&path, Draft::Mtp).unwrap(), Activations::F32);
-        let gap = largest_gap(&logits, &expected);
-        println!("{:.4?}, off by at most {gap:.1e}", first_two(&expected));
-        assert!(gap < TOLERANCE);
-    }
+#[ignore = "needs a GGUF in MTP_MODEL, and Python with numpy and gguf"]
+fn a_real_models_mtp_logits_match_the_numpy_reference() {
+    let path = std::env::var("MTP_MODEL").expect("MTP_MODEL names a GGUF with MTP blocks");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/mtp.py");
+    let text = TEXT.map(|token| token.to_string());
+    let lists = [text[..HELD].join(","), text[HELD..].join(",")];
+    let output = Command::new("python3")
+        .args([script, &path])
+        .args(lists)
+        .output()
+        .unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{log}");
+    let expected = output
+        .stdout
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(f32::from_le_bytes);
+    let graph = plan_at(path.as_ref(), Draft::Mtp).unwrap();
+    let gap = largest_gap(
+        &on_the_cpu_with(graph, Activations::F32),
+        &Vec::from_iter(expected),
+    );
+    assert!(gap < TOLERANCE, "{gap}");
 }
 
 fn mtp_agrees_with_the_cpu(rig: &Rig) {
-    for (gguf, _) in &mtp_models()[1..] {
+    for (_, gguf) in &golden::with_mtp()[1..] {
         let graph = || plan_of(gguf, Draft::Mtp).unwrap();
         let got = draft_logits(&mut models::open(rig, &graph(), alone(Draft::Mtp)).unwrap());
         let [exact, rounded] =

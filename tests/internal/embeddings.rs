@@ -55,7 +55,7 @@ fn each_gives_what_transformers_gives() {
             input[6..].iter_mut().for_each(|it| *it |= Row::SECOND_TEXT);
         }
         let engine = &mut on_the_cpu(&plan_of_folder(&folder).unwrap(), Capacity::default(), None);
-        let found = &presented(engine, &input).repeat(4)[..4];
+        let found = &presented(engine, &input);
         assert!(
             largest_gap(found, &expected) < tolerance,
             "{index}: {found:?}"

@@ -11,7 +11,7 @@ use super::support::{self, Folder, HIDDEN, Kind, Tensor};
 
 #[derive(Deserialize)]
 struct Record {
-    logits: [f32; 4],
+    logits: Vec<f32>,
     config: Value,
     shapes: BTreeMap<String, Vec<usize>>,
     #[serde(default)]
@@ -33,11 +33,11 @@ fn weights(name: &str, count: usize) -> Vec<f32> {
     (0..count).map(next).collect()
 }
 
-pub fn recorded() -> impl Iterator<Item = (Folder, [f32; 4])> {
+pub fn recorded() -> impl Iterator<Item = (Folder, Vec<f32>)> {
     recorded_in(include_str!("../golden/families.jsonl"))
 }
 
-pub fn recorded_in(records: &str) -> impl Iterator<Item = (Folder, [f32; 4])> {
+pub fn recorded_in(records: &str) -> impl Iterator<Item = (Folder, Vec<f32>)> {
     records.lines().map(|line| {
         let record: Record = serde_json::from_str(line).unwrap();
         let tensor = |(name, shape): (String, Vec<usize>)| {
@@ -73,8 +73,7 @@ pub fn folder_of(family: &str) -> Folder {
 fn each_gives_the_logits_of_transformers() {
     assert_eq!(recorded().count(), 21);
     for (folder, expected) in recorded() {
-        println!("{}", folder.config["model_type"]);
-        assert_matches_transformers(&folder, expected);
+        assert_matches_transformers(&folder, &expected);
     }
 }
 

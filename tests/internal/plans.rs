@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::checkpoint::{SPECS, assert_error, open};
-use super::support::{self, Folder, Gguf, HIDDEN, Kind, VOCABULARY};
+use super::support::{self, Folder, Gguf, HIDDEN, Kind, VOCABULARY, golden, llama_with_biases};
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::{Backend, Capacity, KvType, Output, Phase, Row};
 use crate::compile::fuse;
@@ -76,89 +76,38 @@ pub fn assert_same_logits(a: Result<Graph>, b: Result<Graph>) {
     assert!(gap < TOLERANCE, "logits differ by {gap}");
 }
 
-/// `expected` are the first logits after the last of `tokens(16)`, from transformers 5 in `f32`.
-#[track_caller]
-pub fn assert_matches_transformers(folder: &Folder, expected: [f32; 4]) {
-    let logits = exact_logits(plan_of_folder(folder));
-    let found = &logits[15 * VOCABULARY..][..4];
-    assert!(largest_gap(found, &expected) < TOLERANCE, "{found:?}");
+/// What `tests/golden/tiny_models.py` has recorded for one of [`golden`]'s models.
+pub fn golden_logits(name: &str) -> Vec<f32> {
+    let lines = include_str!("../golden/tiny_models.jsonl").lines();
+    let mut all = lines.map(|line| serde_json::from_str::<(&str, Vec<f32>)>(line).unwrap());
+    let found = all.find(|it| it.0 == name);
+    found.expect("run tests/golden/tiny_models.py").1
 }
 
-fn llama_with_biases() -> Gguf {
-    let mut gguf = support::llama();
-    for part in [
-        "attn_q",
-        "attn_k",
-        "attn_v",
-        "attn_output",
-        "ffn_gate",
-        "ffn_up",
-        "ffn_down",
-    ] {
-        for layer in 0..2 {
-            let weight = gguf.tensor(&format!("blk.{layer}.{part}.weight"));
-            let bias = weight.values[..weight.dims[1]].to_vec();
-            let name = format!("blk.{layer}.{part}.bias");
-            gguf.add(&name, Kind::F32, &[bias.len()], bias);
-        }
-    }
-    gguf
+/// `expected` are the logits after the last of `tokens(16)`, from transformers 5 in `f32`.
+#[track_caller]
+pub fn assert_matches_transformers(folder: &Folder, expected: &[f32]) {
+    let logits = exact_logits(plan_of_folder(folder));
+    let gap = largest_gap(&logits[15 * VOCABULARY..], expected);
+    let family = &folder.config["model_type"];
+    assert!(gap < TOLERANCE, "the logits of {family} differ by {gap}");
 }
 
 #[test]
 fn each_architecture_matches_transformers_from_both_kinds_of_file() {
-    for (gguf, expected) in [
-        (support::llama(), [-0.4179, -0.4433, 0.5974, -0.2022]),
-        (llama_with_biases(), [-0.5619, -0.2477, 0.5820, -0.0468]),
-        (support::granite_moe(), [0.8561, -0.5562, 0.0511, 0.3834]),
-        (support::qwen3_moe(), [0.3214, 0.1660, -0.0579, 0.2152]),
-    ] {
+    for (name, gguf) in golden::architectures() {
         let folder = Folder::of(&gguf);
-        assert_matches_transformers(&folder, expected);
+        assert_matches_transformers(&folder, &golden_logits(name));
         assert_same_logits(plan_of(&gguf), plan_of_folder(&folder));
     }
 }
 
 #[test]
 fn rope_scaling_matches_transformers_under_every_spelling() {
-    let mut linear = support::llama();
-    linear.set("llama.rope.scaling.factor", 4.0);
-    let mut yarn = linear.clone();
-    yarn.set("llama.rope.scaling.type", "yarn")
-        .set("llama.rope.scaling.original_context_length", 128u32);
-    let mut llama3 = support::llama();
-    let divisor = |pair: i32| {
-        let wavelength = std::f32::consts::TAU * 500f32.powf(pair as f32 / 32.0);
-        let kept = ((128.0 / wavelength - 1.0) / 3.0).clamp(0.0, 1.0);
-        1.0 / (kept + (1.0 - kept) / 4.0)
-    };
-    let divisors = (0..32).map(divisor).collect();
-    llama3.add("rope_freqs.weight", Kind::F32, &[32], divisors);
+    for (name, gguf, mut folder) in golden::rope_scalings() {
+        assert_matches_transformers(&folder, &golden_logits(name));
 
-    for (gguf, mut scaling, expected) in [
-        (
-            linear,
-            json!({"type": "linear"}),
-            [-0.5619, -0.3539, 0.5790, -0.2397],
-        ),
-        (
-            yarn,
-            json!({"rope_type": "yarn"}),
-            [-0.4807, -0.2970, 0.5765, -0.1138],
-        ),
-        (
-            llama3,
-            json!({"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}),
-            [-0.4351, -0.4045, 0.5493, -0.1290],
-        ),
-    ] {
-        scaling["factor"] = json!(4.0);
-        scaling["original_max_position_embeddings"] = json!(128);
-        let mut folder = Folder::of(&support::llama());
-        folder.config["rope_scaling"] = scaling.clone();
-        assert_matches_transformers(&folder, expected);
-
-        folder.config["rope_scaling"].take();
+        let mut scaling = folder.config["rope_scaling"].take();
         scaling["rope_theta"] = folder.config["rope_theta"].take();
         folder.config["rope_parameters"] = scaling;
         assert_same_logits(plan_of(&gguf), plan_of_folder(&folder));

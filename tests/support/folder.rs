@@ -317,6 +317,9 @@ fn config(architecture: &str, gguf: &Gguf) -> serde_json::Value {
     let has_experts = gguf.tensors.contains_key("blk.1.ffn_gate_inp.weight");
     let own = match architecture {
         "llama" if has_experts => json!({"model_type": "mixtral", "num_local_experts": EXPERTS}),
+        "llama" if gguf.tensors.contains_key("blk.0.ffn_up.bias") => {
+            json!({"model_type": "llama", "attention_bias": true, "mlp_bias": true})
+        }
         "granitemoe" => json!({
             "model_type": "granitemoeshared",
             "num_local_experts": EXPERTS,

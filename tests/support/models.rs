@@ -38,6 +38,27 @@ pub fn llama() -> Gguf {
     model.gguf
 }
 
+pub fn llama_with_biases() -> Gguf {
+    let mut gguf = llama();
+    for part in [
+        "attn_q",
+        "attn_k",
+        "attn_v",
+        "attn_output",
+        "ffn_gate",
+        "ffn_up",
+        "ffn_down",
+    ] {
+        for layer in 0..2 {
+            let weight = gguf.tensor(&format!("blk.{layer}.{part}.weight"));
+            let bias = weight.values[..weight.dims[1]].to_vec();
+            let name = format!("blk.{layer}.{part}.bias");
+            gguf.add(&name, Kind::F32, &[bias.len()], bias);
+        }
+    }
+    gguf
+}
+
 /// With a tied head and a shared expert.
 pub fn granite_moe() -> Gguf {
     let mut model = Maker::new("granitemoe", 2);
