@@ -8,10 +8,11 @@ use std::fmt::{self, Display, Formatter};
 use clap::Args;
 use serde::Serialize;
 
-use super::load::{self, KvFlag, positive};
+use super::device_args::KvFlag;
+use super::numbers::{self, positive};
 use super::{MODEL_HELP, Session, console};
 use crate::backend::Capacity;
-use crate::backend::gpu::{self, Budget, Footprint, Spread};
+use crate::backend::gpu::{self, Budget, Footprint, Partition};
 use crate::checkpoint::{Checkpoint, Metadata};
 use crate::compile::fuse;
 use crate::error::Result;
@@ -33,7 +34,7 @@ pub struct InspectArgs {
     #[arg(long, value_enum, default_value_t = KvFlag::F16)]
     kv: KvFlag,
     /// Also plan for cards with so much memory, such as 24GB,24GB
-    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = load::size, action = clap::ArgAction::Set)]
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = numbers::size, action = clap::ArgAction::Set)]
     gpus: Vec<usize>,
     /// Print one JSON object
     #[arg(long)]
@@ -148,7 +149,7 @@ fn cards(graph: &Graph, args: &InspectArgs) -> Result<Vec<Card>> {
         ..Capacity::default()
     };
     let budgets = Vec::from_iter(args.gpus.iter().map(|&it| Budget::of_size(it)).enumerate());
-    let Spread { parts } = Spread::new(&fuse(graph), capacity, &budgets)?;
+    let Partition { parts } = Partition::new(&fuse(graph), capacity, &budgets)?;
     let cards = parts.iter().zip(&args.gpus).map(|(part, &size_bytes)| {
         let (mut footprint, host_bytes) = (part.plan.footprint, part.plan.split.host_bytes());
         footprint.weights -= host_bytes;

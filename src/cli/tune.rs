@@ -6,9 +6,9 @@ use clap::Args;
 use serde_json::json;
 
 use super::console::print_line;
+use super::device_args::KvFlag;
 use super::drafts::{DRAFT_MODEL_HELP, check_flags};
 use super::gpu::{EffortArgs, Gpu, GpuFlag};
-use super::load::KvFlag;
 use super::output::{prepare_output, spare_inputs};
 use super::ranking::rank;
 use super::shapes::{ActivationArgs, ShapeArgs};
@@ -181,7 +181,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
             };
             tuner.tune(&problems, &mut print)?;
             // Loading the model runs the last round.
-            if let Some(graph) = graph.as_ref().filter(|_| tuner.has_rematches()) {
+            if let Some(graph) = graph.as_ref().filter(|_| tuner.has_unconfirmed()) {
                 let capacity = Capacity {
                     context: Some(graph.context.min(TUNED_CONTEXT)),
                     ..alone

@@ -4,14 +4,15 @@
 //! so a row's result is always the same to the bit.
 
 mod cores;
+mod elements;
 mod elementwise;
 mod levels;
 mod matmul;
 mod options;
 pub mod pages;
 pub mod pool;
-pub mod recipe;
 pub mod simd;
+pub mod tile_format;
 pub mod vector;
 mod weights;
 

@@ -1,5 +1,6 @@
 //! The engine drives a back end: it gives sequences their KV pages and turns their tokens into rows.
 
+mod acceptance;
 mod ahead;
 mod capture;
 mod drafts;
@@ -15,6 +16,7 @@ mod scheduler;
 mod sequence;
 mod speculate;
 mod swap;
+mod turn;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -24,7 +26,7 @@ use crate::checkpoint::FileWatch;
 use crate::error::{Error, Result};
 use crate::ir::Room;
 use crate::report::Report;
-use crate::sampling::{Odds, OddsQuery, are_finite, not_finite};
+use crate::sampling::{LogprobsQuery, RowLogprobs, are_finite, not_finite};
 use drafts::Speculation;
 use pages::PageList;
 use sequence::OutputRow;
@@ -38,8 +40,8 @@ pub use pooled::no_readout;
 pub use readout::Readout;
 pub use scheduler::{PoolingJob, Scheduler};
 pub use sequence::Sequence;
-pub use speculate::Turn;
 pub use swap::Swapped;
+pub use turn::Turn;
 
 const READING: &str = "reading the prompt";
 
@@ -287,10 +289,10 @@ impl Engine {
     }
 
     /// For rows of [`Self::logits`]. With no queries, it costs nothing.
-    pub fn odds(&mut self, queries: &[OddsQuery]) -> Result<Vec<Odds>> {
+    pub fn logprobs(&mut self, queries: &[LogprobsQuery]) -> Result<Vec<RowLogprobs>> {
         match queries {
             [] => Ok(Vec::new()),
-            _ => self.backend.odds(queries),
+            _ => self.backend.logprobs(queries),
         }
     }
 

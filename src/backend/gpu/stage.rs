@@ -6,10 +6,9 @@ use std::rc::Rc;
 use super::host_nodes::HostNodes;
 use super::hosted::Hosted;
 use super::memory::{aside_bytes, change_bytes, drawn_bytes, room, row_bytes};
+use super::partition::Part;
 use super::program::Programs;
-use super::spread::Part;
-use super::timing::TIMED_CONTEXT;
-use super::{Site, weights};
+use super::weights;
 use crate::backend::{Capacity, MOST_DRAFTING_SEQUENCES};
 use crate::codegen::Workspace;
 use crate::compile::{Buffers, Schedule};
@@ -18,12 +17,25 @@ use crate::error::Result;
 use crate::ir::{DeviceRow, Room, Value};
 use crate::kernels::Arguments;
 use crate::ops::{Launcher, Node};
+use crate::tune::Tuner;
 
 /// Each takes memory on the device, and a step may have any of hundreds of widths.
 const MOST_RECORDINGS: usize = 256;
 
 /// Recording takes as long as several steps, so steps of up to so many rows are recorded at the start.
 const RECORDED_ROWS: usize = 32;
+
+/// The tuner times a step at the last position of this context, or of a shorter one.
+const TIMED_CONTEXT: usize = 513;
+
+/// Where a stage runs.
+pub struct Site<'a, 'b> {
+    /// The stages with one ordinal share a card's memory. Each has a stream of its own.
+    pub card: usize,
+    pub device: Rc<dyn Device>,
+    /// It works on `device`.
+    pub tuner: &'a mut Tuner<'b>,
+}
 
 pub struct Stage {
     /// The ordinal of its device.
@@ -68,10 +80,11 @@ pub struct Memory {
     pub changes: Buffer,
     /// See [`aside_bytes`].
     pub aside: Buffer,
-    /// Tokens, or the answers to queries for odds.
+    /// Tokens, or the answers to queries for logprobs.
     pub drawn: Address,
 }
 
+/// The last thing that a step computes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Reach {
     Trunk,
@@ -99,7 +112,7 @@ impl Stage {
         let plan = &part.plan;
         // Tuning needs room for copies of the weights, so only its round in the model has that on the card.
         let mut programs = Programs::new(site.tuner, &part.schedule, plan.capacity, plan.chunk)?;
-        if site.tuner.has_rematches() {
+        if site.tuner.has_unconfirmed() {
             let alone = Capacity {
                 kv: plan.capacity.kv,
                 ..Capacity::default()
