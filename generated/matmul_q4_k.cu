@@ -7,6 +7,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
+#define INLINED __attribute__((always_inline))  // for a long lambda, which the compiler might else call
 #define KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
 #define TABLE __device__ const
 
@@ -16,6 +17,7 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
+DEVICE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
 
 template <class T> DEVICE T& shared_memory() {
   extern __shared__ __align__(1024) u8 bytes[];
@@ -35,6 +37,7 @@ DEVICE u32 arrive(u32* counter) {
 }
 
 DEVICE void add_atomically(u64* to, u64 amount) { atomicAdd(to, amount); }
+DEVICE void raise_atomically(u32* to, u32 least) { atomicMax(to, least); }
 
 // Counts this thread in, with no order among other accesses. Returns the count before.
 DEVICE u32 count_in(u32* counter, u32 amount = 1) { return atomicAdd(counter, amount); }
@@ -81,6 +84,11 @@ template <int BYTES, bool REUSED = false> DEVICE void load_streaming(u32* to, co
 // Reads a word or a vector that another block or kernel has just written.
 template <class T> DEVICE T load_fresh(const T* from) { return __ldcg(from); }
 
+// With no branch around it, so that what it stores can be worked out beside other stores' values.
+DEVICE void store_if(bool condition, float4* to, float4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(u32(condition)));
+}
+
 // A store that another block of the same kernel may watch for, and the load that watches.
 DEVICE void publish(float4* to, float4 v) {
   asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
@@ -96,6 +104,9 @@ DEVICE float4 load_published(const float4* from) {
 DEVICE void prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
+
+// The same for the 128 bytes around an address. A warp's lanes do this at once.
+DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 DEVICE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 
@@ -193,6 +204,13 @@ DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
   return a;
 }
 
+// Four E4M3 as two f16 pairs.
+DEVICE uint2 from_e4m3x4(u32 bytes) {
+  uint2 pairs;
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h; }" : "=r"(pairs.x), "=r"(pairs.y) : "r"(bytes));
+  return pairs;
+}
+
 // The two E4M3 in the low half of a word as an f16 pair, over 256.
 DEVICE u32 from_e4m3x2(u32 bytes) {
   u32 pair;
@@ -210,6 +228,44 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
+// The same in bf16.
+DEVICE void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// c += a * b for a 16 x 16 and b 16 x 8 in signed bytes, laid out as for `mma` with four values to a word.
+DEVICE void mma_int8(int (&c)[4], u32 a0, u32 a1, u32 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a0), "r"(a1), "r"(b));
+}
+
+// The same for 32 values of k.
+DEVICE void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same with unsigned bytes in a, as `dp4a` has them.
+DEVICE void mma_uint8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Two f16 pairs as four E4M3. Sizes beyond 448 become that.
+DEVICE u32 to_e4m3x4(u32 low, u32 high) {
+  u32 bytes;
+  asm("{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f16x2 l, %1; cvt.rn.satfinite.e4m3x2.f16x2 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(bytes) : "r"(low), "r"(high));
+  return bytes;
+}
+
+// As `mma_int8`, in E4M3.
+DEVICE void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // A signal in shared memory. A round of it ends once it has been given `count` times.
 
 struct Signal { u64 state; };
@@ -220,6 +276,11 @@ DEVICE void set_up_signal(Signal& signal, u32 count) {
 
 DEVICE void give_signal(Signal& signal) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signal)) : "memory");
+}
+
+// With no branch around it.
+DEVICE void give_signal_if(bool condition, Signal& signal) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&signal)), "r"(u32(condition)) : "memory");
 }
 
 // A whole warp waits for the end of `round`, which is the current one or the last.
@@ -259,6 +320,9 @@ template <int PENDING> DEVICE void await_wgmma() { WGMMA("wgmma.wait_group.sync.
 DEVICE void settle(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
 DEVICE void settle(float (&c)[4]) { asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])); }
 
+// A read of these registers that the assembler cannot remove. It is for a condition that never holds.
+DEVICE void pretend_to_read(const u32 (&a)[4]) { asm volatile("st.shared.v4.u32 [%0], {%0, %1, %2, %3};" ::"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); }
+
 // A warpgroup goes down to so many registers a thread, or waits until it can go up to them.
 template <int COUNT> DEVICE void release_registers() { WGMMA("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void claim_registers() { WGMMA("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
@@ -269,99 +333,97 @@ template <int STRIDE> DEVICE u64 describe(const void* matrix, u32 offset) {
   return ((shared_address(matrix) & 0x3FFFF) >> 4 | 1024 >> 4 << 16) + (offset >> 4) | u64(STRIDE >> 4) << 32 | 1ull << 62;
 }
 
+// An instruction names each of its sums, and numbers its other operands after them.
 #define OCTET(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define SUMS_8 OCTET(0)
+#define NAMES_8 "%0,%1,%2,%3"
+#define SUMS_16 OCTET(0), OCTET(1)
+#define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define SUMS_32 SUMS_16, OCTET(2), OCTET(3)
+#define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define SUMS_48 SUMS_32, OCTET(4), OCTET(5)
+#define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define SUMS_64 SUMS_48, OCTET(6), OCTET(7)
+#define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define SUMS_80 SUMS_64, OCTET(8), OCTET(9)
+#define NAMES_80 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define SUMS_96 SUMS_80, OCTET(10), OCTET(11)
+#define NAMES_96 NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define SUMS_112 SUMS_96, OCTET(12), OCTET(13)
+#define NAMES_112 NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define SUMS_128 SUMS_112, OCTET(14), OCTET(15)
+#define NAMES_128 NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define SUMS_144 SUMS_128, OCTET(16), OCTET(17)
+#define NAMES_144 NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define SUMS_160 SUMS_144, OCTET(18), OCTET(19)
+#define NAMES_160 NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define SUMS_176 SUMS_160, OCTET(20), OCTET(21)
+#define NAMES_176 NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define SUMS_192 SUMS_176, OCTET(22), OCTET(23)
+#define NAMES_192 NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define SUMS_208 SUMS_192, OCTET(24), OCTET(25)
+#define NAMES_208 NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define SUMS_224 SUMS_208, OCTET(26), OCTET(27)
+#define NAMES_224 NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define SUMS_240 SUMS_224, OCTET(28), OCTET(29)
+#define NAMES_240 NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define SUMS_256 SUMS_240, OCTET(30), OCTET(31)
+#define NAMES_256 NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define OF_REGISTERS(n, form, operands) \
+  WGMMA("wgmma.mma_async.sync.aligned.m64n" #n form " {" NAMES_##n "}, " operands ";" \
+        : SUMS_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix), "n"(int(ADDS)))
 
-// An `mma` for each octet of N columns, which are rows of `b` from `offset` on.
-template <int N> DEVICE void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset) {
-  if constexpr (N == 8)
-    WGMMA("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 "
-          "{%0,%1,%2,%3}, "
-          "{%4, %5, %6, %7}, %8, 1, 1, 1, 0;"
-          : OCTET(0)
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe<2048>(b, offset)));
-  if constexpr (N == 16)
-    WGMMA("wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 "
-          "{%0,%1,%2,%3,%4,%5,%6,%7}, "
-          "{%8, %9, %10, %11}, %12, 1, 1, 1, 0;"
-          : OCTET(0), OCTET(1)
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe<2048>(b, offset)));
-  if constexpr (N == 32)
-    WGMMA("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 "
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, "
-          "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;"
-          : OCTET(0), OCTET(1), OCTET(2), OCTET(3)
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe<2048>(b, offset)));
-  if constexpr (N == 64)
-    WGMMA("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
-          "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
-          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7)
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe<2048>(b, offset)));
-  if constexpr (N == 128)
-    WGMMA("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
-          "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "
-          "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
-          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7), OCTET(8), OCTET(9), OCTET(10), OCTET(11), OCTET(12), OCTET(13), OCTET(14), OCTET(15)
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe<2048>(b, offset)));
+// An `mma`, or an `mma_fp8`, for each octet of N columns. They are rows of `b` from `offset` on.
+// Unless it ADDS, it overwrites.
+template <int N, bool FP8 = false, bool ADDS = true> DEVICE void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset) {
+  static_assert(N == 8 || N % 16 == 0 && N <= 256);
+  u64 matrix = describe<FP8 ? 1024 : 2048>(b, offset);
+#define OF_WIDTH(n, operands) \
+  if constexpr (N == n && FP8) OF_REGISTERS(n, "k32.f32.e4m3.e4m3", operands ", 1, 1"); \
+  if constexpr (N == n && !FP8) OF_REGISTERS(n, "k16.f32.f16.f16", operands ", 1, 1, 0")
+  OF_WIDTH(8, "{%4, %5, %6, %7}, %8, %9");
+  OF_WIDTH(16, "{%8, %9, %10, %11}, %12, %13");
+  OF_WIDTH(32, "{%16, %17, %18, %19}, %20, %21");
+  OF_WIDTH(48, "{%24, %25, %26, %27}, %28, %29");
+  OF_WIDTH(64, "{%32, %33, %34, %35}, %36, %37");
+  OF_WIDTH(80, "{%40, %41, %42, %43}, %44, %45");
+  OF_WIDTH(96, "{%48, %49, %50, %51}, %52, %53");
+  OF_WIDTH(112, "{%56, %57, %58, %59}, %60, %61");
+  OF_WIDTH(128, "{%64, %65, %66, %67}, %68, %69");
+  OF_WIDTH(144, "{%72, %73, %74, %75}, %76, %77");
+  OF_WIDTH(160, "{%80, %81, %82, %83}, %84, %85");
+  OF_WIDTH(176, "{%88, %89, %90, %91}, %92, %93");
+  OF_WIDTH(192, "{%96, %97, %98, %99}, %100, %101");
+  OF_WIDTH(208, "{%104, %105, %106, %107}, %108, %109");
+  OF_WIDTH(224, "{%112, %113, %114, %115}, %116, %117");
+  OF_WIDTH(240, "{%120, %121, %122, %123}, %124, %125");
+  OF_WIDTH(256, "{%128, %129, %130, %131}, %132, %133");
 }
 
-// The same with 64 rows of `a`, also from `offset` on. Unless it `adds`, it overwrites.
+// The same in f16, with 64 rows of `a`, also from `offset` on. Unless it `adds`, it overwrites.
 template <int N, int STRIDE> DEVICE void wgmma_of_rows(float (*c)[4], const void* a, const void* b, u32 offset, bool adds) {
   if constexpr (N == 32)
-    WGMMA("{ .reg .pred p; setp.ne.b32 p, %18, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 "
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, "
-          "%16, %17, p, 1, 1, 0, 0; }"
-          : OCTET(0), OCTET(1), OCTET(2), OCTET(3)
-          : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %18, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" NAMES_32 "}, %16, %17, p, 1, 1, 0, 0; }"
+          : SUMS_32 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
   if constexpr (N == 64)
-    WGMMA("{ .reg .pred p; setp.ne.b32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
-          "%32, %33, p, 1, 1, 0, 0; }"
-          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7)
-          : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_64 "}, %32, %33, p, 1, 1, 0, 0; }"
+          : SUMS_64 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
   if constexpr (N == 80)
-    WGMMA("{ .reg .pred p; setp.ne.b32 p, %42, 0; wgmma.mma_async.sync.aligned.m64n80k16.f32.f16.f16 "
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
-          "%32,%33,%34,%35,%36,%37,%38,%39}, "
-          "%40, %41, p, 1, 1, 0, 0; }"
-          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7), OCTET(8), OCTET(9)
-          : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %42, 0; wgmma.mma_async.sync.aligned.m64n80k16.f32.f16.f16 {" NAMES_80 "}, %40, %41, p, 1, 1, 0, 0; }"
+          : SUMS_80 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
   if constexpr (N == 128)
-    WGMMA("{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
-          "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "
-          "%64, %65, p, 1, 1, 0, 0; }"
-          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7), OCTET(8), OCTET(9), OCTET(10), OCTET(11), OCTET(12), OCTET(13), OCTET(14), OCTET(15)
-          : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" NAMES_128 "}, %64, %65, p, 1, 1, 0, 0; }"
+          : SUMS_128 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
 }
 
 // The same as `wgmma` with N columns of 16 rows of `b`.
 template <int N, int STRIDE> DEVICE void wgmma_of_columns(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset) {
-  if constexpr (N == 64)
-    WGMMA("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
-          "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
-          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7)
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe<STRIDE>(b, offset)));
-  if constexpr (N == 128)
-    WGMMA("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
-          "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "
-          "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
-          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7), OCTET(8), OCTET(9), OCTET(10), OCTET(11), OCTET(12), OCTET(13), OCTET(14), OCTET(15)
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe<STRIDE>(b, offset)));
-  if constexpr (N == 256)
-    WGMMA("wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 "
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
-          "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,"
-          "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,"
-          "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127}, "
-          "{%128, %129, %130, %131}, %132, 1, 1, 1, 1;"
-          : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7), OCTET(8), OCTET(9), OCTET(10), OCTET(11), OCTET(12), OCTET(13), OCTET(14), OCTET(15), OCTET(16), OCTET(17), OCTET(18), OCTET(19), OCTET(20), OCTET(21), OCTET(22), OCTET(23), OCTET(24), OCTET(25), OCTET(26), OCTET(27), OCTET(28), OCTET(29), OCTET(30), OCTET(31)
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe<STRIDE>(b, offset)));
+  constexpr bool ADDS = true;
+  u64 matrix = describe<STRIDE>(b, offset);
+  if constexpr (N == 64) OF_REGISTERS(64, "k16.f32.f16.f16", "{%32, %33, %34, %35}, %36, %37, 1, 1, 1");
+  if constexpr (N == 128) OF_REGISTERS(128, "k16.f32.f16.f16", "{%64, %65, %66, %67}, %68, %69, 1, 1, 1");
+  if constexpr (N == 256) OF_REGISTERS(256, "k16.f32.f16.f16", "{%128, %129, %130, %131}, %132, %133, 1, 1, 1");
 }
-#undef OCTET
 
 // matmul Q4_K m=1 n=4096 k=4096
 // dp4a slices=8 teams=2 depth=2 waves=1 inline=1: 16-row tiles from a ring of registers, times int8 activations
@@ -385,6 +447,9 @@ template <int N> struct Entry {
 
 template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout {
   static constexpr int STEP_BYTES = 64 * GROUP_BYTES;
+  static constexpr int RECORD_BYTES = 16 * BLOCK_BYTES;  // what the blocks of a tile's rows share
+  static constexpr int RECORDS = BLOCK_BYTES == 0 ? 0 : GROUPS_PER_BLOCK % 4 == 0 ? 1 : GROUPS_PER_BLOCK == 2 ? 2 : -1;  // of a step, unless blocks straddle steps
+  static constexpr bool SMALL_HALVES = false;
 
   // The groups of two rows are kept as they were loaded: splitting them would wait for the loads.
   static constexpr int PAIR_WORDS = (GROUP_BYTES + 1) / 2 + (BLOCK_BYTES + 1) / 2;
@@ -392,6 +457,8 @@ template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout 
   static DEVICE u32 tile_bytes(int steps) {
     return steps * STEP_BYTES + (steps * 4 + GROUPS_PER_BLOCK - 1) / GROUPS_PER_BLOCK * 16 * BLOCK_BYTES;
   }
+
+  static DEVICE u32 block_of(u32 step, u32 t) { return GROUPS_PER_BLOCK % 4 == 0 ? step / ((GROUPS_PER_BLOCK + 3) / 4) : (step * 4 + t) / GROUPS_PER_BLOCK; }
 
   template <class Visit> static DEVICE void each_entry(int steps, u32 row, u32 step, u32 t, Visit visit) {
     u32 lane = row % 8 * 4 + t, half = row / 8;
@@ -410,8 +477,7 @@ template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout 
     if constexpr (GROUP_BYTES & 4) next(Entry<4>(), at + slot * 4);
     if constexpr (GROUP_BYTES & 3) next(Entry<GROUP_BYTES & 3>(), at + slot * (GROUP_BYTES & 3));
     if constexpr (BLOCK_BYTES > 0) {
-      u32 block = GROUPS_PER_BLOCK % 4 == 0 ? step / ((GROUPS_PER_BLOCK + 3) / 4) : (step * 4 + t) / GROUPS_PER_BLOCK;
-      next(Entry<BLOCK_BYTES>(), i64(steps) * STEP_BYTES + (block * 16 + row % 8 * 2 + half) * BLOCK_BYTES);
+      next(Entry<BLOCK_BYTES>(), i64(steps) * STEP_BYTES + (block_of(step, t) * 16 + row % 8 * 2 + half) * BLOCK_BYTES);
     }
   }
 

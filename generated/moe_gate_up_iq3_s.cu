@@ -1,4 +1,4 @@
-// The hardware primitives of sm_120a. Kernels reach the GPU through these alone.
+// The hardware primitives of sm_90a. Kernels reach the GPU through these alone.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -7,6 +7,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
+#define INLINED __attribute__((always_inline))  // for a long lambda, which the compiler might else call
 #define KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
 #define TABLE __device__ const
 
@@ -16,6 +17,7 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
+DEVICE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
 
 template <class T> DEVICE T& shared_memory() {
   extern __shared__ __align__(1024) u8 bytes[];
@@ -35,6 +37,7 @@ DEVICE u32 arrive(u32* counter) {
 }
 
 DEVICE void add_atomically(u64* to, u64 amount) { atomicAdd(to, amount); }
+DEVICE void raise_atomically(u32* to, u32 least) { atomicMax(to, least); }
 
 // Counts this thread in, with no order among other accesses. Returns the count before.
 DEVICE u32 count_in(u32* counter, u32 amount = 1) { return atomicAdd(counter, amount); }
@@ -81,6 +84,11 @@ template <int BYTES, bool REUSED = false> DEVICE void load_streaming(u32* to, co
 // Reads a word or a vector that another block or kernel has just written.
 template <class T> DEVICE T load_fresh(const T* from) { return __ldcg(from); }
 
+// With no branch around it, so that what it stores can be worked out beside other stores' values.
+DEVICE void store_if(bool condition, float4* to, float4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(u32(condition)));
+}
+
 // A store that another block of the same kernel may watch for, and the load that watches.
 DEVICE void publish(float4* to, float4 v) {
   asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
@@ -96,6 +104,9 @@ DEVICE float4 load_published(const float4* from) {
 DEVICE void prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
+
+// The same for the 128 bytes around an address. A warp's lanes do this at once.
+DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 DEVICE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 
@@ -193,6 +204,13 @@ DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
   return a;
 }
 
+// Four E4M3 as two f16 pairs.
+DEVICE uint2 from_e4m3x4(u32 bytes) {
+  uint2 pairs;
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h; }" : "=r"(pairs.x), "=r"(pairs.y) : "r"(bytes));
+  return pairs;
+}
+
 // The two E4M3 in the low half of a word as an f16 pair, over 256.
 DEVICE u32 from_e4m3x2(u32 bytes) {
   u32 pair;
@@ -210,18 +228,205 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// c += a * b for a 16 x 64 and b 64 x 8 in E2M1, eight values to a word and laid out as for `mma`.
-// A byte of E4M3 scales each 16: lanes 4g and 4g + 1 give those of rows g and g + 8, and lane 4g
-// those of column g.
-DEVICE void mma_fp4(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales) {
-  asm("mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, {%10}, {0, 0}, {%11}, {0, 0};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(a_scales), "r"(b_scales));
+// The same in bf16.
+DEVICE void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// c += a * b for a 16 x 16 and b 16 x 8 in signed bytes, laid out as for `mma` with four values to a word.
+DEVICE void mma_int8(int (&c)[4], u32 a0, u32 a1, u32 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a0), "r"(a1), "r"(b));
+}
+
+// The same for 32 values of k.
+DEVICE void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same with unsigned bytes in a, as `dp4a` has them.
+DEVICE void mma_uint8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Two f16 pairs as four E4M3. Sizes beyond 448 become that.
+DEVICE u32 to_e4m3x4(u32 low, u32 high) {
+  u32 bytes;
+  asm("{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f16x2 l, %1; cvt.rn.satfinite.e4m3x2.f16x2 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(bytes) : "r"(low), "r"(high));
+  return bytes;
+}
+
+// As `mma_int8`, in E4M3.
+DEVICE void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// A signal in shared memory. A round of it ends once it has been given `count` times.
+
+struct Signal { u64 state; };
+
+DEVICE void set_up_signal(Signal& signal, u32 count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async;" ::"r"(shared_address(&signal)), "r"(count) : "memory");
+}
+
+DEVICE void give_signal(Signal& signal) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signal)) : "memory");
+}
+
+// With no branch around it.
+DEVICE void give_signal_if(bool condition, Signal& signal) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&signal)), "r"(u32(condition)) : "memory");
+}
+
+// A whole warp waits for the end of `round`, which is the current one or the last.
+DEVICE void await_signal(Signal& signal, u32 round) {
+  asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+               ::"r"(shared_address(&signal)), "r"(round % 2) : "memory");
+}
+
+// Copies whole 16-byte vectors to shared memory, and then gives the signal.
+DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Signal& signal) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%2], [%3], %1, [%0];"
+               ::"r"(shared_address(&signal)), "r"(bytes), "r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// Gives the signal once this thread's `copy_async`s so far have arrived.
+DEVICE void signal_copies(Signal& signal) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&signal)) : "memory");
+}
+
+// Products of four warps, which run in the background in batches, each from `begin_wgmma` to `commit_wgmma`.
+
+// nvcc also makes a pass for plain sm_90, which has none of these instructions.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define WGMMA(...) asm volatile(__VA_ARGS__)
+#else
+#define WGMMA(...) __trap()
+#endif
+
+DEVICE void begin_wgmma() { WGMMA("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_wgmma() { WGMMA("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all batches but the last PENDING.
+template <int PENDING> DEVICE void await_wgmma() { WGMMA("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving work on these registers in among the products.
+DEVICE void settle(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
+DEVICE void settle(float (&c)[4]) { asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])); }
+
+// A read of these registers that the assembler cannot remove. It is for a condition that never holds.
+DEVICE void pretend_to_read(const u32 (&a)[4]) { asm volatile("st.shared.v4.u32 [%0], {%0, %1, %2, %3};" ::"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); }
+
+// A warpgroup goes down to so many registers a thread, or waits until it can go up to them.
+template <int COUNT> DEVICE void release_registers() { WGMMA("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void claim_registers() { WGMMA("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// A matrix in shared memory is made of panels: eight swizzled rows of 64 values. The next 64 values
+// lie 1,024 bytes further, and the next eight rows STRIDE.
+template <int STRIDE> DEVICE u64 describe(const void* matrix, u32 offset) {
+  return ((shared_address(matrix) & 0x3FFFF) >> 4 | 1024 >> 4 << 16) + (offset >> 4) | u64(STRIDE >> 4) << 32 | 1ull << 62;
+}
+
+// An instruction names each of its sums, and numbers its other operands after them.
+#define OCTET(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define SUMS_8 OCTET(0)
+#define NAMES_8 "%0,%1,%2,%3"
+#define SUMS_16 OCTET(0), OCTET(1)
+#define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define SUMS_32 SUMS_16, OCTET(2), OCTET(3)
+#define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define SUMS_48 SUMS_32, OCTET(4), OCTET(5)
+#define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define SUMS_64 SUMS_48, OCTET(6), OCTET(7)
+#define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define SUMS_80 SUMS_64, OCTET(8), OCTET(9)
+#define NAMES_80 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define SUMS_96 SUMS_80, OCTET(10), OCTET(11)
+#define NAMES_96 NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define SUMS_112 SUMS_96, OCTET(12), OCTET(13)
+#define NAMES_112 NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define SUMS_128 SUMS_112, OCTET(14), OCTET(15)
+#define NAMES_128 NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define SUMS_144 SUMS_128, OCTET(16), OCTET(17)
+#define NAMES_144 NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define SUMS_160 SUMS_144, OCTET(18), OCTET(19)
+#define NAMES_160 NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define SUMS_176 SUMS_160, OCTET(20), OCTET(21)
+#define NAMES_176 NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define SUMS_192 SUMS_176, OCTET(22), OCTET(23)
+#define NAMES_192 NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define SUMS_208 SUMS_192, OCTET(24), OCTET(25)
+#define NAMES_208 NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define SUMS_224 SUMS_208, OCTET(26), OCTET(27)
+#define NAMES_224 NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define SUMS_240 SUMS_224, OCTET(28), OCTET(29)
+#define NAMES_240 NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define SUMS_256 SUMS_240, OCTET(30), OCTET(31)
+#define NAMES_256 NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define OF_REGISTERS(n, form, operands) \
+  WGMMA("wgmma.mma_async.sync.aligned.m64n" #n form " {" NAMES_##n "}, " operands ";" \
+        : SUMS_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix), "n"(int(ADDS)))
+
+// An `mma`, or an `mma_fp8`, for each octet of N columns. They are rows of `b` from `offset` on.
+// Unless it ADDS, it overwrites.
+template <int N, bool FP8 = false, bool ADDS = true> DEVICE void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset) {
+  static_assert(N == 8 || N % 16 == 0 && N <= 256);
+  u64 matrix = describe<FP8 ? 1024 : 2048>(b, offset);
+#define OF_WIDTH(n, operands) \
+  if constexpr (N == n && FP8) OF_REGISTERS(n, "k32.f32.e4m3.e4m3", operands ", 1, 1"); \
+  if constexpr (N == n && !FP8) OF_REGISTERS(n, "k16.f32.f16.f16", operands ", 1, 1, 0")
+  OF_WIDTH(8, "{%4, %5, %6, %7}, %8, %9");
+  OF_WIDTH(16, "{%8, %9, %10, %11}, %12, %13");
+  OF_WIDTH(32, "{%16, %17, %18, %19}, %20, %21");
+  OF_WIDTH(48, "{%24, %25, %26, %27}, %28, %29");
+  OF_WIDTH(64, "{%32, %33, %34, %35}, %36, %37");
+  OF_WIDTH(80, "{%40, %41, %42, %43}, %44, %45");
+  OF_WIDTH(96, "{%48, %49, %50, %51}, %52, %53");
+  OF_WIDTH(112, "{%56, %57, %58, %59}, %60, %61");
+  OF_WIDTH(128, "{%64, %65, %66, %67}, %68, %69");
+  OF_WIDTH(144, "{%72, %73, %74, %75}, %76, %77");
+  OF_WIDTH(160, "{%80, %81, %82, %83}, %84, %85");
+  OF_WIDTH(176, "{%88, %89, %90, %91}, %92, %93");
+  OF_WIDTH(192, "{%96, %97, %98, %99}, %100, %101");
+  OF_WIDTH(208, "{%104, %105, %106, %107}, %108, %109");
+  OF_WIDTH(224, "{%112, %113, %114, %115}, %116, %117");
+  OF_WIDTH(240, "{%120, %121, %122, %123}, %124, %125");
+  OF_WIDTH(256, "{%128, %129, %130, %131}, %132, %133");
+}
+
+// The same in f16, with 64 rows of `a`, also from `offset` on. Unless it `adds`, it overwrites.
+template <int N, int STRIDE> DEVICE void wgmma_of_rows(float (*c)[4], const void* a, const void* b, u32 offset, bool adds) {
+  if constexpr (N == 32)
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %18, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" NAMES_32 "}, %16, %17, p, 1, 1, 0, 0; }"
+          : SUMS_32 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+  if constexpr (N == 64)
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_64 "}, %32, %33, p, 1, 1, 0, 0; }"
+          : SUMS_64 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+  if constexpr (N == 80)
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %42, 0; wgmma.mma_async.sync.aligned.m64n80k16.f32.f16.f16 {" NAMES_80 "}, %40, %41, p, 1, 1, 0, 0; }"
+          : SUMS_80 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+  if constexpr (N == 128)
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" NAMES_128 "}, %64, %65, p, 1, 1, 0, 0; }"
+          : SUMS_128 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+}
+
+// The same as `wgmma` with N columns of 16 rows of `b`.
+template <int N, int STRIDE> DEVICE void wgmma_of_columns(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset) {
+  constexpr bool ADDS = true;
+  u64 matrix = describe<STRIDE>(b, offset);
+  if constexpr (N == 64) OF_REGISTERS(64, "k16.f32.f16.f16", "{%32, %33, %34, %35}, %36, %37, 1, 1, 1");
+  if constexpr (N == 128) OF_REGISTERS(128, "k16.f32.f16.f16", "{%64, %65, %66, %67}, %68, %69, 1, 1, 1");
+  if constexpr (N == 256) OF_REGISTERS(256, "k16.f32.f16.f16", "{%128, %129, %130, %131}, %132, %133, 1, 1, 1");
 }
 
 // moe_gate_up IQ3_S m=1 n=512 k=2048 experts=8/256
-// vsm2 warps=8 inline=1: as vsm, but the first half of the rows is computed while the second arrives
+// dp4a slices=4 teams=2 depth=4 waves=1 inline=1: 16-row tiles from a ring of registers, times int8 activations
 
 // The layout of weights on the device.
 //
@@ -242,6 +447,9 @@ template <int N> struct Entry {
 
 template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout {
   static constexpr int STEP_BYTES = 64 * GROUP_BYTES;
+  static constexpr int RECORD_BYTES = 16 * BLOCK_BYTES;  // what the blocks of a tile's rows share
+  static constexpr int RECORDS = BLOCK_BYTES == 0 ? 0 : GROUPS_PER_BLOCK % 4 == 0 ? 1 : GROUPS_PER_BLOCK == 2 ? 2 : -1;  // of a step, unless blocks straddle steps
+  static constexpr bool SMALL_HALVES = false;
 
   // The groups of two rows are kept as they were loaded: splitting them would wait for the loads.
   static constexpr int PAIR_WORDS = (GROUP_BYTES + 1) / 2 + (BLOCK_BYTES + 1) / 2;
@@ -249,6 +457,8 @@ template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout 
   static DEVICE u32 tile_bytes(int steps) {
     return steps * STEP_BYTES + (steps * 4 + GROUPS_PER_BLOCK - 1) / GROUPS_PER_BLOCK * 16 * BLOCK_BYTES;
   }
+
+  static DEVICE u32 block_of(u32 step, u32 t) { return GROUPS_PER_BLOCK % 4 == 0 ? step / ((GROUPS_PER_BLOCK + 3) / 4) : (step * 4 + t) / GROUPS_PER_BLOCK; }
 
   template <class Visit> static DEVICE void each_entry(int steps, u32 row, u32 step, u32 t, Visit visit) {
     u32 lane = row % 8 * 4 + t, half = row / 8;
@@ -267,8 +477,7 @@ template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout 
     if constexpr (GROUP_BYTES & 4) next(Entry<4>(), at + slot * 4);
     if constexpr (GROUP_BYTES & 3) next(Entry<GROUP_BYTES & 3>(), at + slot * (GROUP_BYTES & 3));
     if constexpr (BLOCK_BYTES > 0) {
-      u32 block = GROUPS_PER_BLOCK % 4 == 0 ? step / ((GROUPS_PER_BLOCK + 3) / 4) : (step * 4 + t) / GROUPS_PER_BLOCK;
-      next(Entry<BLOCK_BYTES>(), i64(steps) * STEP_BYTES + (block * 16 + row % 8 * 2 + half) * BLOCK_BYTES);
+      next(Entry<BLOCK_BYTES>(), i64(steps) * STEP_BYTES + (block_of(step, t) * 16 + row % 8 * 2 + half) * BLOCK_BYTES);
     }
   }
 
@@ -392,28 +601,24 @@ struct Format_IQ3_S : Layout<14, 2, 8> {
   // The bytes of weights 4j to 4j + 3.
   static DEVICE u32 bytes(const Group& g, int j, const u32* grids) {
     u32 points = grids[bits<9>(g, 32 + 9 * j)];
-    u32 negative = cells<1, 8>(g, 0, j);
-    return (points ^ negative * 255) + negative;
+    // Inverting a byte negates its code and takes off 1, which an odd code gets back as its last bit.
+    return points ^ prmt(g.w[0] << (7 - j), 0, 0xBA98) | 0x01010101;
   }
 
   // The same four codes as two f16 pairs.
+  // Up to 15, a point's byte is an E4M3 of minus the point over 512. These are that far too small.
+  static constexpr bool SMALL_HALVES = true;
   static DEVICE uint2 halves(const Group& g, int j, const u32* grids) {
-    // A byte under 0x64 is the f16 1024 + byte. Below 1024, f16 counts in halves.
-    constexpr u32 ZERO = (0x6400 - BIAS * (BIAS > 0 ? 2 : 1)) * 0x00010001u;
-    u32 four = bytes(g, j, grids);
-    return {sub_f16x2(prmt(four, 0x64, 0x4140), ZERO), sub_f16x2(prmt(four, 0x64, 0x4342), ZERO)};
+    u32 four = grids[bits<9>(g, 32 + 9 * j)] ^ ~(g.w[0] << (7 - j)) & 0x80808080;
+    return from_e4m3x4(four);
   }
 
   // The sum of SPAN codes from `first` on, each times its signed byte of `x`. Those add up to `x_sum`.
   static DEVICE int product(const Group& g, int first, const u32 (&x)[8], int x_sum, const u32* grids) {
-    // Inverting a byte negates its code and takes off 1. `lost` counts those, 255 times over.
-    int sum = BIAS * x_sum, lost = 0;
+    int sum = BIAS * x_sum;
 #pragma unroll
-    for (int j = first / 4; j < (first + SPAN) / 4; ++j) {
-      u32 negative = prmt(g.w[0] << (7 - j), 0, 0xBA98);
-      sum = dp4a(grids[bits<9>(g, 32 + 9 * j)] ^ negative, x[j], sum), lost = dp4a(negative, x[j], lost);
-    }
-    return sum + int(lost * 0xFEFEFEFFu);  // the inverse of 255, modulo 2^32
+    for (int j = first / 4; j < (first + SPAN) / 4; ++j) sum = dp4a(bytes(g, j, grids), x[j], sum);
+    return sum;
   }
 
   static DEVICE float scale(const Group& g, int) {
@@ -569,10 +774,10 @@ DEVICE float epilogue(float sum0, float sum1) {
   return silu(sum0) * sum1;
 }
 
-constexpr int THREADS = 256, WARPS = THREADS / 32;
-constexpr int ROWS = 8;  // output rows of a block
+constexpr int THREADS = 512, WARPS = THREADS / 32;
+constexpr int ROWS = 32;  // output rows of a block
 constexpr int SOURCES = 2;  // matrices that meet in one output
-constexpr int SLICES = 1;  // partial sums that a core leaves for each row of each source
+constexpr int SLICES = 4;  // partial sums that a core leaves for each row of each source
 
 using Partials = float[SOURCES][SLICES][COLUMNS][ROWS];
 
@@ -585,77 +790,123 @@ template <class Body> DEVICE void with_format(int, Body body) {
   body(Format_IQ3_S());
 }
 
-// SLICES warps take one row of every source. Lane L of them takes groups L, L + LANES and so on,
-// and a butterfly sums each warp.
+// A warp walks 16-row tiles of one matrix, taking every SLICES-th step. TEAMS such sets of warps
+// take the block's tiles in turn. A ring of registers keeps several steps in flight, and no barrier
+// interrupts it.
 struct Core {
-  static_assert(WARPS == ROWS * SLICES && COLUMNS == 1, "this core needs SLICES warps for each row, and takes one token");
-  static constexpr int LANES = 32 * SLICES, ROUNDS = (K / 32 + LANES - 1) / LANES;
+  static constexpr int TEAMS = WARPS / (SOURCES * SLICES), OWN_STEPS = (STEPS + SLICES - 1) / SLICES;
+  static constexpr int MOST_TILES = (ROWS / 16 + TEAMS - 1) / TEAMS, MOST_ITEMS = MOST_TILES * OWN_STEPS;
+  static_assert(ROWS % 16 == 0 && WARPS % (SOURCES * SLICES) == 0, "this core needs whole tiles, and whole teams of warps");
+  static constexpr int RING_WORDS = 32;
+  template <class F> static constexpr int DEPTH = RING_WORDS / F::PAIR_WORDS < 4 ? 1 : 4;
 
-  // Weights wait in shared memory. A lane copies the aligned 16 bytes around each of its entries,
-  // and reads only its own copies, so no barrier is needed.
-  static constexpr int FIRST_STAGE = (ROUNDS + 2 - 1) / 2;
-  struct Shared { uint4 copies[ROUNDS][SOURCES][4][THREADS]; };
-  Shared& shared;
-  u32 lane, row, own_row;
-  bool present;
+  u32 first_tile, lane, slice, source, team, tiles;
+  Matrix own;
+  u32 ring[RING_WORDS];
 
-  DEVICE Core(int first, int rows, Shared& shared) : shared(shared) {
-    lane = u32(thread_index()) % LANES, own_row = u32(thread_index()) / LANES;
-    row = first + own_row, present = own_row < rows;
+  DEVICE Core(u32 first, u32 rows) : first_tile(first / 16), lane(u32(thread_index()) % 32) {
+    u32 warp = u32(thread_index()) / 32;
+    slice = warp % SLICES, source = warp / SLICES % SOURCES, team = TEAMS > 1 ? warp / (SLICES * SOURCES) : 0;
+    tiles = (rows + 15) / 16 / TEAMS + (team < (rows + 15) / 16 % TEAMS);
   }
 
-  // Calls `body(format, matrix, source, group)` for each of this lane's groups in a round.
-  template <class Matrices, class Body> DEVICE void each_group(Matrices matrix, int round, Body body) const {
-    u32 group = round * LANES + lane;
-    if (!present || round >= ROUNDS || group >= K / 32) return;
-#pragma unroll
-    for (int source = 0; source < SOURCES; ++source)
-      with_format(matrix(source).format, [&](auto format) { body(format, matrix(source), source, group); });
-  }
+  // One step of one of this warp's tiles. Counting costs a fraction of dividing its number, except by a
+  // power of two. There it also leads the assembler to put off loads.
+  static constexpr bool COUNTS = (OWN_STEPS & (OWN_STEPS - 1)) != 0;
+  struct Item {
+    u32 number, tile, turn;
 
-  template <class Matrices> DEVICE void copy(Matrices matrix, int from, int to) {
-    for (int round = from; round < to; ++round)
-      each_group(matrix, round, [&](auto format, Matrix m, int source, u32 group) {
-        const u8* tile = m.weights + u64(row / 16) * format.tile_bytes(STEPS);
-        format.each_entry(STEPS, row % 16, group / 4, group % 4, [&](auto e) {
-          copy_async(&shared.copies[round][source][e.plane][thread_index()], tile + (e.offset & ~15));
-        });
-      });
-    commit_copies();
-  }
+    DEVICE Item(u32 number) : number(number), tile(number / OWN_STEPS), turn(number % OWN_STEPS) {}
 
-  template <class Matrices> DEVICE void request(Matrices matrix, u32) {
-    copy(matrix, 0, FIRST_STAGE);
-    copy(matrix, FIRST_STAGE, ROUNDS);
-  }
-
-  template <class Matrices> DEVICE void add(Matrices matrix, const Operands& x, int from, int to, float (&sums)[SOURCES]) {
-    for (int round = from; round < to; ++round)
-      each_group(matrix, round, [&](auto format, Matrix m, int source, u32 group) {
-        Group g;
-        format.each_entry(STEPS, row % 16, group / 4, group % 4, [&](auto e) {
-          constexpr int BYTES = decltype(e)::BYTES;
-          const uint4& copy = shared.copies[round][source][e.plane][thread_index()];
-          const u32* words = &copy.x + (BYTES < 16 ? (e.offset & 15) / 4 : 0);
-          if constexpr (BYTES < 4) g.w[e.word] = words[0] >> (e.offset & 3) * 8;
-#pragma unroll
-          for (int i = 0; i < BYTES / 4; ++i) g.w[e.word + i] = words[i];
-        });
-        sums[source] = dot<decltype(format)>(g, x, m.input, 0, group, sums[source]);
-      });
-  }
-
-  template <class Matrices> DEVICE void multiply(Matrices matrix, const Operands& x, Partials& partials) {
-    float sums[SOURCES] = {};
-    await_copies<1>();
-    add(matrix, x, 0, FIRST_STAGE, sums);
-    await_copies<0>();
-    add(matrix, x, FIRST_STAGE, ROUNDS, sums);
-#pragma unroll
-    for (int source = 0; source < SOURCES; ++source) {
-      float sum = butterfly<32>(sums[source]);
-      if (lane % 32 == 0) partials[source][lane / 32][0][own_row] = sum;
+    // Says whether that has ended a tile.
+    DEVICE bool advance() {
+      bool ends = ++turn == OWN_STEPS;
+      if (ends) turn = 0, ++tile;
+      ++number;
+      return ends;
     }
+  };
+
+  DEVICE u32 step_of(Item item) const { return slice + item.turn * SLICES; }
+  DEVICE bool exists(Item item) const { return COUNTS ? item.tile < MOST_TILES && item.tile < tiles : item.number < MOST_ITEMS && item.number < tiles * OWN_STEPS; }
+  DEVICE bool within_row(Item item) const { return STEPS % SLICES == 0 || step_of(item) < STEPS; }
+
+  template <class F> DEVICE const u8* tile(u32 index) const {
+    return own.weights + u64(first_tile + team) * F::tile_bytes(STEPS) + u64(index) * (TEAMS * F::tile_bytes(STEPS));
+  }
+
+  template <class F> DEVICE void load(int slot, Item& item) {
+    if (exists(item) && within_row(item)) F::load_pair(ring + slot * F::PAIR_WORDS, tile<F>(item.tile), STEPS, step_of(item), lane);
+    item.advance();
+  }
+
+  template <class Matrices> DEVICE void request(Matrices matrix, u32 warm_steps) {
+    own = matrix(source);
+    with_format(own.format, [&](auto format) {
+      using F = decltype(format);
+      Item next(0);
+#pragma unroll
+      for (int i = 0; i < DEPTH<F>; ++i) load<F>(i, next);
+      // Memory would idle while this kernel waits and starts. The end of every tile comes into L2
+      // meanwhile, so that afterwards L2 and memory deliver side by side.
+      if (MOST_ITEMS <= DEPTH<F> || warm_steps == 0) return;
+      u32 cold_bytes = (STEPS - warm_steps) * F::STEP_BYTES;
+#pragma unroll 1
+      for (u32 i = slice; i < tiles; i += SLICES)
+        if (lane == 0) prefetch_l2(tile<F>(i) + cold_bytes, F::tile_bytes(STEPS) - cold_bytes);
+    });
+  }
+
+  // Feeds each step to `add`, and each finished tile's first row to `finish`.
+  template <class F, class Add, class Finish> DEVICE void walk(Add add, Finish finish) {
+    Item item(0), next(DEPTH<F>);
+    // In a loop, the compiler would unpack in advance the slots that are never refilled, and spill them.
+#pragma unroll(MOST_ITEMS < 2 * DEPTH<F> ? 2 : 1)
+    for (u32 base = 0; base < MOST_ITEMS; base += DEPTH<F>) {
+#pragma unroll
+      for (int i = 0; i < DEPTH<F>; ++i) {
+        if constexpr (!COUNTS) item = Item(base + i), next = Item(base + i + DEPTH<F>);
+        if (!exists(item)) return;
+        const u32* pair = ring + i * F::PAIR_WORDS;
+        if (within_row(item)) add(F::split(pair, 0), F::split(pair, 1), step_of(item));
+        load<F>(i, next);
+        if (u32 own_tile = item.tile; item.advance()) finish((team + own_tile * TEAMS) * 16);
+      }
+    }
+  }
+
+  template <class F> DEVICE void multiply_in_lanes(const Operands& x, Partials& partials) {
+    float sums[COLUMNS][2] = {};
+    walk<F>(
+        [&](const Group& low, const Group& high, int step) {
+#pragma unroll
+          for (int c = 0; c < COLUMNS; ++c) {
+            sums[c][0] = dot<F>(low, x, own.input, c, 4 * step + lane % 4, sums[c][0]);
+            sums[c][1] = dot<F>(high, x, own.input, c, 4 * step + lane % 4, sums[c][1]);
+          }
+        },
+        [&](int row) {
+          // Even lanes collect the low row and odd lanes the high one, which halves the shuffles.
+          bool odd = lane % 2;
+          float totals[COLUMNS];
+#pragma unroll
+          for (int c = 0; c < COLUMNS; ++c) {
+            totals[c] = (odd ? sums[c][1] : sums[c][0]) + shuffle_xor(odd ? sums[c][0] : sums[c][1], 1);
+            totals[c] += shuffle_xor(totals[c], 2);
+            sums[c][0] = sums[c][1] = 0;
+          }
+          // With a branch between two shuffles, the compiler would split the warp across them.
+          if (lane % 4 >= 2) return;
+#pragma unroll
+          for (int c = 0; c < COLUMNS; ++c) partials[source][slice][c][row + 8 * odd + lane / 4] = totals[c];
+        });
+  }
+
+  template <class Matrices> DEVICE void multiply(Matrices, const Operands& x, Partials& partials) {
+    with_format(own.format, [&](auto format) {
+      using F = decltype(format);
+      multiply_in_lanes<F>(x, partials);
+    });
   }
 };
 
@@ -692,14 +943,13 @@ DEVICE void route(Routing& routing, const u32* ids, u32* fault) {
 struct alignas(16) Shared {
   Staged staged;
   Routing routing;
-  Core::Shared core;
   u32 grids[GRID_WORDS];
   Partials partials;
   float inverse_rms[8];
 };
-static_assert(sizeof(Shared) <= 79232, "the host sized Shared differently");
+static_assert(sizeof(Shared) <= 14656, "the host sized Shared differently");
 
-KERNEL(THREADS, 1) moe_gate_up_iq3_s(
+KERNEL(THREADS, 2) moe_gate_up_iq3_s(
     const Expert* table0, const Expert* table1, const u32* ids, u32* fault, i64 release, i64 prefetch_mb,
     const float* x, float* out0) {
   Shared& shared = shared_memory<Shared>();
@@ -711,14 +961,14 @@ KERNEL(THREADS, 1) moe_gate_up_iq3_s(
   u32 block = block_index();
   constexpr u64 token = 0;
   constexpr int columns = 1;
-  int slot = block / 64, first = block % 64 * ROWS, n = 512;
+  int slot = block / 16, first = block % 16 * ROWS, n = 512;
   float* out = out0 + (token * SLOTS + slot) * n;
   auto expert = [&](int up) { return shared.routing.experts[up][shared.routing.ids[slot]]; };
   auto matrix = [&](int up) {
     return Matrix{expert(up).weights, up ? 0 : 0, 0};
   };
   int rows = 512 % ROWS == 0 ? ROWS : min(ROWS, n - first);
-  Core core(first, rows, shared.core);
+  Core core(first, rows);
 
   // First, all that does not depend on the kernel before.
   copy_table(shared.routing.experts[0], table0);

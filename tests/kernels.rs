@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};
 
-/// The files of `generated/`, and the flags that make each.
+/// The files of `generated/`, and the flags that make each. Each is of the variant that wins its shape on Hopper.
 const SAMPLES: [(&str, &str); 4] = [
     (
-        "matmul_q4_k_wgmma.cu",
-        "--op matmul --format Q4_K --variant wgmma --shape 512,4096,4096 --arch sm_90a",
+        "matmul_q4_k_prompt.cu",
+        "--op matmul --format Q4_K --variant persistent --shape 4096,4096,4096 --arch sm_90a",
     ),
     (
         "matmul_q4_k.cu",
@@ -16,11 +16,11 @@ const SAMPLES: [(&str, &str); 4] = [
     ),
     (
         "moe_gate_up_iq3_s.cu",
-        "--op moe_gate_up --format IQ3_S --variant vsm2 --shape 1,512,2048 --arch sm_120a",
+        "--op moe_gate_up --format IQ3_S --variant dp4a --shape 1,512,2048 --arch sm_90a",
     ),
     (
-        "moe_down_nvfp4.cu",
-        "--op moe_down --format NVFP4 --variant mma --shape 1,2048,512 --arch sm_75",
+        "matmul_nvfp4.cu",
+        "--op matmul --format NVFP4 --variant mma --shape 8,20480,4096 --arch sm_90a",
     ),
 ];
 

@@ -13,15 +13,16 @@ fn models() -> [Gguf; 3] {
     [support::llama(), support::qwen35_moe(), support::step35()]
 }
 
-/// The bits of a request's logits over three steps, in the middle of so many others.
-fn logits_among(engine: &mut Engine, others: usize, is_swapped: bool) -> Vec<u32> {
+/// The bits of a request's logits over five steps in the middle of so many others, and its digest.
+/// That is longer than a wide step leaves updates of recurrent state pending.
+fn logits_among(engine: &mut Engine, others: usize, is_swapped: bool) -> (Vec<u32>, String) {
     let (own, mut bits) = (others / 2, Vec::new());
     let prompt = |index: usize| match index == own {
         true => tokens(2 * PAGE - 1, 0),
         false => tokens(1 + index * index % 7, index as u64),
     };
     let mut sequences = Vec::from_iter((0..=others).map(|it| prefilled(engine, &prompt(it))));
-    for token in [[5], [6], [7]] {
+    for token in [[5], [6], [7], [8], [9]] {
         if is_swapped {
             let swapped = engine.swap_out(&mut sequences[own]).unwrap();
             // This one writes over the pages that it left, and keeps them meanwhile.
@@ -37,7 +38,7 @@ fn logits_among(engine: &mut Engine, others: usize, is_swapped: bool) -> Vec<u32
                 .map(|it| it.to_bits()),
         );
     }
-    bits
+    (bits, engine.digest(&sequences[own]).unwrap())
 }
 
 fn company_changes_no_bit(open: impl Fn(Capacity) -> Engine, crowds: &[usize]) {

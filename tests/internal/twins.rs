@@ -73,7 +73,11 @@ fn a_matvec_that_is_replaced_loses_its_twin() {
     let changed = text.replace("floats_alike = true", "");
     std::fs::write(folder.path().join("variants/mma.toml"), changed).unwrap();
     let specs = Specs::load(Some(folder.path())).unwrap();
-    assert!(specs.variant("mma_wide").is_err() && specs.variant("dp4a_wide").is_ok());
+    assert!(
+        specs.variant("mma_wide").is_err()
+            && specs.variant("wgmma_wide").is_err()
+            && specs.variant("dp4a_wide").is_ok()
+    );
 }
 
 #[derive(Default)]

@@ -67,8 +67,9 @@ pub struct GpuBackend {
     overlap: Overlap,
     /// See [`Graph::tokens`].
     tokens: usize,
-    /// For each slot, the drafts that were kept and are not yet part of its recurrent state.
-    stashed: Vec<u32>,
+    /// For each slot that has decoded since it was last [settled](Self::settle), the drafts that were
+    /// kept and are not yet part of its recurrent state.
+    stashed: Vec<Option<u32>>,
     /// A step of the [`Pipeline`] that is queued on all stages but the last.
     parked: Option<DecodeStep>,
 }
@@ -120,7 +121,7 @@ impl GpuBackend {
     fn admit(&mut self, rows: &[Row], most: usize) -> Result<()> {
         check_rows(rows, most, self.tokens, &self.room())?;
         for row in rows.iter().filter(|row| row.position == 0) {
-            self.stashed[row.slot as usize] = 0;
+            self.stashed[row.slot as usize] = None;
         }
         let last = self.last_mut();
         (last.outputs, last.drafted) = (0, None);
@@ -164,8 +165,9 @@ impl GpuBackend {
                 if drafts > 0 && slot >= self.room().stashes {
                     return Err(Error::Usage(format!("slot {slot} has no room for drafts")));
                 }
-                described[first].kept_drafts = self.stashed[slot];
-                (described[first].drafts, self.stashed[slot]) = (drafts as u32, drafts as u32);
+                described[first].kept_drafts =
+                    self.stashed[slot].replace(drafts as u32).unwrap_or(0);
+                described[first].drafts = drafts as u32;
                 first += run.len();
             }
         }
@@ -197,12 +199,12 @@ impl GpuBackend {
         self.last().finish(output)
     }
 
-    /// Folds a slot's kept drafts into its recurrent state. A decode step does that on its way,
-    /// so this is for whatever else reads the state.
+    /// Folds a slot's kept drafts and pending updates into its recurrent state. A decode step does
+    /// that on its way, so this is for whatever else reads the state.
     fn settle(&mut self, slot: u32) -> Result<()> {
-        match std::mem::take(&mut self.stashed[slot as usize]) {
-            0 => Ok(()),
-            kept => (self.stages.iter()).try_for_each(|it| it.settle(slot, kept)),
+        match self.stashed[slot as usize].take() {
+            None => Ok(()),
+            Some(kept) => (self.stages.iter()).try_for_each(|it| it.settle(slot, kept)),
         }
     }
 
@@ -332,7 +334,7 @@ impl Backend for GpuBackend {
 
     fn copy_slot(&mut self, from: u32, to: u32) -> Result<()> {
         self.settle(from)?;
-        self.stashed[to as usize] = 0;
+        self.stashed[to as usize] = None;
         (self.stages[0].host_nodes.iter_mut()).for_each(|it| it.copy_slot(from, to));
         (self.stages.iter()).try_for_each(|it| it.copy_shares(true, from, to))
     }
@@ -363,7 +365,7 @@ impl Backend for GpuBackend {
     }
 
     fn take_back(&mut self, slot: u32, count: usize) -> Result<()> {
-        let stashed = &mut self.stashed[slot as usize];
+        let stashed = self.stashed[slot as usize].get_or_insert(0);
         *stashed = (stashed.checked_sub(count as u32)).ok_or_else(|| not_drafts(count))?;
         (self.stages[0].host_nodes.as_mut()).map_or(Ok(()), |it| it.take_back(slot, count))
     }

@@ -124,7 +124,7 @@ impl GpuBackend {
             name: Vec::from_iter(sites.iter().map(|it| &*it.device.info().name)).join(" + "),
             overlap: Overlap::new(&stages),
             tokens: graph.tokens(),
-            stashed: vec![0; stages[0].room.slots],
+            stashed: vec![None; stages[0].room.slots],
             parked: None,
             graph,
             stages,

@@ -35,15 +35,15 @@ impl Stage {
         paged.map(move |(index, _)| self.share(index, page as usize))
     }
 
-    /// Folds a slot's kept drafts into its recurrent state.
+    /// Folds a slot's kept drafts and pending updates into its recurrent state.
     pub(super) fn settle(&self, slot: u32, kept_drafts: u32) -> Result<()> {
         let row = DeviceRow {
-            position: kept_drafts,
+            // At 0, a sequence would start anew.
+            position: 1,
             slot,
             kept_drafts,
             ..DeviceRow::default()
         };
-        (self.device).write(self.memory.rows.address, bytemuck::bytes_of(&row))?;
         let mut launches = Vec::new();
         for (index, node) in self.schedule.nodes.iter().enumerate() {
             let recurrent = node
@@ -57,6 +57,10 @@ impl Stage {
                 )?);
             }
         }
+        if launches.is_empty() {
+            return Ok(());
+        }
+        (self.device).write(self.memory.rows.address, bytemuck::bytes_of(&row))?;
         self.device.launch(&launches)
     }
 

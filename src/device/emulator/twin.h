@@ -42,6 +42,7 @@ inline float sqrtf(float x) { return __builtin_sqrtf(x); }
 inline float logf(float x) { return __builtin_logf(x); }
 inline float erff(float x) { return __builtin_erff(x); }
 inline float floorf(float x) { return __builtin_floorf(x); }
+inline float rintf(float x) { return __builtin_rintf(x); }
 inline double rint(double x) { return __builtin_rint(x); }
 STATELESS int __float2int_rn(float x);
 

@@ -101,6 +101,7 @@ impl DeltaNetProblem {
         let mut context = context_of(self)?;
         context.insert("state_bytes", &self.shape.head_bytes());
         context.insert("stash_bytes", &self.shape.stash_bytes());
+        context.insert("most_pending", &super::MOST_PENDING);
         context.insert("most_drafts", &MOST_DRAFTS);
         context.insert("chunk_bytes", &self.prefill_scratch().per_chunk);
         Ok(context)
@@ -138,7 +139,8 @@ impl DeltaNetProblem {
                 Type::new("Stash", "vec2<f32>"),
             )
             .write("out", Type::F32);
-        let head = Head::new("delta_net", 2 * head_size, signature).shared(16 * head_size + 32);
+        let shared = self.shape.pending_bytes() + 16 * head_size + 32;
+        let head = Head::new("delta_net", 2 * head_size, signature).shared(shared);
         let source = generator.kernel("delta_net/step", head, self.context()?)?;
         Ok(Pass::new(source, Extent::chunked(value_heads, 1)))
     }

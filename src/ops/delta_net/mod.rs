@@ -69,6 +69,9 @@ pub struct DeltaNetShape {
     pub sigmoid_gate: bool,
 }
 
+/// Updates that a wide step may leave beside the matrix, so as to write that only at every fourth.
+const MOST_PENDING: usize = 3;
+
 impl DeltaNetShape {
     /// The width of u.
     pub fn channels(&self) -> usize {
@@ -89,7 +92,12 @@ impl DeltaNetShape {
 
     /// `sizeof(State)`: one value head of one sequence, with its own copy of the convolution's inputs.
     fn head_bytes(&self) -> usize {
-        self.matrix_bytes() + 16 * self.head_size * (self.taps - 1)
+        self.matrix_bytes() + 16 * self.head_size * (self.taps - 1) + self.pending_bytes()
+    }
+
+    /// `sizeof(Pending)`: a key, a delta and a decay for each update, and their number.
+    fn pending_bytes(&self) -> usize {
+        MOST_PENDING * (8 * self.head_size + 4) + 4
     }
 
     /// `sizeof(Stash)`: what the drafts of one sequence do to one value head.

@@ -1,4 +1,4 @@
-// The hardware primitives of sm_75. Kernels reach the GPU through these alone.
+// The hardware primitives of sm_90a. Kernels reach the GPU through these alone.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -7,6 +7,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
+#define INLINED __attribute__((always_inline))  // for a long lambda, which the compiler might else call
 #define KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
 #define TABLE __device__ const
 
@@ -16,6 +17,7 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
+DEVICE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
 
 template <class T> DEVICE T& shared_memory() {
   extern __shared__ __align__(1024) u8 bytes[];
@@ -24,8 +26,8 @@ template <class T> DEVICE T& shared_memory() {
 
 // Between these two calls a kernel overlaps the one before it: it may read weights, but it may
 // neither read that kernel's results nor write anything.
-DEVICE void release_successor() {}
-DEVICE void await_inputs() {}
+DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Counts this block in, after its writes and before its reads. Returns how many came earlier.
 DEVICE u32 arrive(u32* counter) {
@@ -35,6 +37,7 @@ DEVICE u32 arrive(u32* counter) {
 }
 
 DEVICE void add_atomically(u64* to, u64 amount) { atomicAdd(to, amount); }
+DEVICE void raise_atomically(u32* to, u32 least) { atomicMax(to, least); }
 
 // Counts this thread in, with no order among other accesses. Returns the count before.
 DEVICE u32 count_in(u32* counter, u32 amount = 1) { return atomicAdd(counter, amount); }
@@ -42,7 +45,8 @@ DEVICE u32 count_in(u32* counter, u32 amount = 1) { return atomicAdd(counter, am
 // Of two sizes. Unlike fmaxf, it keeps a NaN. Without the instruction, which came with the warp's
 // reductions, sizes order as their bits do.
 DEVICE float max_keeping_nan(float a, float b) {
-  return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 // Exchanges within a warp. All 32 lanes must take part.
@@ -51,30 +55,39 @@ template <class T> DEVICE T shuffle(T value, int lane) { return __shfl_sync(~0u,
 template <class T> DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 DEVICE u32 warp_max(u32 value) {
-  for (int mask = 1; mask < 32; mask *= 2) value = max(value, shuffle_xor(value, mask));
-  return value;
+  return __reduce_max_sync(~0u, value);
 }
 
 // Memory. Addresses are aligned to the size of the access.
 
 // Reads 1, 2, 4, 8 or 16 bytes that no kernel in flight writes, without keeping them in L1.
 template <int BYTES, bool REUSED = false> DEVICE void load_streaming(u32* to, const void* from) {
+  // Unless other blocks want them too, they are also the first to leave L2, which so keeps
+  // activations and what has been prefetched.
+  u64 policy;
+  if constexpr (REUSED) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   if constexpr (BYTES == 16)
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(policy));
   else if constexpr (BYTES == 8)
-    asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
-                 : "=r"(to[0]), "=r"(to[1]) : "l"(from));
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
+                 : "=r"(to[0]), "=r"(to[1]) : "l"(from), "l"(policy));
   else if constexpr (BYTES == 4)
-    asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(to[0]) : "l"(from));
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.u32 %0, [%1], %2;" : "=r"(to[0]) : "l"(from), "l"(policy));
   else if constexpr (BYTES == 2)
-    asm volatile("ld.global.nc.L1::no_allocate.u16 %0, [%1];" : "=r"(to[0]) : "l"(from));
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.u16 %0, [%1], %2;" : "=r"(to[0]) : "l"(from), "l"(policy));
   else
-    asm volatile("ld.global.nc.L1::no_allocate.u8 %0, [%1];" : "=r"(to[0]) : "l"(from));
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.u8 %0, [%1], %2;" : "=r"(to[0]) : "l"(from), "l"(policy));
 }
 
 // Reads a word or a vector that another block or kernel has just written.
 template <class T> DEVICE T load_fresh(const T* from) { return __ldcg(from); }
+
+// With no branch around it, so that what it stores can be worked out beside other stores' values.
+DEVICE void store_if(bool condition, float4* to, float4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(u32(condition)));
+}
 
 // A store that another block of the same kernel may watch for, and the load that watches.
 DEVICE void publish(float4* to, float4 v) {
@@ -88,15 +101,22 @@ DEVICE float4 load_published(const float4* from) {
 }
 
 // Asks for whole 16-byte vectors to be brought into L2, and does not wait.
-DEVICE void prefetch_l2(const void*, u32) {}
+DEVICE void prefetch_l2(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// The same for the 128 bytes around an address. A warp's lanes do this at once.
+DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 DEVICE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 
 // Copies 16 bytes to shared memory. They have arrived, for the thread that asked, once
 // `await_copies<N>` has left at most N later batches pending.
-DEVICE void copy_async(uint4* to, const void* from) { *to = *static_cast<const uint4*>(from); }
-DEVICE void commit_copies() {}
-template <int N> DEVICE void await_copies() {}
+DEVICE void copy_async(uint4* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int N> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
 
 // Reads four 8 x 8 matrices of f16 from shared memory. Lanes 8i to 8i + 7 name the rows of matrix i.
 // Lane 4g + t gets values 2t and 2t + 1 of each one's row g, or of its column g.
@@ -184,25 +204,320 @@ DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
   return a;
 }
 
+// Four E4M3 as two f16 pairs.
+DEVICE uint2 from_e4m3x4(u32 bytes) {
+  uint2 pairs;
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h; }" : "=r"(pairs.x), "=r"(pairs.y) : "r"(bytes));
+  return pairs;
+}
+
 // The two E4M3 in the low half of a word as an f16 pair, over 256.
 DEVICE u32 from_e4m3x2(u32 bytes) {
-  // At the foot of f16's exponent NaN's bits read 1.875, the only size at which this product overflows.
-  u32 pair = prmt(bytes, 0, 0x9180) << 7 & 0xBF80BF80;
-  return fma_f16x2(fma_f16x2(pair, 0x78657865, 0), 0, pair);
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
+  return fma_f16x2(pair, 0x1C001C00, 0);
 }
 
 // c += a * b on the tensor cores, for a 16 x 16 and b 16 x 8 in f16. With g = lane / 4 and
 // t = lane % 4: a0 and a1 are rows g and g + 8 at k = 2t, 2t + 1, and a2 and a3 the same 8 further;
 // b0 and b1 are column g at those k; c is rows g, g, g + 8, g + 8 at columns 2t, 2t + 1.
 DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};"
-      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// moe_down NVFP4 m=1 n=2048 k=512 experts=8/256
-// mma slices=1 teams=2 depth=3 waves=1 inline=1: 16-row tiles unpacked to f16, times up to 8 tokens on the tensor cores
+// The same in bf16.
+DEVICE void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// c += a * b for a 16 x 16 and b 16 x 8 in signed bytes, laid out as for `mma` with four values to a word.
+DEVICE void mma_int8(int (&c)[4], u32 a0, u32 a1, u32 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a0), "r"(a1), "r"(b));
+}
+
+// The same for 32 values of k.
+DEVICE void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same with unsigned bytes in a, as `dp4a` has them.
+DEVICE void mma_uint8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Two f16 pairs as four E4M3. Sizes beyond 448 become that.
+DEVICE u32 to_e4m3x4(u32 low, u32 high) {
+  u32 bytes;
+  asm("{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f16x2 l, %1; cvt.rn.satfinite.e4m3x2.f16x2 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(bytes) : "r"(low), "r"(high));
+  return bytes;
+}
+
+// As `mma_int8`, in E4M3.
+DEVICE void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// A signal in shared memory. A round of it ends once it has been given `count` times.
+
+struct Signal { u64 state; };
+
+DEVICE void set_up_signal(Signal& signal, u32 count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async;" ::"r"(shared_address(&signal)), "r"(count) : "memory");
+}
+
+DEVICE void give_signal(Signal& signal) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signal)) : "memory");
+}
+
+// With no branch around it.
+DEVICE void give_signal_if(bool condition, Signal& signal) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&signal)), "r"(u32(condition)) : "memory");
+}
+
+// A whole warp waits for the end of `round`, which is the current one or the last.
+DEVICE void await_signal(Signal& signal, u32 round) {
+  asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+               ::"r"(shared_address(&signal)), "r"(round % 2) : "memory");
+}
+
+// Copies whole 16-byte vectors to shared memory, and then gives the signal.
+DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Signal& signal) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%2], [%3], %1, [%0];"
+               ::"r"(shared_address(&signal)), "r"(bytes), "r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// Gives the signal once this thread's `copy_async`s so far have arrived.
+DEVICE void signal_copies(Signal& signal) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&signal)) : "memory");
+}
+
+// Products of four warps, which run in the background in batches, each from `begin_wgmma` to `commit_wgmma`.
+
+// nvcc also makes a pass for plain sm_90, which has none of these instructions.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define WGMMA(...) asm volatile(__VA_ARGS__)
+#else
+#define WGMMA(...) __trap()
+#endif
+
+DEVICE void begin_wgmma() { WGMMA("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_wgmma() { WGMMA("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all batches but the last PENDING.
+template <int PENDING> DEVICE void await_wgmma() { WGMMA("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving work on these registers in among the products.
+DEVICE void settle(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
+DEVICE void settle(float (&c)[4]) { asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])); }
+
+// A read of these registers that the assembler cannot remove. It is for a condition that never holds.
+DEVICE void pretend_to_read(const u32 (&a)[4]) { asm volatile("st.shared.v4.u32 [%0], {%0, %1, %2, %3};" ::"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); }
+
+// A warpgroup goes down to so many registers a thread, or waits until it can go up to them.
+template <int COUNT> DEVICE void release_registers() { WGMMA("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void claim_registers() { WGMMA("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// A matrix in shared memory is made of panels: eight swizzled rows of 64 values. The next 64 values
+// lie 1,024 bytes further, and the next eight rows STRIDE.
+template <int STRIDE> DEVICE u64 describe(const void* matrix, u32 offset) {
+  return ((shared_address(matrix) & 0x3FFFF) >> 4 | 1024 >> 4 << 16) + (offset >> 4) | u64(STRIDE >> 4) << 32 | 1ull << 62;
+}
+
+// An instruction names each of its sums, and numbers its other operands after them.
+#define OCTET(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define SUMS_8 OCTET(0)
+#define NAMES_8 "%0,%1,%2,%3"
+#define SUMS_16 OCTET(0), OCTET(1)
+#define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define SUMS_32 SUMS_16, OCTET(2), OCTET(3)
+#define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define SUMS_48 SUMS_32, OCTET(4), OCTET(5)
+#define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define SUMS_64 SUMS_48, OCTET(6), OCTET(7)
+#define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define SUMS_80 SUMS_64, OCTET(8), OCTET(9)
+#define NAMES_80 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define SUMS_96 SUMS_80, OCTET(10), OCTET(11)
+#define NAMES_96 NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define SUMS_112 SUMS_96, OCTET(12), OCTET(13)
+#define NAMES_112 NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define SUMS_128 SUMS_112, OCTET(14), OCTET(15)
+#define NAMES_128 NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define SUMS_144 SUMS_128, OCTET(16), OCTET(17)
+#define NAMES_144 NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define SUMS_160 SUMS_144, OCTET(18), OCTET(19)
+#define NAMES_160 NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define SUMS_176 SUMS_160, OCTET(20), OCTET(21)
+#define NAMES_176 NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define SUMS_192 SUMS_176, OCTET(22), OCTET(23)
+#define NAMES_192 NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define SUMS_208 SUMS_192, OCTET(24), OCTET(25)
+#define NAMES_208 NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define SUMS_224 SUMS_208, OCTET(26), OCTET(27)
+#define NAMES_224 NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define SUMS_240 SUMS_224, OCTET(28), OCTET(29)
+#define NAMES_240 NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define SUMS_256 SUMS_240, OCTET(30), OCTET(31)
+#define NAMES_256 NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define OF_REGISTERS(n, form, operands) \
+  WGMMA("wgmma.mma_async.sync.aligned.m64n" #n form " {" NAMES_##n "}, " operands ";" \
+        : SUMS_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix), "n"(int(ADDS)))
+
+// An `mma`, or an `mma_fp8`, for each octet of N columns. They are rows of `b` from `offset` on.
+// Unless it ADDS, it overwrites.
+template <int N, bool FP8 = false, bool ADDS = true> DEVICE void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset) {
+  static_assert(N == 8 || N % 16 == 0 && N <= 256);
+  u64 matrix = describe<FP8 ? 1024 : 2048>(b, offset);
+#define OF_WIDTH(n, operands) \
+  if constexpr (N == n && FP8) OF_REGISTERS(n, "k32.f32.e4m3.e4m3", operands ", 1, 1"); \
+  if constexpr (N == n && !FP8) OF_REGISTERS(n, "k16.f32.f16.f16", operands ", 1, 1, 0")
+  OF_WIDTH(8, "{%4, %5, %6, %7}, %8, %9");
+  OF_WIDTH(16, "{%8, %9, %10, %11}, %12, %13");
+  OF_WIDTH(32, "{%16, %17, %18, %19}, %20, %21");
+  OF_WIDTH(48, "{%24, %25, %26, %27}, %28, %29");
+  OF_WIDTH(64, "{%32, %33, %34, %35}, %36, %37");
+  OF_WIDTH(80, "{%40, %41, %42, %43}, %44, %45");
+  OF_WIDTH(96, "{%48, %49, %50, %51}, %52, %53");
+  OF_WIDTH(112, "{%56, %57, %58, %59}, %60, %61");
+  OF_WIDTH(128, "{%64, %65, %66, %67}, %68, %69");
+  OF_WIDTH(144, "{%72, %73, %74, %75}, %76, %77");
+  OF_WIDTH(160, "{%80, %81, %82, %83}, %84, %85");
+  OF_WIDTH(176, "{%88, %89, %90, %91}, %92, %93");
+  OF_WIDTH(192, "{%96, %97, %98, %99}, %100, %101");
+  OF_WIDTH(208, "{%104, %105, %106, %107}, %108, %109");
+  OF_WIDTH(224, "{%112, %113, %114, %115}, %116, %117");
+  OF_WIDTH(240, "{%120, %121, %122, %123}, %124, %125");
+  OF_WIDTH(256, "{%128, %129, %130, %131}, %132, %133");
+}
+
+// The same in f16, with 64 rows of `a`, also from `offset` on. Unless it `adds`, it overwrites.
+template <int N, int STRIDE> DEVICE void wgmma_of_rows(float (*c)[4], const void* a, const void* b, u32 offset, bool adds) {
+  if constexpr (N == 32)
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %18, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" NAMES_32 "}, %16, %17, p, 1, 1, 0, 0; }"
+          : SUMS_32 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+  if constexpr (N == 64)
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_64 "}, %32, %33, p, 1, 1, 0, 0; }"
+          : SUMS_64 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+  if constexpr (N == 80)
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %42, 0; wgmma.mma_async.sync.aligned.m64n80k16.f32.f16.f16 {" NAMES_80 "}, %40, %41, p, 1, 1, 0, 0; }"
+          : SUMS_80 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+  if constexpr (N == 128)
+    WGMMA("{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" NAMES_128 "}, %64, %65, p, 1, 1, 0, 0; }"
+          : SUMS_128 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
+}
+
+// The same as `wgmma` with N columns of 16 rows of `b`.
+template <int N, int STRIDE> DEVICE void wgmma_of_columns(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset) {
+  constexpr bool ADDS = true;
+  u64 matrix = describe<STRIDE>(b, offset);
+  if constexpr (N == 64) OF_REGISTERS(64, "k16.f32.f16.f16", "{%32, %33, %34, %35}, %36, %37, 1, 1, 1");
+  if constexpr (N == 128) OF_REGISTERS(128, "k16.f32.f16.f16", "{%64, %65, %66, %67}, %68, %69, 1, 1, 1");
+  if constexpr (N == 256) OF_REGISTERS(256, "k16.f32.f16.f16", "{%128, %129, %130, %131}, %132, %133, 1, 1, 1");
+}
+
+namespace stage_pass {
+
+// Converts activations once for all blocks of the product that follows.
+
+// Activations in the form that the core multiplies.
+
+constexpr int K = 4096, STEPS = 32, GROUPS = 4 * STEPS;
+constexpr int COLUMNS = 8;  // tokens that share one pass over the weights
+constexpr int INPUTS = 1;   // rows of input for each token
+
+// values[i][column][t] holds values 8i to 8i + 7 of group t, divided by the column's scale.
+struct HalfStep {
+  uint4 values[4][COLUMNS][4];
+  float scales[8];
+};
+
+struct alignas(16) Staged {
+  HalfStep halves[INPUTS][STEPS];
+};
+static_assert(sizeof(Staged) == 66560, "the host sized Staged differently");
+
+// Four lanes convert a group: lane q takes values 4q to 4q + 3, and the same 16 further.
+constexpr int QUARTERS = COLUMNS * INPUTS * GROUPS * 4;
+
+struct Quarter {
+  u32 index;
+  float4 values[2];
+
+  DEVICE int q() const { return index % 4; }
+  DEVICE int group() const { return index / 4 % GROUPS; }
+  DEVICE int input() const { return index / (4 * GROUPS) % INPUTS; }
+  DEVICE int column() const { return index / (4 * GROUPS * INPUTS); }
+
+  DEVICE void read(float4 (&to)[2], const float* row, bool present) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      to[h] = {};
+      if (present && group() < K / 32) to[h] = load_fresh(reinterpret_cast<const float4*>(row) + 8 * group() + 4 * h + q());
+    }
+  }
+
+  // Needs nothing from the kernel before.
+  DEVICE void prepare(u32 which) {
+    index = which;
+  }
+
+  DEVICE void fetch(const float* x, int columns) { read(values, x + (column() * INPUTS + input()) * K, column() < columns); }
+
+  // A NaN reaches the scale and so every sum.
+  template <int LANES> static DEVICE float largest(const float (&v)[8]) {
+    float top = 1e-30f;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) top = max_keeping_nan(top, fabsf(v[i]));
+#pragma unroll
+    for (int mask = 1; mask < LANES; mask *= 2) top = max_keeping_nan(top, shuffle_xor(top, mask));
+    return top;
+  }
+
+  DEVICE void store(Staged& staged) const {
+    if (index / 32 * 32 >= QUARTERS) return;
+    bool present = index < QUARTERS;
+    float v[8] = {values[0].x, values[0].y, values[0].z, values[0].w, values[1].x, values[1].y, values[1].z, values[1].w};
+
+    // A step's largest value becomes 1024, which leaves f16 room on both sides.
+    float top = largest<16>(v), inverse = fast_divide(1024, top);
+    if (present) {
+      HalfStep& to = staged.halves[input()][group() / 4];
+#pragma unroll
+      for (int h = 0; h < 2; ++h)
+        reinterpret_cast<uint2*>(&to.values[2 * h + q() / 2][column()][group() % 4])[q() % 2] = {
+            to_f16x2(v[4 * h] * inverse, v[4 * h + 1] * inverse), to_f16x2(v[4 * h + 2] * inverse, v[4 * h + 3] * inverse)};
+      if (index % 16 == 0) to.scales[column()] = top * (1.0f / 1024);
+    }
+  }
+};
+
+constexpr int THREADS = 128, BLOCKS = (QUARTERS + THREADS - 1) / THREADS;
+
+KERNEL(THREADS, 1) stage(
+    const float* x, i64 tokens, Staged* staged) {
+  u32 chunk = block_index() / BLOCKS;
+  release_successor();
+  Quarter quarter;
+  quarter.prepare(block_index() % BLOCKS * THREADS + thread_index());
+  await_inputs();
+  quarter.fetch(x + u64(chunk) * COLUMNS * INPUTS * K, min(COLUMNS, int(tokens - chunk * COLUMNS)));
+  quarter.store(staged[chunk]);
+}
+
+}
+
+// matmul NVFP4 m=8 n=20480 k=4096
+// mma slices=8 teams=1 depth=6 waves=2 inline=0: 16-row tiles unpacked to f16, times up to 8 tokens on the tensor cores
 
 // The layout of weights on the device.
 //
@@ -223,6 +538,9 @@ template <int N> struct Entry {
 
 template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout {
   static constexpr int STEP_BYTES = 64 * GROUP_BYTES;
+  static constexpr int RECORD_BYTES = 16 * BLOCK_BYTES;  // what the blocks of a tile's rows share
+  static constexpr int RECORDS = BLOCK_BYTES == 0 ? 0 : GROUPS_PER_BLOCK % 4 == 0 ? 1 : GROUPS_PER_BLOCK == 2 ? 2 : -1;  // of a step, unless blocks straddle steps
+  static constexpr bool SMALL_HALVES = false;
 
   // The groups of two rows are kept as they were loaded: splitting them would wait for the loads.
   static constexpr int PAIR_WORDS = (GROUP_BYTES + 1) / 2 + (BLOCK_BYTES + 1) / 2;
@@ -230,6 +548,8 @@ template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout 
   static DEVICE u32 tile_bytes(int steps) {
     return steps * STEP_BYTES + (steps * 4 + GROUPS_PER_BLOCK - 1) / GROUPS_PER_BLOCK * 16 * BLOCK_BYTES;
   }
+
+  static DEVICE u32 block_of(u32 step, u32 t) { return GROUPS_PER_BLOCK % 4 == 0 ? step / ((GROUPS_PER_BLOCK + 3) / 4) : (step * 4 + t) / GROUPS_PER_BLOCK; }
 
   template <class Visit> static DEVICE void each_entry(int steps, u32 row, u32 step, u32 t, Visit visit) {
     u32 lane = row % 8 * 4 + t, half = row / 8;
@@ -248,8 +568,7 @@ template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout 
     if constexpr (GROUP_BYTES & 4) next(Entry<4>(), at + slot * 4);
     if constexpr (GROUP_BYTES & 3) next(Entry<GROUP_BYTES & 3>(), at + slot * (GROUP_BYTES & 3));
     if constexpr (BLOCK_BYTES > 0) {
-      u32 block = GROUPS_PER_BLOCK % 4 == 0 ? step / ((GROUPS_PER_BLOCK + 3) / 4) : (step * 4 + t) / GROUPS_PER_BLOCK;
-      next(Entry<BLOCK_BYTES>(), i64(steps) * STEP_BYTES + (block * 16 + row % 8 * 2 + half) * BLOCK_BYTES);
+      next(Entry<BLOCK_BYTES>(), i64(steps) * STEP_BYTES + (block_of(step, t) * 16 + row % 8 * 2 + half) * BLOCK_BYTES);
     }
   }
 
@@ -343,9 +662,9 @@ struct Format_NVFP4 : Layout<18, 0, 2> {
 
 // Activations in the form that the core multiplies.
 
-constexpr int K = 512, STEPS = 4, GROUPS = 4 * STEPS;
-constexpr int COLUMNS = 1;  // tokens that share one pass over the weights
-constexpr int INPUTS = 8;   // rows of input for each token
+constexpr int K = 4096, STEPS = 32, GROUPS = 4 * STEPS;
+constexpr int COLUMNS = 8;  // tokens that share one pass over the weights
+constexpr int INPUTS = 1;   // rows of input for each token
 
 // values[i][column][t] holds values 8i to 8i + 7 of group t, divided by the column's scale.
 struct HalfStep {
@@ -356,62 +675,7 @@ struct HalfStep {
 struct alignas(16) Staged {
   HalfStep halves[INPUTS][STEPS];
 };
-static_assert(sizeof(Staged) == 9216, "the host sized Staged differently");
-
-// Four lanes convert a group: lane q takes values 4q to 4q + 3, and the same 16 further.
-constexpr int QUARTERS = COLUMNS * INPUTS * GROUPS * 4;
-
-struct Quarter {
-  u32 index;
-  float4 values[2];
-
-  DEVICE int q() const { return index % 4; }
-  DEVICE int group() const { return index / 4 % GROUPS; }
-  DEVICE int input() const { return index / (4 * GROUPS) % INPUTS; }
-  DEVICE int column() const { return index / (4 * GROUPS * INPUTS); }
-
-  DEVICE void read(float4 (&to)[2], const float* row, bool present) const {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      to[h] = {};
-      if (present && group() < K / 32) to[h] = load_fresh(reinterpret_cast<const float4*>(row) + 8 * group() + 4 * h + q());
-    }
-  }
-
-  // Needs nothing from the kernel before.
-  DEVICE void prepare(u32 which) {
-    index = which;
-  }
-
-  DEVICE void fetch(const float* x, int columns) { read(values, x + (column() * INPUTS + input()) * K, column() < columns); }
-
-  // A NaN reaches the scale and so every sum.
-  template <int LANES> static DEVICE float largest(const float (&v)[8]) {
-    float top = 1e-30f;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) top = max_keeping_nan(top, fabsf(v[i]));
-#pragma unroll
-    for (int mask = 1; mask < LANES; mask *= 2) top = max_keeping_nan(top, shuffle_xor(top, mask));
-    return top;
-  }
-
-  DEVICE void store(Staged& staged) const {
-    if (index / 32 * 32 >= QUARTERS) return;
-    bool present = index < QUARTERS;
-    float v[8] = {values[0].x, values[0].y, values[0].z, values[0].w, values[1].x, values[1].y, values[1].z, values[1].w};
-
-    // A step's largest value becomes 1024, which leaves f16 room on both sides.
-    float top = largest<16>(v), inverse = fast_divide(1024, top);
-    if (present) {
-      HalfStep& to = staged.halves[input()][group() / 4];
-#pragma unroll
-      for (int h = 0; h < 2; ++h)
-        reinterpret_cast<uint2*>(&to.values[2 * h + q() / 2][column()][group() % 4])[q() % 2] = {
-            to_f16x2(v[4 * h] * inverse, v[4 * h + 1] * inverse), to_f16x2(v[4 * h + 2] * inverse, v[4 * h + 3] * inverse)};
-      if (index % 16 == 0) to.scales[column()] = top * (1.0f / 1024);
-    }
-  }
-};
+static_assert(sizeof(Staged) == 66560, "the host sized Staged differently");
 
 // What a core multiplies by, besides the weights.
 struct Operands {
@@ -426,6 +690,7 @@ template <class F> DEVICE uint2 to_halves(const Group& g, int j, const u32* grid
   } else {
     u32 scale = F::scale_pair(g, 4 * j), offset = 0;
     if constexpr (F::OFFSET) offset = F::offset_pair(g, 4 * j);
+    if constexpr (F::SMALL_HALVES) scale = fma_f16x2(scale, to_f16x2(512, 512), 0);
     uint2 codes = F::halves(g, j, grids);
     return {fma_f16x2(codes.x, scale, offset), fma_f16x2(codes.y, scale, offset)};
   }
@@ -476,10 +741,10 @@ DEVICE float largest_size(float4 v) { return larger_size(larger_size(v.x, v.y), 
 DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
 
 
-constexpr int THREADS = 512, WARPS = THREADS / 32;
-constexpr int ROWS = 64;  // output rows of a block
-constexpr int SOURCES = 8;  // matrices that meet in one output
-constexpr int SLICES = 1;  // partial sums that a core leaves for each row of each source
+constexpr int THREADS = 256, WARPS = THREADS / 32;
+constexpr int ROWS = 80;  // output rows of a block
+constexpr int SOURCES = 1;  // matrices that meet in one output
+constexpr int SLICES = 8;  // partial sums that a core leaves for each row of each source
 
 using Partials = float[SOURCES][SLICES][COLUMNS][ROWS];
 
@@ -499,8 +764,8 @@ struct Core {
   static constexpr int TEAMS = WARPS / (SOURCES * SLICES), OWN_STEPS = (STEPS + SLICES - 1) / SLICES;
   static constexpr int MOST_TILES = (ROWS / 16 + TEAMS - 1) / TEAMS, MOST_ITEMS = MOST_TILES * OWN_STEPS;
   static_assert(ROWS % 16 == 0 && WARPS % (SOURCES * SLICES) == 0, "this core needs whole tiles, and whole teams of warps");
-  static constexpr int RING_WORDS = 27;
-  template <class F> static constexpr int DEPTH = RING_WORDS / F::PAIR_WORDS < 3 ? 1 : 3;
+  static constexpr int RING_WORDS = 54;
+  template <class F> static constexpr int DEPTH = RING_WORDS / F::PAIR_WORDS < 6 ? 1 : 6;
 
   u32 first_tile, lane, slice, source, team, tiles;
   Matrix own;
@@ -598,77 +863,36 @@ struct Core {
   }
 };
 
-constexpr int EXPERTS = 256, USED = 8, TABLES = 1;
-constexpr int SLOTS = USED;
-
-struct alignas(16) Expert {
-  const u8* weights;
-  float scale;
-};
-
-// The tables are copied in before the ids are known, which takes a load off the path from id to weights.
-struct Routing {
-  Expert experts[TABLES][EXPERTS + 1];
-  u32 ids[32];
-  float shares[32];
-};
-
-DEVICE void copy_table(Expert* to, const Expert* from) {
-#pragma unroll
-  for (int i = 0; i < EXPERTS; i += THREADS)
-    if (int id = i + thread_index(); id < EXPERTS) copy_async(reinterpret_cast<uint4*>(to + id), from + id);
-}
-
-// One warp reads the caller's choice. An id beyond the table is reported, and never leads outside it.
-DEVICE void route(Routing& routing, const u32* ids, u32* fault, const float* shares) {
-  int lane = thread_index() % 32;
-  if (lane >= USED) return;
-  u32 id = load_fresh(ids + lane);
-  routing.shares[lane] = load_fresh(shares + lane);
-  if (id >= EXPERTS) *fault = 1;
-  routing.ids[lane] = min(id, u32(EXPERTS - 1));
-}
-
 struct alignas(16) Shared {
-  Staged staged;
-  Routing routing;
   Partials partials;
   float inverse_rms[8];
 };
-static_assert(sizeof(Shared) <= 15664, "the host sized Shared differently");
+static_assert(sizeof(Shared) <= 20512, "the host sized Shared differently");
 
-KERNEL(THREADS, 2) moe_down_nvfp4(
-    const Expert* table0, const u32* ids, u32* fault, const float* shares, i64 release, i64 prefetch_mb,
-    const float* x, float* out0) {
+KERNEL(THREADS, 2) matmul_nvfp4(
+    const u8* weights0, u64 scale0, i64 release, i64 prefetch_mb, const Staged* staged, i64 tokens, float* out0) {
   Shared& shared = shared_memory<Shared>();
   int thread = thread_index(), warp = thread / 32;
   if (release == 0) release_successor();
-  u32 warm_steps = min(u32(STEPS), u32(prefetch_mb) * 1000000 / 1179648u);
+  u32 warm_steps = min(u32(STEPS), u32(prefetch_mb) * 1000000 / 1474560u);
 
   // This block's tokens and rows.
-  u32 block = block_index();
-  constexpr u64 token = 0;
-  constexpr int columns = 1;
-  int first = block * ROWS, n = 2048;
+  // Neighbouring blocks take the same weights for other tokens, so all but one find them in L2.
+  u32 chunks = u32(tokens + COLUMNS - 1) / COLUMNS, block = block_index() / chunks;
+  u64 token = block_index() % chunks * COLUMNS;
+  int columns = min(COLUMNS, int(tokens - token));
+  int first = block * ROWS, n = 20480;
   float* out = out0 + token * n;
-  auto expert = [&](int slot) { return shared.routing.experts[0][shared.routing.ids[slot]]; };
-  auto matrix = [&](int slot) { return Matrix{expert(slot).weights, 0, slot}; };
-  int rows = 2048 % ROWS == 0 ? ROWS : min(ROWS, n - first);
+  Matrix own = {weights0, 0, 0};
+  float scale = as_float(scale0);
+  auto matrix = [&](int) { return own; };
+  int rows = 20480 % ROWS == 0 ? ROWS : min(ROWS, n - first);
   Core core(first, rows);
 
   // First, all that does not depend on the kernel before.
-  copy_table(shared.routing.experts[0], table0);
-  commit_copies();
-  constexpr int HELD = 1;
-  Quarter quarters[HELD];
-#pragma unroll
-  for (int i = 0; i < HELD; ++i) quarters[i].prepare(i * THREADS + thread);
+  core.request(matrix, warm_steps);
 
   await_inputs();
-  x += token * INPUTS * K;
-#pragma unroll
-  for (int i = 0; i < HELD; ++i) quarters[i].fetch(x, columns);
-  if (warp == WARPS - 1) route(shared.routing, ids + token * USED, fault, shares + token * USED);
   constexpr int OUTPUTS = (COLUMNS * ROWS + THREADS - 1) / THREADS;
   auto each_output = [&](auto body) {
 #pragma unroll
@@ -677,20 +901,8 @@ KERNEL(THREADS, 2) moe_down_nvfp4(
       if (column < columns && row < rows) body(i, column, row);
     }
   };
-#pragma unroll
-  for (int i = 0; i < HELD; ++i) quarters[i].store(shared.staged);
-#pragma unroll 1
-  for (int done = HELD * THREADS; done < QUARTERS; done += HELD * THREADS) {
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) quarters[i].prepare(done + i * THREADS + thread), quarters[i].fetch(x, columns);
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) quarters[i].store(shared.staged);
-  }
-  // Loads queue up, so a barrier after them would keep the first warp from working until the last had asked.
-  await_copies<0>();
   sync_block();
-  core.request(matrix, warm_steps);
-  Operands operands = {shared.staged, nullptr};
+  Operands operands = {staged[token / COLUMNS], nullptr};
 
   if (release == 1) release_successor();
   core.multiply(matrix, operands, shared.partials);
@@ -704,10 +916,7 @@ KERNEL(THREADS, 2) moe_down_nvfp4(
       for (int slice = 1; slice < SLICES; ++slice) total += shared.partials[source][slice][column][row];
       return total;
     };
-    float y = 0;
-#pragma unroll
-    for (int slot = 0; slot < SLOTS; ++slot)
-      y = fmaf(shared.routing.shares[slot], sum(slot) * expert(slot).scale, y);
+    float y = sum(0) * scale;
     out[u64(column) * n + first + row] = y;
   });
 }
