@@ -1,8 +1,8 @@
 //! Twins: kernels for other numbers of rows than a chosen one, which round exactly as it does. With
 //! them a step's kernels follow the load, and its results do not.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry::Vacant;
+use std::collections::{HashMap, HashSet};
 
 use super::profile::Entry;
 use super::{Contest, Effort, Entrant, Problem, Profile, Tuner};
@@ -126,11 +126,10 @@ impl Tuner<'_> {
             count
         };
         // Cost models compare their own variant's configurations better than those of another.
-        let mut others = 0;
+        let mut seen = HashSet::new();
         let is_taken = |&(rank, it): &(usize, &Candidate)| {
-            let is_other = it.name != candidates[0].name;
-            others += usize::from(is_other);
-            rank < count || (is_other && others <= count / 4)
+            let is_close = it.value("cost") <= 2 * candidates[0].value("cost");
+            (seen.insert(it.name.clone()) && is_close) || rank < count
         };
         let cheapest = candidates
             .iter()
