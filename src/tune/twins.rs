@@ -127,8 +127,9 @@ impl Tuner<'_> {
         };
         // Cost models compare their own variant's configurations better than those of another.
         let mut seen = HashSet::new();
+        let cost = |it: &Candidate| it.configuration.values.get("cost").copied();
         let is_taken = |&(rank, it): &(usize, &Candidate)| {
-            let is_close = it.value("cost") <= 2 * candidates[0].value("cost");
+            let is_close = cost(it) <= cost(&candidates[0]).map(|least| 2 * least);
             (seen.insert(it.name.clone()) && is_close) || rank < count
         };
         let cheapest = candidates

@@ -14,7 +14,7 @@ use crate::spec::{self, FieldKind, Format, Input, Variant};
 use crate::tune::{Effort, Entrant, Problem, Profile};
 
 fn takes_tensor_cores(variant: &Variant) -> bool {
-    variant.input != Input::Int8 || variant.kind == spec::Kind::Gemm && variant.twin_of.is_none()
+    variant.input != Input::Int8 || variant.kind == spec::Kind::Gemm
 }
 
 /// 2^20 and 2^-20, or as much of that as a field in `f16` holds.
