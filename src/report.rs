@@ -20,3 +20,8 @@ impl Report for Silent {
     fn note(&self, _: &str) {}
     fn progress(&self, _: &str, _: u64, _: u64) {}
 }
+
+/// "1 kernel", or "2 kernels".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -52,7 +52,7 @@ pub fn emulator_runtimes(cache: &Path) -> Vec<Group> {
 }
 
 fn emulator_files(cache: &Path) -> impl Iterator<Item = PathBuf> {
-    let is_own = |folder: &PathBuf| is_digest(name(folder)) && folder.join("twin.h").exists();
+    let is_own = |folder: &PathBuf| is_digest(name(folder)) && folder.join("runtime.cpp").exists();
     let folders = children(&cache.join("emulator")).filter(is_own);
     folders.flat_map(|it| children(&it))
 }

@@ -20,7 +20,7 @@ use rayon::prelude::*;
 
 use crate::codegen::Source;
 use crate::error::{Error, Result};
-use crate::report::{Report, Silent};
+use crate::report::{Report, Silent, counted};
 use crate::spec::Arch;
 use cache::Entry;
 
@@ -231,11 +231,9 @@ impl Compiler {
 
         let compiled = outcomes.iter().flatten().count();
         if compiled > 0 {
-            let plural = if compiled == 1 { "" } else { "s" };
+            let kernels = counted(compiled, "kernel");
             let seconds = started.elapsed().as_secs_f64();
-            report.note(&format!(
-                "compiled {compiled} kernel{plural} in {seconds:.1} s"
-            ));
+            report.note(&format!("compiled {kernels} in {seconds:.1} s"));
         }
         outcomes
     }

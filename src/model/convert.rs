@@ -77,7 +77,7 @@ impl<'a> Converter<'a> {
         let refuse = |cause: String| {
             Error::Model(format!(
                 "{} cannot be written as a `{architecture}` GGUF: {cause}; run the folder as it \
-                 is, or extend [write] in {}",
+                 is, or extend [write] in {}, where `NAME = \"none\"` under [write.tensors] leaves a tensor out",
                 folder.name(),
                 model.location.file
             ))

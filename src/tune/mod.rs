@@ -20,7 +20,7 @@ use crate::codegen::Candidate;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernels::Compiled;
-use crate::report::Report;
+use crate::report::{Report, counted};
 
 pub use contest::{Contest, TrialResult, needless_spills, time_cold};
 pub use in_model::TimedModel;
@@ -32,6 +32,7 @@ pub use search_space::{Effort, Entrant, SearchSpace, TuneOptions};
 pub use store::Store;
 pub use synthetic::{
     Activations, make_subnormal, random_blocks, random_blocks_near, random_values, usual_size,
+    weights_and_sizes,
 };
 
 /// Each problem once, in order of appearance.
@@ -195,7 +196,8 @@ impl<'a> Tuner<'a> {
             Ok(path) => format!("the profile is {}", path.display()),
             Err(error) => format!("the results are not kept: {error}"),
         };
-        (self.report).note(&format!("tuned {total} shapes in {seconds:.1} s; {place}"));
+        let shapes = counted(problems.len(), "shape");
+        (self.report).note(&format!("tuned {shapes} in {seconds:.1} s; {place}"));
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use super::{Effort, Entrant, Problem, Profile, Tuner};
 use crate::error::Result;
+use crate::report::counted;
 
 impl Tuner<'_> {
     /// The profile to start from, if kgen has one and the options allow it.
@@ -51,8 +52,8 @@ impl Tuner<'_> {
         wanted.retain(|problem| adopted.iter().all(|(it, _)| it.key() != problem.key()));
         if !adopted.is_empty() {
             self.report.note(&format!(
-                "checked {} kernels that kgen's profile for {} names; --retune measures afresh",
-                adopted.len(),
+                "checked {} that kgen's profile for {} names; --retune measures afresh",
+                counted(adopted.len(), "kernel"),
                 profile.gpu
             ));
             self.keep();

@@ -102,3 +102,19 @@ pub fn random_values(count: usize, range: Range<f32>, rng: &mut Rng) -> Vec<f32>
     let value = |_| range.start + (range.end - range.start) * rng.f32();
     (0..count).map(value).collect()
 }
+
+/// A row's weights with any rotation left in, and the size of each before its scaled code and its offset cancel.
+pub fn weights_and_sizes(format: &Format, row: &[u8], k: usize) -> (Vec<f32>, Vec<f32>) {
+    let mut weights = vec![0.0; k];
+    format.decode_rotated(row, &mut weights);
+    let mut offsets = vec![0.0; k / format.span()];
+    if !format.is_float() {
+        format.decode_codes(row, &mut vec![0; k], &mut offsets.clone(), &mut offsets);
+    }
+    let size = |(index, weight): (usize, &f32)| {
+        let offset = offsets[index / format.span()];
+        (weight - offset).abs() + offset.abs()
+    };
+    let sizes = weights.iter().enumerate().map(size).collect();
+    (weights, sizes)
+}

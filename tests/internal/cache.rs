@@ -19,7 +19,10 @@ const KERNELS: Files = &[
     ("emulator/#/matmul-#.cpp", "source"),
     ("emulator/#/matmul-#.77.partial", "ob"),
 ];
-const RUNTIME: Files = &[("emulator/#/twin.h", "h"), ("emulator/#/runtime.so", "so")];
+const RUNTIME: Files = &[
+    ("emulator/#/runtime.cpp", "c"),
+    ("emulator/#/runtime.so", "so"),
+];
 const PROFILES: Files = &[(
     "profiles/NVIDIA-RTX-4090-128-sm-89-NVRTC-13-0.toml",
     PROFILE,

@@ -161,7 +161,7 @@ fn the_emulator_launches_and_transfers() {
 }
 
 #[test]
-fn every_primitive_compiles_for_every_arch_and_runs_in_the_twin() {
+fn every_primitive_compiles_for_every_arch_and_runs_in_the_emulator() {
     let compiler = crate::tests::jit::compiler(&jit::cache_folder().unwrap());
     let specs = specs();
     for arch in specs.archs() {
@@ -214,7 +214,7 @@ fn the_gpu_launches_replays_and_times() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_gpu_and_the_twin_agree_on_every_primitive() {
+fn the_gpu_and_the_emulator_agree_on_every_primitive() {
     let (real, emulated) = (run_primitives(&card()), run_primitives(&emulator()));
     for (thread, (real, emulated)) in real.chunks(WORDS).zip(emulated.chunks(WORDS)).enumerate() {
         assert_eq!(real, emulated, "thread {thread}");

@@ -150,7 +150,11 @@ fn source(fit: &Fit, index: usize) -> Outcome<Option<Source>> {
             _ => Err("an element beyond its end"),
         },
     };
-    let index = index.map_err(|fault| format!("{fault} in the place of `{}`", part.name))?;
+    let key = match part.place {
+        Place::At(_) => "at",
+        Place::IndexedBy(_) => "indexed_by",
+    };
+    let index = index.map_err(|fault| format!("{fault} in `tensors.{}.{key}`", part.name))?;
     Ok(Some(Source {
         kind,
         stride,
@@ -202,7 +206,10 @@ fn format_text(
     code: FieldKind,
     table: &[f32],
 ) -> Outcome<String> {
-    let (packing, terms, mut fields) = (fit.packing, terms(fit), Vec::new());
+    let (packing, mut terms, mut fields) = (fit.packing, terms(fit), Vec::new());
+    if code.range().is_some() && terms.iter().all(|(key, _)| *key != "scale") {
+        terms.insert(0, ("scale", Expr::Int(1)));
+    }
     for name in terms.iter().flat_map(|(_, term)| term.names()) {
         if fields.iter().all(|(other, _)| *other != name) {
             fields.push((name, field(fit, sources, name)?));

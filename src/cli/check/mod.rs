@@ -305,6 +305,12 @@ impl Named {
                 (.., Ok(family)) if family.kinds().next().is_some() => models.push(family),
                 (.., Ok(parent)) => models.extend(heirs_of(specs, &[parent])?),
                 (_, Err(error), _) if name.contains([' ', '=']) => return Err(error),
+                _ if specs.packings().iter().any(|it| it.name == *name) => {
+                    return Err(Error::Usage(format!(
+                        "{name} is a packing, which has no kernels of its own; `kgen inspect MODEL` \
+                         tries it on a checkpoint"
+                    )));
+                }
                 (Err(a), Err(b), Err(c)) => return Err(Error::Usage(format!("{a}\n{b}\n{c}"))),
             }
         }

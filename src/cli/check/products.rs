@@ -8,6 +8,7 @@ use crate::cli::console::print_line;
 use crate::cli::selection::spelling;
 use crate::error::{Error, Result};
 use crate::ops::product::Product;
+use crate::report::counted;
 use crate::spec::{Format, Operation, Variant};
 
 /// Each pair of a format and a variant gets one kernel, or more until there are so many in all.
@@ -67,8 +68,9 @@ impl Fuzzing<'_> {
             match count {
                 0 if is_named => idle_format = Some(format),
                 _ => print_line(format!(
-                    "{}: ok in the embedding and {count} products",
-                    format.name
+                    "{}: ok in the embedding and {}",
+                    format.name,
+                    counted(count, "product")
                 ))?,
             }
         }

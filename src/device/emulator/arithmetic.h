@@ -1,4 +1,4 @@
-// The primitives of twin.h that only compute, bit for bit as PTX defines them.
+// The primitives of prelude.h that only compute, bit for bit as PTX defines them.
 
 int __float2int_rn(float x) {
   if (x != x) return 0;

@@ -13,7 +13,7 @@ use crate::spec::Arch;
 
 const MAX_THREADS: u32 = 1024;
 
-/// As `emulated::Kernel` in twin.h.
+/// As `emulated::Kernel` in prelude.h.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Exported {
@@ -51,7 +51,7 @@ impl Kernel {
                 "the emulator's cache is damaged ({error}); delete it"
             ))
         };
-        // SAFETY: twin.h and runtime.cpp export these names with these types.
+        // SAFETY: prelude.h and runtime.cpp export these names with these types.
         let (exported, run_grid) = unsafe {
             let exported = library.get::<*const Exported>("emulated_kernel");
             let run_grid = toolchain.runtime.get("run_grid");

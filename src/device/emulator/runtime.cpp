@@ -19,7 +19,7 @@
 #include <vector>
 
 #include "fiber.h"
-#include "twin.h"
+#include "prelude.h"
 
 #include "arithmetic.h"
 
@@ -241,7 +241,7 @@ extern "C" EXPORTED void run_grid(Grid& grid) {
   worker = nullptr;
 }
 
-// The primitives of twin.h that involve other threads or memory.
+// The primitives of prelude.h that involve other threads or memory.
 
 int thread_index() { return worker->running; }
 u32 block_index() { return worker->block; }

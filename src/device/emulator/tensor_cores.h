@@ -1,4 +1,4 @@
-// The primitives of twin.h in which a warp's lanes share matrices. PTX leaves the order and rounding
+// The primitives of prelude.h in which a warp's lanes share matrices. PTX leaves the order and rounding
 // of a product's sum open; here it is rounded once.
 
 namespace {

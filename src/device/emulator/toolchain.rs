@@ -14,13 +14,13 @@ use crate::error::{Error, Result};
 use crate::jit::{cache_limit, digest, mark_used, trim_cache};
 use crate::whole_file::write_unsynced;
 
-/// `twin.h` comes first, since it shows the folder to be kgen's.
+/// `runtime.cpp` comes first, since it shows the folder to be kgen's.
 const FILES: [(&str, &str); 5] = [
-    ("twin.h", include_str!("twin.h")),
+    ("runtime.cpp", include_str!("runtime.cpp")),
+    ("prelude.h", include_str!("prelude.h")),
     ("fiber.h", include_str!("fiber.h")),
     ("tensor_cores.h", include_str!("tensor_cores.h")),
     ("arithmetic.h", include_str!("arithmetic.h")),
-    ("runtime.cpp", include_str!("runtime.cpp")),
 ];
 
 const COMMON_FLAGS: &str = "-std=c++17 -shared -fPIC -pipe -w -fvisibility=hidden -fno-plt \
@@ -100,7 +100,7 @@ impl Toolchain {
             let file = object.with_extension("cpp");
             write_unsynced(&file, text.as_bytes())?;
             let mut compile = command(&format!("{} {KERNEL_FLAGS}", self.command));
-            compile.arg("-include").arg(self.folder.join("twin.h"));
+            compile.arg("-include").arg(self.folder.join("prelude.h"));
             compile.arg(&file).arg(self.folder.join("runtime.so"));
             // The process has the C library already, and linking it takes longer than compiling.
             compile.args(cfg!(target_os = "linux").then_some("-nostdlib"));

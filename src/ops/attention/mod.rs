@@ -6,6 +6,7 @@ mod functions;
 mod kernels;
 mod narrow;
 mod rope;
+mod shape;
 mod staged;
 mod warpgroups;
 
@@ -18,8 +19,8 @@ use crate::error::Result;
 use crate::ir::{Heads, Norm, State, Value, Values};
 use crate::tune::Problem;
 pub use functions::heads_in;
-pub use kernels::AttentionShape;
 pub use rope::{Pairing, Rope};
+pub use shape::AttentionShape;
 
 pub const KIND: Kind = Kind {
     functions: functions::FUNCTIONS,

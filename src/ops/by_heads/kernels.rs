@@ -17,9 +17,10 @@ use crate::error::{Error, Result};
 use crate::ir::{Bounded, Matrix, Phase};
 use crate::kernels::Compiled;
 use crate::ops::Example;
-use crate::ops::product::weights_and_sizes;
 use crate::spec::Format;
-use crate::tune::{Fixture, Key, Problem, SearchSpace, Testbed, random_blocks, write_name};
+use crate::tune::{
+    Fixture, Key, Problem, SearchSpace, Testbed, random_blocks, weights_and_sizes, write_name,
+};
 
 /// A warp holds a whole head of the input.
 const LONGEST_ROW: usize = 1024;

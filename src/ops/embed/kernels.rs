@@ -14,9 +14,10 @@ use crate::error::Result;
 use crate::ir::{Bounded, Matrix, Phase};
 use crate::kernels::Compiled;
 use crate::ops::Example;
-use crate::ops::product::weights_and_sizes;
 use crate::spec::Format;
-use crate::tune::{Fixture, Key, Problem, SearchSpace, Testbed, random_blocks, write_name};
+use crate::tune::{
+    Fixture, Key, Problem, SearchSpace, Testbed, random_blocks, weights_and_sizes, write_name,
+};
 
 const THREADS: usize = 64;
 

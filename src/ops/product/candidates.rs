@@ -1,15 +1,12 @@
-//! The ways of computing a product that the variants offer, and what their templates have in common.
+//! The ways of computing a product that the variants offer.
 
 use std::any::Any;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use serde::Serialize;
-use serde_json::json;
-use tera::Context;
-
+use super::context::variant_of;
 use super::{Case, Epilogue, Pairing, Product, ProductFixture, gemm, matvec, wgsl, wgsl_gemm};
-use crate::codegen::{Candidate, Dialect, Extent, Generator, Pace, Rendered, context_of};
+use crate::codegen::{Candidate, Dialect, Extent, Generator, Pace, Rendered};
 use crate::error::{Error, Result};
 use crate::kernels::Compiled;
 use crate::report::Report;
@@ -18,15 +15,6 @@ use crate::tune::{Effort, Fixture, Key, ONLY, Problem, SearchSpace, Testbed, Tun
 
 /// Experts for one token. A lane of one warp describes each.
 pub const MOST_SLOTS: usize = 32;
-
-/// The blocks that write one output.
-#[derive(Serialize)]
-pub(super) struct Part {
-    n: usize,
-    rows_before: usize,
-    first_block: usize,
-    pub blocks: usize,
-}
 
 impl Problem for Product {
     fn key(&self) -> Key {
@@ -181,13 +169,6 @@ pub fn note_lossy(problems: &[&dyn Problem], lossy: Option<Lossy>, report: &dyn 
     ));
 }
 
-pub(super) fn variant_of(candidate: &Candidate) -> &Variant {
-    candidate
-        .spec
-        .as_ref()
-        .expect("a product's candidates come from variant specs")
-}
-
 impl Product {
     /// Every configuration of `variants` that can run it here, the cheapest first.
     pub fn candidates_among(
@@ -286,88 +267,6 @@ impl Product {
         candidates.sort_by_key(|it| it.value("cost"));
         Ok((candidates, obstacles))
     }
-
-    pub(super) fn kernel_name(&self) -> String {
-        let formats = self.formats();
-        let names = Vec::from_iter(formats.iter().map(|format| format.name.to_lowercase()));
-        format!("{}_{}", self.operation, names.join("_"))
-    }
-
-    /// What all its templates see, and the table of a kernel that decodes weights.
-    pub(super) fn context(
-        &self,
-        generator: &Generator,
-        candidate: &Candidate,
-    ) -> Result<(Context, Vec<u32>)> {
-        let formats = self.formats();
-        let matrices = self.matrices.iter().enumerate().map(|(index, matrix)| {
-            json!({
-                "name": format!("weights{index}"),
-                "format": formats.iter().position(|it| it.name == matrix.format.name),
-                "bias": matrix.bias,
-                "routed": index < self.tables(),
-            })
-        });
-        let experts = self.experts.map(|it| {
-            json!({
-                "count": it.count, "used": it.used, "shared": self.has_shared_expert(), "tables": self.tables(),
-                "from_logits": self.router().is_some(), "router": self.router(),
-                "own": it.count.div_ceil(candidate.value("threads")),
-            })
-        });
-        let (mut context, table) = generator.decoders(&formats)?;
-        for name in [
-            "rows",
-            "slices",
-            "columns",
-            "resident",
-            "inline",
-            "core_bytes",
-        ] {
-            context.insert(name, &candidate.value(name));
-        }
-        context.extend(context_of(&self.facts(0))?);
-        context.extend(context_of(&json!({
-            "title": self.to_string(),
-            "variant": candidate.at(Pace::default()).to_string(),
-            "summary": variant_of(candidate).summary,
-            "values": candidate.configuration.values,
-            "operation": self.operation,
-            "matrices": matrices.collect::<Vec<_>>(),
-            "parts": parts(self, candidate.value("rows")),
-            "experts": experts,
-            "batched": self.m > 1,
-            "norm": self.norm,
-            "biased": self.experts.is_none() && self.matrices.iter().any(|matrix| matrix.bias),
-            "epilogue": self.epilogue.context(generator.dialect(), self.factors()),
-            "helpers": self.epilogue.helpers(),
-        }))?);
-        Ok((context, table))
-    }
-
-    /// The blocks of a kernel for a few tokens, for each chunk of them.
-    pub(super) fn matvec_blocks(&self, candidate: &Candidate) -> Extent {
-        let blocks = parts(self, candidate.value("rows"))
-            .into_iter()
-            .map(|it| it.blocks);
-        Extent::chunked(
-            self.slots() * blocks.sum::<usize>(),
-            candidate.value("columns"),
-        )
-    }
-}
-
-/// Adds the variant's own part of the kernel to `context`.
-pub(super) fn insert_core(
-    generator: &Generator,
-    candidate: &Candidate,
-    context: &mut Context,
-) -> Result<()> {
-    let core = (generator.render_part(&variant_of(candidate).core, context)).map_err(|error| {
-        Error::Compile(format!("the variant {candidate} does not render: {error}"))
-    })?;
-    context.insert("core", core.trim_end());
-    Ok(())
 }
 
 /// Refuses what no template could make sense of, whatever its core.
@@ -427,20 +326,4 @@ fn check_geometry(product: &Product, candidate: &Candidate) -> Result<()> {
         }
     }
     Ok(())
-}
-
-pub(super) fn parts(product: &Product, rows: usize) -> Vec<Part> {
-    let (mut rows_before, mut first_block) = (0, 0);
-    let part = |n: usize| {
-        let part = Part {
-            n,
-            rows_before,
-            first_block,
-            blocks: n.div_ceil(rows),
-        };
-        rows_before += n;
-        first_block += part.blocks;
-        part
-    };
-    product.outputs().into_iter().map(part).collect()
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::candidates::variant_of;
+use super::context::variant_of;
 use super::{Dtype, Product, export_name};
 use crate::codegen::{Candidate, Generator, Layout, Source, repack_threads};
 use crate::error::{Error, Result};

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use super::candidates::variant_of;
 use super::choices::ROUTING_SCALE;
+use super::context::variant_of;
 use super::reference::{Case, EPSILON, PERIOD};
 use super::{Epilogue, Operand, Reach, RoutingInput, pass_operand};
 use crate::codegen::{Candidate, Layout, common};

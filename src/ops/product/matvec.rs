@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::json;
 
-use super::candidates::{insert_core, variant_of};
+use super::context::{insert_core, variant_of};
 use super::{Dtype, Product};
 use crate::codegen::{
     Candidate, Extent, Generator, Head, Pass, Rendered, Signature, Type, common, context_of,

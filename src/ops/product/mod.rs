@@ -3,6 +3,7 @@
 
 mod candidates;
 mod choices;
+mod context;
 mod dtype;
 mod epilogue;
 mod export;
@@ -10,6 +11,7 @@ mod export_wgsl;
 mod fixture;
 mod gemm;
 mod matvec;
+mod narrow;
 mod operands;
 mod problem;
 mod reference;
@@ -34,13 +36,14 @@ mod pairs;
 mod routing;
 
 pub use candidates::{MOST_SLOTS, as_product, note_lossy};
-pub use dtype::{Dtype, Scratch};
+pub use dtype::Dtype;
 pub use epilogue::{Epilogue, Reach};
 pub use export::export_name;
 pub use fixture::ProductFixture;
+pub use narrow::Scratch;
 pub use operands::{Operand, pass_operand};
 pub use problem::{ExpertShape, Groups, MatrixShape, Pairing, Product, Router, RoutingInput};
-pub use reference::{Case, weights_and_sizes};
+pub use reference::Case;
 pub use stage::StageKernel;
 #[cfg(feature = "engine")]
 pub use {

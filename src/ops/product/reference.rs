@@ -9,8 +9,10 @@ use super::reference_fp8::Fp8Sums;
 use super::{MatrixShape, Pairing, Product, Reach};
 use crate::codegen::{TILE_ROWS, round_to_fp4};
 use crate::ir::{Bounded, Scalar};
-use crate::spec::{Format, Input, Operation, Precision};
-use crate::tune::{Activations, make_subnormal, random_blocks_near, random_values, usual_size};
+use crate::spec::{Input, Operation, Precision};
+use crate::tune::{
+    Activations, make_subnormal, random_blocks_near, random_values, usual_size, weights_and_sizes,
+};
 
 /// Weights repeat after this many rows, which keeps the reference cheap for any size of matrix. It
 /// is a prime number of tiles, so that no likely stride hides behind it.
@@ -294,22 +296,6 @@ fn allow_for_f16(row: &mut [Bounded]) {
     for it in row {
         it.error += (size(it) * 0.5f64.powi(11)).max(top * 0.5f64.powi(24));
     }
-}
-
-/// A row's weights with any rotation left in, and the size of each before its scaled code and its offset cancel.
-pub fn weights_and_sizes(format: &Format, row: &[u8], k: usize) -> (Vec<f32>, Vec<f32>) {
-    let mut weights = vec![0.0; k];
-    format.decode_rotated(row, &mut weights);
-    let mut offsets = vec![0.0; k / format.span()];
-    if !format.is_float() {
-        format.decode_codes(row, &mut vec![0; k], &mut offsets.clone(), &mut offsets);
-    }
-    let size = |(index, weight): (usize, &f32)| {
-        let offset = offsets[index / format.span()];
-        (weight - offset).abs() + offset.abs()
-    };
-    let sizes = weights.iter().enumerate().map(size).collect();
-    (weights, sizes)
 }
 
 impl MatrixData {

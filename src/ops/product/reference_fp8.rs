@@ -3,10 +3,10 @@
 //! They round by way of `f16`, so a value close to a tie may go either way. The bound allows for that,
 //! and for sums in fewer bits than `f32` has. It does not allow for the rounding itself.
 
-use super::weights_and_sizes;
 use crate::codegen::{fp8_row_factor, fp8_unit, round_to_e4m3};
 use crate::ir::Bounded;
 use crate::spec::Format;
+use crate::tune::weights_and_sizes;
 
 /// What a value can be off by in `f16`, relative to its size.
 const DOUBT: f32 = 1.0 / 512.0;

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::candidates::{insert_core, variant_of};
+use super::context::{insert_core, variant_of};
 use super::matvec::{MOST_HELD_QUARTERS, STAGE_THREADS};
 use super::{Product, wgsl_gemm};
 use crate::codegen::{

@@ -5,7 +5,7 @@ use serde_json::json;
 use tera::Context;
 
 use super::Product;
-use super::candidates::{insert_core, parts};
+use super::context::{insert_core, parts};
 use crate::codegen::{
     Candidate, Dialect, Extent, Generator, Head, Pass, Rendered, Signature, TILE_ROWS, Type,
     common, context_of,

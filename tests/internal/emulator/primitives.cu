@@ -1,4 +1,4 @@
-// Calls every primitive of the prelude, so that a card can be compared with the twin bit for bit.
+// Calls every primitive of the prelude, so that a card can be compared with the emulator bit for bit.
 // Each of 128 threads reads four random words and writes 60.
 
 TABLE u32 SELECTORS[] = {0x3210, 0x7531, 0xB98F, 0x04C6};

@@ -174,8 +174,10 @@ fn a_users_packing_loads_and_cannot_read_beyond_a_tensor() {
         weights_of(&open(OWN).unwrap()),
         Vec::from_iter((0..64).map(weight))
     );
+    let unscaled = OWN.replace("scale = \"d\"", "");
+    assert_eq!(weights_of(&open(&unscaled).unwrap())[..3], [0.0, 2.0, 4.0]);
     for (at, expected) in [
-        ("r + 1", "beyond its end"),
+        ("r + 1", "beyond its end in `tensors.d.at`"),
         ("r * i", "both `r` and `i`"),
         ("r - 1", "negative"),
     ] {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tera::Context;
 
 use super::Product;
-use super::candidates::{insert_core, parts};
+use super::context::{insert_core, parts};
 use crate::codegen::{
     Candidate, Extent, GROUP_VALUES, Generator, Head, Pass, Rendered, STEP_VALUES, Signature, Type,
     common, context_of, fp8_unit, grid_words,

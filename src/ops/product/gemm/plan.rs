@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::codegen::{Candidate, Extent, STEP_VALUES};
-use crate::ops::product::candidates::variant_of;
+use crate::ops::product::context::variant_of;
 use crate::ops::product::{Pairing, Product};
 use crate::spec::{Input, Operation};
 

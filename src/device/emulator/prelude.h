@@ -1,4 +1,4 @@
-// The host twin of templates/cuda/prelude.cuh.tera, and of the CUDA built-ins that kernels use.
+// The host's version of templates/cuda/prelude.cuh.tera, and of the CUDA built-ins that kernels use.
 // Every kernel compiles it, so it includes nothing and leaves all real work to the runtime.
 
 using u8 = unsigned char;
