@@ -139,15 +139,12 @@ pub trait Backend {
         None
     }
 
-    /// Runs a prefill of one segment, and gives the logits after each of its rows. This default is for a back end
-    /// whose phases round alike.
-    fn prompt_logits(&mut self, rows: &[Row]) -> Result<Vec<f32>> {
-        let mut logits = Vec::new();
-        for rows in rows.chunks(self.max_rows(Phase::Decode)) {
-            self.run(Phase::Decode, rows, Output::Logits)?;
-            logits.extend(self.logits()?);
-        }
-        Ok(logits)
+    /// Runs a prefill of one segment, and gives the logits after each of its rows.
+    fn prompt_logits(&mut self, _rows: &[Row]) -> Result<Vec<f32>> {
+        let name = self.device_name();
+        Err(Error::Device(format!(
+            "{name} gives only a prompt's last logits"
+        )))
     }
 
     /// Runs a prefill, and gives the trunk's result for the `wanted` rows, one after another.

@@ -24,6 +24,7 @@ mod engine;
 mod expressions;
 mod families;
 mod files;
+mod fp8;
 mod hosted;
 mod hostile;
 mod hub;

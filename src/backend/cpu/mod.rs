@@ -256,6 +256,12 @@ impl Backend for CpuBackend {
         }))
     }
 
+    fn prompt_logits(&mut self, rows: &[Row]) -> Result<Vec<f32>> {
+        self.logits.clear();
+        check_rows(rows, self.chunk, self.vocabulary(), &self.room)?;
+        Ok(self.forward(Phase::Prefill, rows, &Vec::from_iter(0..rows.len())))
+    }
+
     fn hidden_rows(&mut self, rows: &[Row], wanted: &[Range<usize>]) -> Result<Vec<f32>> {
         self.logits.clear();
         check_rows(rows, self.chunk, self.graph.tokens(), &self.room)?;

@@ -1,0 +1,57 @@
+//! Prompts in FP8 cost a model about what the CPU says they do.
+
+use super::models::{capacity_for, median_divergence, plan_of};
+use super::rig::{Rig, options};
+use super::support;
+use crate::backend::cpu::{Activations, CpuBackend};
+use crate::backend::gpu::GpuBackend;
+use crate::backend::{Backend, PAGE};
+use crate::ops::Graph;
+use crate::spec::Lossy;
+use crate::tune::{Effort, TuneOptions};
+
+/// The median KL divergence from `f32` over a prompt, with FP8 on the CPU and on the device.
+fn costs(rig: &Rig, graph: &Graph, tokens: &[u32]) -> [f64; 2] {
+    let capacity = capacity_for(&[tokens.len()], 0);
+    let pages = Vec::from_iter(0..tokens.len().div_ceil(PAGE) as u32);
+    let logits = |backend: &mut dyn Backend| {
+        let all = backend.prompt_logits(&super::plans::rows(tokens, &pages));
+        Vec::from_iter(all.unwrap().chunks(graph.vocabulary()).map(<[f32]>::to_vec))
+    };
+    let [exact, on_the_cpu] = [Activations::F32, Activations::Fp8]
+        .map(|it| logits(&mut CpuBackend::new(graph.clone(), capacity, it).unwrap()));
+    let options = TuneOptions {
+        lossy: Some(Lossy::Fp8),
+        ..options(Effort::Off)
+    };
+    let cache = tempfile::tempdir().unwrap();
+    let tuner = &mut rig.tuner(&options, cache.path());
+    let mut device = GpuBackend::new(rig.device.clone(), tuner, graph, capacity).unwrap();
+    [on_the_cpu, logits(&mut device)].map(|it| median_divergence(&exact, &it))
+}
+
+fn the_cpu_predicts_the_cost(rig: &Rig) {
+    let tokens = Vec::from_iter((0..24).map(|it| it * 7 % 101));
+    let mut gguf = support::llama();
+    for (_, tensor) in &mut gguf.tensors {
+        if tensor.dims.len() == 2 {
+            tensor.kind = support::Kind::Q8_0;
+        }
+    }
+    let [predicted, cost] = costs(rig, &plan_of(rig, &gguf), &tokens);
+    assert!(
+        (predicted / 2.0..2.0 * predicted).contains(&cost),
+        "{cost} for {predicted}"
+    );
+}
+
+#[test]
+fn the_cpu_predicts_the_cost_in_the_emulator() {
+    the_cpu_predicts_the_cost(&Rig::emulated());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_cpu_predicts_the_cost_on_the_gpu() {
+    the_cpu_predicts_the_cost(&Rig::gpu());
+}
