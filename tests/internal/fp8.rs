@@ -33,7 +33,7 @@ fn costs(rig: &Rig, graph: &Graph, tokens: &[u32]) -> [f64; 2] {
 fn the_cpu_predicts_the_cost(rig: &Rig) {
     let tokens = Vec::from_iter((0..24).map(|it| it * 7 % 101));
     let mut gguf = support::llama();
-    for (_, tensor) in &mut gguf.tensors {
+    for tensor in gguf.tensors.values_mut() {
         if tensor.dims.len() == 2 {
             tensor.kind = support::Kind::Q8_0;
         }
