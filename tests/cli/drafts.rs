@@ -136,6 +136,10 @@ fn bench_times_verifying_missing_and_keeping_drafts() {
         .kgen(line)
         .succeeded()
         .noted("0 of 16 draft tokens");
+    for tests in ["", "--test tg4 --test 'tg4 draft=ngram'"] {
+        (workspace.kgen(&format!("bench tiny.gguf --draft-model small.gguf {tests}")))
+            .failed(2, "no test has a use for --draft-model");
+    }
     let three_blocks = Workspace::with(&support::step35_mtp());
     (three_blocks.kgen("bench tiny.gguf --test 'tg8 draft=mtp accept=4'"))
         .failed(2, "got 3 drafts");

@@ -119,6 +119,14 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
             args.json,
         );
     };
+    let may_take_it = |it: &Test| !matches!(it.draft(), Draft::None | Draft::Ngram);
+    if args.draft_model.is_some() && !args.tests.iter().any(may_take_it) {
+        return Err(Error::Usage(
+            "no test has a use for --draft-model; add one such as --test 'tg128 draft=auto', or \
+             drop the flag"
+                .into(),
+        ));
+    }
     let random = args.random_weights.as_ref().map(Option::as_deref);
     let subject = Subject::open(session, model, random, args.draft_model.as_deref())?;
     let checkpoint = &subject.checkpoint;
