@@ -247,6 +247,7 @@ fn product(
         quantized: false,
         prefill: false,
         widens: false,
+        in_model: false,
         lossy: None,
         pairing: None,
         precise: false,

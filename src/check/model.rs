@@ -41,7 +41,7 @@ pub fn check_model(device: &Rc<dyn Device>, tuner: &mut Tuner, graph: &Graph) ->
     for (count, (name, form)) in operations.iter_mut().zip(forms) {
         let mut open =
             |capacity| GpuBackend::unfused(device.clone(), tuner, form.clone(), capacity);
-        let comparisons = compare_opened(&mut open, graph.clone(), KvType::F16)?;
+        let comparisons = compare_opened(&mut open, graph.clone(), KvType::F16, None)?;
         if let Some(Comparison { phase, step, error }) = comparisons.iter().find(|it| it.differs())
         {
             let (phase, percent) = (format!("{phase:?}").to_lowercase(), 100.0 * error);

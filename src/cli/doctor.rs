@@ -193,7 +193,7 @@ fn compare(session: &Session, loader: &Loader, model: &str) -> Result<()> {
         let backend = loader.open_on_gpus(gpu, fuse(&graph), capacity);
         backend.inspect(|it| cards = it.device_name().into())
     };
-    let comparisons = compare_opened(open, graph.clone(), loader.kv)?;
+    let comparisons = compare_opened(open, graph.clone(), loader.kv, loader.lossy())?;
     for phase in comparisons.chunk_by(|a, b| a.phase == b.phase) {
         let name = format!("{:?}", phase[0].phase).to_lowercase();
         if let Some(Comparison { step, error, .. }) = phase.iter().find(|it| it.differs()) {

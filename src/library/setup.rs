@@ -104,6 +104,7 @@ impl Request {
             quantized: batch.quantized,
             prefill: false,
             widens: false,
+            in_model: false,
             lossy: None,
             pairing: None,
             precise: false,

@@ -189,7 +189,7 @@ fn cards_of_different_architectures_agree_with_the_cpu() {
     assert!(worst(&got) <= 2.0 * worst(&rounded) + 1e-4);
 
     let open = |capacity| Ok(open(&rigs, &graph, capacity).0);
-    let comparisons = compare_opened(open, graph.clone(), KvType::F16).unwrap();
+    let comparisons = compare_opened(open, graph.clone(), KvType::F16, None).unwrap();
     assert!(comparisons.iter().all(|it| it.error < 0.03));
     assert!(comparisons.iter().any(|it| it.step.ends_with("(card 1)")));
 }

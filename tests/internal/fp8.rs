@@ -4,11 +4,12 @@ use super::models::{capacity_for, median_divergence, plan_of};
 use super::rig::{Rig, options};
 use super::support;
 use crate::backend::cpu::{Activations, CpuBackend};
-use crate::backend::gpu::GpuBackend;
+use crate::backend::gpu::{GpuBackend, problems_of};
 use crate::backend::{Backend, PAGE};
 use crate::ops::Graph;
-use crate::spec::Lossy;
-use crate::tune::{Effort, TuneOptions};
+use crate::ops::product::as_product;
+use crate::spec::{Lossy, Operation};
+use crate::tune::{Effort, Problem, TuneOptions};
 
 /// The median KL divergence from `f32` over a prompt, with FP8 on the CPU and on the device.
 fn costs(rig: &Rig, graph: &Graph, tokens: &[u32]) -> [f64; 2] {
@@ -30,15 +31,19 @@ fn costs(rig: &Rig, graph: &Graph, tokens: &[u32]) -> [f64; 2] {
     [on_the_cpu, logits(&mut device)].map(|it| median_divergence(&exact, &it))
 }
 
-fn the_cpu_predicts_the_cost(rig: &Rig) {
-    let tokens = Vec::from_iter((0..24).map(|it| it * 7 % 101));
+fn quantized_llama() -> support::Gguf {
     let mut gguf = support::llama();
     for tensor in gguf.tensors.values_mut() {
         if tensor.dims.len() == 2 {
             tensor.kind = support::Kind::Q8_0;
         }
     }
-    let [predicted, cost] = costs(rig, &plan_of(rig, &gguf), &tokens);
+    gguf
+}
+
+fn the_cpu_predicts_the_cost(rig: &Rig) {
+    let tokens = Vec::from_iter((0..24).map(|it| it * 7 % 101));
+    let [predicted, cost] = costs(rig, &plan_of(rig, &quantized_llama()), &tokens);
     assert!(
         (predicted / 2.0..2.0 * predicted).contains(&cost),
         "{cost} for {predicted}"
@@ -54,4 +59,22 @@ fn the_cpu_predicts_the_cost_in_the_emulator() {
 #[ignore = "needs a GPU"]
 fn the_cpu_predicts_the_cost_on_the_gpu() {
     the_cpu_predicts_the_cost(&Rig::gpu());
+}
+
+#[test]
+fn a_variant_for_prompts_can_be_forced_on_a_model() {
+    let rig = Rig::emulated();
+    let (graph, variant) = (plan_of(&rig, &quantized_llama()), "gemm_fp8");
+    let options = TuneOptions {
+        lossy: Some(Lossy::Fp8),
+        forced: [(Operation::Matmul, rig.specs.variant(variant).unwrap())].into(),
+        ..options(Effort::Off)
+    };
+    let capacity = capacity_for(&[9], 0);
+    let problems = problems_of(&graph, rig.generator.arch(), capacity, options.lossy).unwrap();
+    let products = problems.iter().filter_map(|it| as_product(&**it));
+    for product in products.filter(|it| it.operation == Operation::Matmul) {
+        let first = product.candidates(&rig.space(&options)).unwrap().remove(0);
+        assert_eq!(first.name == variant, product.prefill, "{product}");
+    }
 }

@@ -15,6 +15,7 @@ use crate::ir::Value;
 use crate::kernels::from_device;
 use crate::ops::{Graph, Target};
 use crate::report::Silent;
+use crate::spec::Lossy;
 
 /// It ends inside the second page.
 const PROMPT_ROWS: usize = PAGE + 6;
@@ -44,16 +45,18 @@ pub fn compare_with_cpu(
     graph: Graph,
     kv: KvType,
 ) -> Result<Vec<Comparison>> {
+    let lossy = tuner.space.options.lossy;
     let open = |capacity| GpuBackend::new(device, tuner, &graph, capacity);
-    compare_opened(open, graph.clone(), kv)
+    compare_opened(open, graph.clone(), kv, lossy)
 }
 
 /// For each step of a prompt, and then of the token after it, on the back end that `open` gives. That
-/// runs `graph` fused or as it is.
+/// runs `graph` fused or as it is. The CPU rounds to `lossy` as that does.
 pub fn compare_opened(
     open: impl FnOnce(Capacity) -> Result<GpuBackend>,
     graph: Graph,
     kv: KvType,
+    lossy: Option<Lossy>,
 ) -> Result<Vec<Comparison>> {
     let capacity = Capacity {
         context: Some(PROMPT_ROWS + 1),
@@ -62,7 +65,12 @@ pub fn compare_opened(
     };
     let (gpu, vocabulary) = (open(capacity)?, graph.tokens());
     let decodes = !graph.is_encoder();
-    let mut cpu = CpuBackend::open(graph, capacity, Options::new(Activations::F32), &Silent)?;
+    let activations = match lossy {
+        None => Activations::F32,
+        Some(Lossy::Fp8) => Activations::Fp8,
+        Some(Lossy::Fp4) => Activations::Fp4,
+    };
+    let mut cpu = CpuBackend::open(graph, capacity, Options::new(activations), &Silent)?;
     let mut rng = fastrand::Rng::with_seed(0);
     let row = |position| Row {
         token: rng.u32(..vocabulary as u32),

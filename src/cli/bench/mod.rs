@@ -204,7 +204,8 @@ pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
                 let stages = Vec::from_iter(tracers.iter().map(Tracer::stop));
                 engine.take_expert_reads();
                 for (tracer, replays) in tracers.iter().zip(&stages).filter(|_| args.profile) {
-                    let problems = problems_of(&graph, &tracer.info().arch, capacity, None)?;
+                    let problems =
+                        problems_of(&graph, &tracer.info().arch, capacity, loader.lossy())?;
                     // With more tokens, the experts that are read depend on the routing.
                     let products = (problems.iter().filter_map(|it| as_product(&**it)))
                         .filter(|it| it.m == 1 || it.experts.is_none());

@@ -127,9 +127,11 @@ impl Problem for Product {
     }
 
     fn forced<'o>(&self, options: &'o TuneOptions) -> Option<&'o Arc<Variant>> {
-        // Prompts and lossy activations have variants of their own.
-        let serves =
-            |it: &&Arc<Variant>| self.admits(it) || !(self.prefill || self.lossy.is_some());
+        // Prompts and lossy activations have variants of their own, and so has a model's decode.
+        let serves = |it: &&Arc<Variant>| {
+            let is_for_prompts = self.in_model && self.m == 1 && it.kind == Kind::Gemm;
+            !is_for_prompts && (self.admits(it) || !(self.prefill || self.lossy.is_some()))
+        };
         options.forced.get(&self.operation).filter(serves)
     }
 

@@ -69,6 +69,7 @@ impl Multiply {
             quantized: false,
             prefill: false,
             widens: false,
+            in_model: false,
             lossy: None,
             pairing: None,
             precise: false,
@@ -142,6 +143,7 @@ impl Op for Multiply {
         let product = Product {
             prefill: target.phase == Phase::Prefill && target.dialect.has_prefill(),
             widens: target.widens,
+            in_model: true,
             precise: target.precise && self.weights.iter().all(is_f32),
             ..self.product(target.tokens)
         };

@@ -35,6 +35,8 @@ pub struct Product {
     pub prefill: bool,
     /// Wide steps will sum in the order of its kernel, so that should have a twin. Not part of its name.
     pub widens: bool,
+    /// It is a model's, and no shape that the user named. Not part of its name.
+    pub in_model: bool,
     /// See [`Self::in_lossy`].
     pub lossy: Option<Lossy>,
     /// Not part of its name.
@@ -128,6 +130,7 @@ impl Product {
             quantized: false,
             prefill: false,
             widens: false,
+            in_model: false,
             lossy: None,
             pairing: None,
             precise: false,
