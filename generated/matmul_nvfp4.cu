@@ -545,7 +545,7 @@ template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout 
   // The groups of two rows are kept as they were loaded: splitting them would wait for the loads.
   static constexpr int PAIR_WORDS = (GROUP_BYTES + 1) / 2 + (BLOCK_BYTES + 1) / 2;
 
-  static DEVICE u32 tile_bytes(int steps) {
+  static DEVICE constexpr u32 tile_bytes(int steps) {
     return steps * STEP_BYTES + (steps * 4 + GROUPS_PER_BLOCK - 1) / GROUPS_PER_BLOCK * 16 * BLOCK_BYTES;
   }
 

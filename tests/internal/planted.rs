@@ -145,6 +145,7 @@ fn faults_in_long_rows_late_rows_and_the_last_expert_are_caught_in_every_variant
                 draws.filter(|it| discriminant(&it.subject.size) == discriminant(&size));
             match size {
                 Size::ManyTokens => assert!(!checker.finds_fault(&draws.next().unwrap())),
+                Size::ManyExperts if !variant.operations.iter().any(|it| it.has_experts()) => {}
                 _ => assert!(
                     draws.any(|it| checker.finds_fault(&it)),
                     "{} passed with {size:?}",
