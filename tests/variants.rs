@@ -117,7 +117,7 @@ fn what_is_named_must_run() {
         ("F16 dp4a_wide", 1, "takes no float weights"),
         ("Q4_0 vsm --op moe_down", 1, "vsm never ran"),
         ("TQ1_0 --shapes 35b", 1, "TQ1_0 never ran"),
-        ("'vsm2 warps=3'", 2, "warps = [8, 4, 2, 1]"),
+        ("'vsm2 warps=3'", 2, "warps = [16, 8, 4, 2, 1]"),
         ("--variant 'vsm2 warps'", 2, "`warps` is none"),
         ("dp4a --activations fp4", 2, "drop --activations"),
     ] {

@@ -99,9 +99,10 @@ impl Specs {
             refuse_unused(&built_in.shaders, &own.shaders, cores(true))?;
             // A built-in twin gives the bits of the built-in matvec, and of no other of that name.
             let is_own = |it: &Variant| own.variants.values().any(|file| file.text == it.text);
-            let changed = variants
-                .iter()
-                .filter(|it| is_own(it) || own.templates.contains_key(&it.core));
+            let is_edited = |core: &String| {
+                built_in.templates.get(core).map(|it| &it.text) != templates.get(core)
+            };
+            let changed = (variants.iter()).filter(|it| is_own(it) || is_edited(&it.core));
             let changed = Vec::from_iter(changed.map(|it| Some(it.name.clone())));
             variants.retain(|it| is_own(it) || !changed.contains(&it.twin_of));
             for variant in variants.iter().filter(|it| is_own(it)) {

@@ -96,7 +96,6 @@ impl Problem for Product {
         if self.precise && self.m == 1 && candidates.iter().any(keeps_f32) {
             candidates.retain(keeps_f32);
         }
-        // A twin is slower than a gemm that may sum in any order.
         if candidates.iter().any(|it| variant_of(it).twin_of.is_none()) {
             candidates.retain(|it| variant_of(it).twin_of.is_none());
         }
@@ -172,14 +171,15 @@ pub fn note_lossy(problems: &[&dyn Problem], lossy: Option<Lossy>, report: &dyn 
 }
 
 impl Product {
-    /// Every configuration of `variants` that can run it here, the cheapest first.
+    /// Every configuration of `variants` that can run it here, the cheapest first. Twins come last, since
+    /// a kernel that may sum in any order is faster.
     pub fn candidates_among(
         &self,
         generator: &Generator,
         variants: &[Arc<Variant>],
         sms: usize,
     ) -> Result<Vec<Candidate>> {
-        let (candidates, mut obstacles) = self.fitting(generator, variants, sms)?;
+        let (mut candidates, mut obstacles) = self.fitting(generator, variants, sms)?;
         if obstacles.is_empty() {
             let named = |it: &Arc<Variant>| Some(format!("{} {}", it.name, self.objection(it)?));
             obstacles.extend(variants.iter().filter_map(named));
@@ -191,6 +191,7 @@ impl Product {
                 obstacles.join("; ")
             )));
         }
+        candidates.sort_by_key(|it| variant_of(it).twin_of.is_some());
         Ok(candidates)
     }
 
