@@ -6,6 +6,11 @@ use super::{Key, Tuner};
 use crate::codegen::{Candidate, Pace};
 use crate::error::Result;
 use crate::kernels::Compiled;
+use crate::report::counted;
+
+/// The widest step that gets this round. It verifies a lone request's drafts, and its kernels are
+/// short enough for their neighbours to matter.
+pub const FEW_ROWS: usize = 4;
 
 /// A finalist must shorten the whole step by this share to unseat the leader.
 const LEAST_GAIN: f64 = 0.002;
@@ -41,7 +46,10 @@ impl Finalist {
 
 /// A model whose kernels can be swapped.
 pub trait TimedModel {
-    /// Uses `kernel` for every node of a decode step whose problem has this `key`. Says whether
+    /// Of the step that is timed.
+    fn rows(&self) -> usize;
+
+    /// Uses `kernel` for every node of the step whose problem has this `key`. Says whether
     /// there is any.
     fn install(&mut self, key: &Key, kernel: &Compiled) -> Result<bool>;
 
@@ -87,7 +95,8 @@ impl Tuner<'_> {
         (unconfirmed.into_iter()).for_each(|it| self.store.add(it.entry));
         let after = model.time()?;
         self.report.note(&format!(
-            "tried the closest kernels in the model: a step takes {after:.0} us, from {before:.0}"
+            "tried the closest kernels in the model: a step of {} takes {after:.0} us, from {before:.0}",
+            counted(model.rows(), "row")
         ));
         self.keep();
         Ok(())

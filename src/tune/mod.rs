@@ -23,8 +23,8 @@ use crate::kernels::Compiled;
 use crate::report::{Report, counted};
 
 pub use contest::{Contest, TrialResult, needless_spills, time_cold};
-pub use in_model::TimedModel;
 use in_model::{CloseRivals, Finalist};
+pub use in_model::{FEW_ROWS, TimedModel};
 pub use problem::{Fixture, Key, Problem, Stretch, Testbed, Verdict, write_name};
 use profile::Entry;
 pub use profile::{ONLY, Profile};

@@ -11,7 +11,7 @@ use crate::codegen::{Candidate, Generator, Pace, Rendered};
 use crate::error::Result;
 use crate::jit::{Shipment, digest};
 use crate::report::Report;
-use crate::spec::{Lossy, Operation, Specs, Variant};
+use crate::spec::{Kind, Lossy, Operation, Specs, Variant};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[cfg_attr(feature = "engine", derive(clap::ValueEnum))]
@@ -132,8 +132,10 @@ impl SearchSpace<'_> {
 
     /// Of one operation's problems for ever more rows, the index of that whose kernel sets the order
     /// of summation: the first, unless the tuning file or a forced variant has only a later one.
+    /// A gemm that is no twin is left to prompts.
     pub fn anchor(&self, problems: &[&dyn Problem]) -> usize {
         let is_offered = |&problem: &&dyn Problem| match problem.forced(self.options) {
+            Some(it) if it.kind == Kind::Gemm && it.twin_of.is_none() => false,
             Some(_) => problem.candidates(self).is_ok(),
             None => self.pinned_entry(problem).is_some(),
         };

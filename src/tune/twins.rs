@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry::Vacant;
 use std::collections::{HashMap, HashSet};
 
 use super::profile::Entry;
-use super::{Contest, Effort, Entrant, Problem, Profile, Tuner};
+use super::{Contest, Effort, Entrant, FEW_ROWS, Problem, Profile, Tuner};
 use crate::codegen::Candidate;
 use crate::error::Result;
 use crate::kernels::Compiled;
@@ -57,7 +57,12 @@ impl Tuner<'_> {
                     let candidates = entrants.iter().map(|it| it.candidate.clone());
                     let entries = candidates.zip(&mut kernels).collect();
                     let contest = Contest::run(self.testbed(), problem, entries)?;
-                    self.store_winner(problem, &contest, entrants, Some(chosen.order.clone()));
+                    let order = Some(chosen.order.clone());
+                    let rivals = self.store_winner(problem, &contest, entrants, order);
+                    // A lone entrant is a profile's choice, which has had its round in the model.
+                    if entrants.len() > 1 && problem.is_paced() && problem.tokens() <= FEW_ROWS {
+                        self.store.unconfirmed.extend(rivals);
+                    }
                     Some(contest.finalists[0].1.clone())
                 }
             });

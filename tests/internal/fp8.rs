@@ -1,8 +1,7 @@
 //! Prompts in FP8 cost a model about what the CPU says they do.
 
-use super::models::{capacity_for, median_divergence, plan_of};
+use super::models::{capacity_for, median_divergence, plan_of, quantized_llama};
 use super::rig::{Rig, options};
-use super::support;
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::gpu::{GpuBackend, problems_of};
 use crate::backend::{Backend, PAGE};
@@ -29,16 +28,6 @@ fn costs(rig: &Rig, graph: &Graph, tokens: &[u32]) -> [f64; 2] {
     let tuner = &mut rig.tuner(&options, cache.path());
     let mut device = GpuBackend::new(rig.device.clone(), tuner, graph, capacity).unwrap();
     [on_the_cpu, logits(&mut device)].map(|it| median_divergence(&exact, &it))
-}
-
-fn quantized_llama() -> support::Gguf {
-    let mut gguf = support::llama();
-    for tensor in gguf.tensors.values_mut() {
-        if tensor.dims.len() == 2 {
-            tensor.kind = support::Kind::Q8_0;
-        }
-    }
-    gguf
 }
 
 fn the_cpu_predicts_the_cost(rig: &Rig) {

@@ -246,6 +246,16 @@ pub fn plan_of(rig: &Rig, gguf: &support::Gguf) -> Graph {
     model::graph(&checkpoint, &rig.specs).unwrap()
 }
 
+pub fn quantized_llama() -> support::Gguf {
+    let mut gguf = support::llama();
+    for tensor in gguf.tensors.values_mut() {
+        if tensor.dims.len() == 2 {
+            tensor.kind = support::Kind::Q8_0;
+        }
+    }
+    gguf
+}
+
 fn models_agree_with_the_cpu(rig: &Rig) {
     let cases: [(_, &[usize]); 5] = [
         (support::qwen35_moe(), &[5]),

@@ -1,6 +1,6 @@
 //! The tuner's decisions, on the emulator with a scripted clock.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::fs;
 use std::path::Path;
 use std::rc::Rc;
@@ -8,96 +8,14 @@ use std::sync::Arc;
 
 use tempfile::TempDir;
 
+use super::clocked::Clocked;
 use super::rig::{Rig, options};
-use crate::codegen::Source;
-use crate::device::{Address, Buffer, Device, DeviceInfo, Function, Launch, Recording};
+use crate::device::Function;
 use crate::error::{Error, Result};
 use crate::kernels::{Arguments, Compiled};
 use crate::ops::product::{Operand, Product, pass_operand};
-use crate::report::Report;
 use crate::spec::{Operation, ShapeCase, Specs};
 use crate::tune::{Effort, Key, Profile, TimedModel, TrialResult, TuneOptions, erased};
-
-/// The emulator, with a time for each variant: the number after `us` in its name.
-struct Clocked {
-    emulator: Rc<dyn Device>,
-    times: RefCell<Vec<(Function, f64)>>,
-    timings: Rc<Cell<usize>>,
-}
-
-struct Scripted(f64, Rc<Cell<usize>>);
-
-impl Recording for Scripted {
-    fn replay(&self) -> Result<()> {
-        unreachable!("the tuner only times graphs")
-    }
-
-    fn time(&self) -> Result<f64> {
-        self.1.set(self.1.get() + 1);
-        Ok(self.0)
-    }
-}
-
-impl Device for Clocked {
-    fn info(&self) -> &DeviceInfo {
-        self.emulator.info()
-    }
-    fn free_bytes(&self) -> Result<usize> {
-        self.emulator.free_bytes()
-    }
-    fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.emulator.allocate(bytes)
-    }
-    fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()> {
-        self.emulator.fill(to, byte, bytes)
-    }
-    fn write(&self, to: Address, data: &[u8]) -> Result<()> {
-        self.emulator.write(to, data)
-    }
-    fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
-        self.emulator.copy(to, from, bytes)
-    }
-    fn read(&self, from: Address, data: &mut [u8]) -> Result<()> {
-        self.emulator.read(from, data)
-    }
-    fn wait(&self) -> Result<()> {
-        self.emulator.wait()
-    }
-    fn launch(&self, launches: &[Launch]) -> Result<()> {
-        self.emulator.launch(launches)
-    }
-
-    fn compile(&self, sources: &[&Source], report: &dyn Report) -> Vec<Result<Function>> {
-        let mut functions = self.emulator.compile(sources, report);
-        for (source, function) in sources.iter().zip(&mut functions) {
-            if let (true, Ok(function)) = (source.title().1.starts_with("spills"), &mut *function) {
-                function.spilled_bytes = 128;
-            }
-            if let (Some((_, time)), Ok(function)) = (source.title().1.split_once("_us"), function)
-            {
-                self.times
-                    .borrow_mut()
-                    .push((function.clone(), time.parse().unwrap()));
-            }
-        }
-        functions
-    }
-
-    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
-        let times = self.times.borrow();
-        let time = |launch: &Launch| {
-            times
-                .iter()
-                .find(|it| Arc::ptr_eq(&it.0.handle, &launch.function.handle))
-                .unwrap()
-                .1
-        };
-        Ok(Box::new(Scripted(
-            launches.iter().map(time).sum(),
-            self.timings.clone(),
-        )))
-    }
-}
 
 struct Bench {
     rig: Rig,
@@ -136,12 +54,12 @@ fn bench(variants: &[(&str, (&str, &str))]) -> Bench {
             spec(name, "matmul", &format!("{name}.tera"), cost),
         );
     }
-    let timings = Rc::<Cell<usize>>::default();
-    let clocked = Clocked {
-        emulator: Rig::emulated().device,
-        times: RefCell::default(),
-        timings: timings.clone(),
-    };
+    // A variant's time is the number after `us` in its name.
+    let clocked = Clocked::new(|titles| {
+        let time = |title: &&str| title.split_once("_us").unwrap().1.parse::<f64>().unwrap();
+        titles.iter().map(time).sum()
+    });
+    let timings = clocked.timings.clone();
     Bench {
         rig: Rig::new(Specs::load(Some(folder.path())).unwrap(), Rc::new(clocked)),
         timings,
@@ -335,6 +253,10 @@ struct Model {
 }
 
 impl TimedModel for Model {
+    fn rows(&self) -> usize {
+        1
+    }
+
     fn install(&mut self, _: &Key, kernel: &Compiled) -> Result<bool> {
         let function = kernel.launches(1, &[&self.call])?.remove(0).function;
         let is_slow = self

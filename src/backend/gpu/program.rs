@@ -138,9 +138,10 @@ pub fn wanted(
             },
         )
     };
-    let widths = &step_widths(dialect, capacity.width())[1..];
+    // Even widths that this engine lacks may set an order, so that its width changes no answer.
+    let widths = &step_widths(dialect, usize::MAX)[1..];
     let wider = widths.iter().map(|&it| Ok((it, step(it)?)));
-    let wider = wider.collect::<Result<Vec<_>>>()?;
+    let mut wider = wider.collect::<Result<Vec<_>>>()?;
     let mut anchors = HashMap::new();
     for (index, narrowest) in lists[1].iter_mut().enumerate() {
         let anchor = *anchors.entry(narrowest.key()).or_insert_with(|| {
@@ -151,6 +152,7 @@ pub fn wanted(
             *narrowest = step(widths[anchor - 1])?.swap_remove(index);
         }
     }
+    wider.truncate(step_widths(dialect, capacity.width()).len() - 1);
     Ok((lists, wider))
 }
 
@@ -244,9 +246,9 @@ impl Programs {
         })
     }
 
-    /// Gives `kernel` to every choice with this `key`. Says whether a step of one row has any.
-    pub fn replace(&mut self, key: &Key, kernel: &Compiled) -> bool {
-        let is_used = self.decode_for(1).iter().any(|it| it.key == *key);
+    /// Gives `kernel` to every choice with this `key`, if a step of so many `rows` has any, and says so.
+    pub fn replace(&mut self, rows: usize, key: &Key, kernel: &Compiled) -> bool {
+        let is_used = self.decode_for(rows).iter().any(|it| it.key == *key);
         // A prompt's problem may be the very same, and a later start would give it this kernel.
         let lists = self.decode.iter_mut().map(|it| &mut it.1);
         for choice in lists.chain(&mut self.prefill).flatten() {

@@ -119,11 +119,14 @@ impl Stage {
             };
             let room = room(alone, plan.room.context.min(TIMED_CONTEXT));
             let mut trial = Self::load(site, part, programs, room)?;
-            trial.confirm(site.tuner)?;
+            trial.confirm_one_row(site.tuner)?;
             programs = trial.programs;
         }
         programs.add_twins(site.tuner)?;
         let mut stage = Self::load(site, part, programs, plan.room)?;
+        if site.tuner.has_unconfirmed() {
+            stage.confirm_few_rows(site.tuner)?;
+        }
         for rows in 1..=plan.capacity.width().min(RECORDED_ROWS) {
             // Wider steps of a pool are of too many sequences to draft.
             stage.fills = rows <= MOST_DRAFTING_SEQUENCES;
