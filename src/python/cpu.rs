@@ -1,6 +1,7 @@
 //! A layer's weights in host memory, and their products on the CPU.
 
 use std::sync::{Arc, Mutex, PoisonError};
+use std::{mem, process};
 
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
@@ -109,13 +110,16 @@ impl Tiles {
 
 /// All layers share one set of threads, which follows PyTorch's setting.
 fn cores(threads: usize) -> Result<Arc<Cores>, Error> {
-    static CORES: Mutex<Option<Arc<Cores>>> = Mutex::new(None);
+    /// With the process that started them.
+    static CORES: Mutex<Option<(u32, Arc<Cores>)>> = Mutex::new(None);
     let mut cores = CORES.lock().unwrap_or_else(PoisonError::into_inner);
-    match cores.as_ref().filter(|it| it.pool.threads() == threads) {
-        Some(cores) => Ok(cores.clone()),
+    // A forked process lacks its parent's threads, which a drop would join.
+    mem::forget(cores.take_if(|it| it.0 != process::id()));
+    match cores.as_ref().filter(|it| it.1.pool.threads() == threads) {
+        Some((_, cores)) => Ok(cores.clone()),
         None => {
             let fresh = Arc::new(Cores::new(Some(threads), Simd::best())?);
-            Ok(cores.insert(fresh).clone())
+            Ok(cores.insert((process::id(), fresh)).1.clone())
         }
     }
 }

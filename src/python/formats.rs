@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
-use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::buffers::{read, write};
 use crate::checkpoint::Tensor;
 use crate::error::{Error, Result};
-use crate::quantize::{Encoder, encode_matrix};
+use crate::quantize::{Encoder, encode_rows, side_scale_of};
 use crate::spec;
 
-/// What one thread decodes at a time.
+/// What one thread encodes or decodes at a time.
 const TASK_VALUES: usize = 1 << 16;
 
 #[pyclass(frozen, module = "kgen._native")]
@@ -59,8 +59,8 @@ impl Format {
         self.format.block_bytes
     }
 
-    /// `values` are matrices of `shape`, which are not empty and have rows of whole blocks. Gives each
-    /// one's side scale, which is 1 unless it is `scaled`.
+    /// `values` are matrices of `shape`, which are not empty and have rows of whole blocks. Gives their
+    /// side scale, which is 1 unless they are `scaled`.
     fn encode(
         &self,
         py: Python,
@@ -68,14 +68,19 @@ impl Format {
         shape: (usize, usize),
         scaled: bool,
         mut out: PyBuffer<u8>,
-    ) -> Result<Vec<f32>> {
+    ) -> PyResult<f32> {
         let ((n, k), format, values) = (shape, &self.format, read(&values)?);
         let bytes_of = |values: usize| values / format.block_values * format.block_bytes;
         let out = write(&mut out, bytes_of(values.len()))?;
         let floats = (self.specs.format_of_safetensors_type("F32")).ok_or_else(|| {
             Error::Usage("quantizing needs a format with `safetensors_type = \"F32\"`".into())
         })?;
-        on_all_cores(py, || {
+        let tensor = |values: &[f32]| {
+            let (dims, bytes) = (vec![k, values.len() / k], bytemuck::cast_slice(values));
+            Tensor::from_bytes("the array", floats.clone(), dims, bytes.to_vec())
+        };
+        let cores = AllCores::new()?;
+        let (encoder, scale) = cores.run(py, || {
             let encoder = Encoder::new(format)?;
             if let Some(index) = values.par_iter().position_first(|it| !it.is_finite()) {
                 let (row, column, value) = (index / k, index % k, values[index]);
@@ -83,16 +88,25 @@ impl Format {
                     "row {row} has {value} in column {column}, and only finite weights can be quantized"
                 )));
             }
-            let encode = |(values, out): (&[f32], &mut [u8])| {
-                let bytes = bytemuck::cast_slice(values).to_vec();
-                let tensor = Tensor::from_bytes("the array", floats.clone(), vec![k, n], bytes);
-                let (blocks, scale) = encode_matrix(&tensor, &encoder, scaled)?;
-                out.copy_from_slice(&blocks);
-                Ok(scale)
-            };
-            let outs = out.par_chunks_mut(bytes_of(n * k));
-            values.par_chunks(n * k).zip(outs).map(encode).collect()
-        })
+            let scale = scaled.then(|| side_scale_of(&tensor(values), &encoder));
+            Ok((encoder, scale.unwrap_or(Ok(1.0))?))
+        })?;
+        let task = k * TASK_VALUES.div_ceil(k).next_multiple_of(format.band_rows());
+        let matrices = values.chunks(n * k).zip(out.chunks_mut(bytes_of(n * k)));
+        let mut tasks = Vec::from_iter(
+            matrices
+                .flat_map(|(values, out)| values.chunks(task).zip(out.chunks_mut(bytes_of(task)))),
+        );
+        // A few at a time, so that Ctrl-C ends it soon.
+        for some in tasks.chunks_mut(2 * cores.0.current_num_threads()) {
+            cores.run(py, || {
+                some.par_iter_mut().try_for_each(|(values, out)| {
+                    encode_rows(&tensor(values), &encoder, scale).map(|it| out.copy_from_slice(&it))
+                })
+            })?;
+            py.check_signals()?;
+        }
+        Ok(scale)
     }
 
     /// `blocks` are whole.
@@ -103,7 +117,7 @@ impl Format {
             write(&mut out, count)?,
             TASK_VALUES.div_ceil(format.block_values),
         );
-        on_all_cores(py, || {
+        AllCores::new()?.run(py, || {
             (blocks.par_chunks(task * format.block_bytes))
                 .zip(out.par_chunks_mut(task * format.block_values))
                 .for_each(|(blocks, out)| format.decode(blocks, out));
@@ -112,10 +126,16 @@ impl Format {
     }
 }
 
-/// With threads of its own: rayon's lasting ones would be missing after `multiprocessing` forks.
-fn on_all_cores<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    py.detach(|| {
+/// Threads for one call: rayon's lasting ones would be missing after `multiprocessing` forks.
+struct AllCores(ThreadPool);
+
+impl AllCores {
+    fn new() -> Result<Self> {
         let failed = |error| Error::Device(format!("cannot start threads: {error}"));
-        (ThreadPoolBuilder::new().build().map_err(failed)?).install(work)
-    })
+        ThreadPoolBuilder::new().build().map(Self).map_err(failed)
+    }
+
+    fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        py.detach(|| self.0.install(work))
+    }
 }

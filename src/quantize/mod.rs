@@ -26,6 +26,6 @@ pub use encoder::Encoder;
 pub use importance::Importance;
 pub use job::Job;
 pub use recipe::{Choices, Recipe, format_for};
-#[cfg(feature = "python")]
-pub use stream::encode_matrix;
 pub use stream::{Errors, write};
+#[cfg(feature = "python")]
+pub use stream::{encode_rows, side_scale_of};

@@ -102,19 +102,28 @@ pub fn write(
     file.finish().map_err(Error::io("write", path))
 }
 
-/// The blocks of a matrix on its own, and its side scale, which is 1 unless it may be `scaled`.
+/// A matrix on its own, with equal importance for all columns.
 #[cfg(feature = "python")]
-pub fn encode_matrix(tensor: &Tensor, encoder: &Encoder, scaled: bool) -> Result<(Vec<u8>, f32)> {
-    let matrix = Matrix {
+fn lone<'a>(tensor: &'a Tensor, encoder: &'a Encoder) -> Matrix<'a> {
+    Matrix {
         tensor,
         encoder,
         rows: 0..tensor.dims[1],
         old_scale: 1.0,
         importance: vec![1.0; tensor.dims[0]],
-    };
-    let side_scale = if scaled { matrix.side_scale()? } else { 1.0 };
-    let (blocks, _) = matrix.encode(&Vec::from_iter(matrix.rows.clone()), side_scale)?;
-    Ok((blocks, side_scale))
+    }
+}
+
+#[cfg(feature = "python")]
+pub fn side_scale_of(tensor: &Tensor, encoder: &Encoder) -> Result<f32> {
+    lone(tensor, encoder).side_scale()
+}
+
+/// The blocks of some whole bands of a matrix that has this `side_scale`.
+#[cfg(feature = "python")]
+pub fn encode_rows(tensor: &Tensor, encoder: &Encoder, side_scale: f32) -> Result<Vec<u8>> {
+    let rows = Vec::from_iter(0..tensor.dims[1]);
+    Ok(lone(tensor, encoder).encode(&rows, side_scale)?.0)
 }
 
 /// Of the file that [`write`] would make of `jobs`.

@@ -116,6 +116,12 @@ def test_other_threads_run_during_long_work() -> None:
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_large_matrix_gets_the_blocks_of_its_bands() -> None:
+    values = weights(3, 128, 640)
+    bands = kgen.quantize(values, "FP8_B128").reshape(3 * 128, -1)
+    np.testing.assert_array_equal(kgen.quantize(values.reshape(-1, 640), "FP8_B128"), bands)
+
+
 def test_a_forked_process_quantizes_too() -> None:
     values = weights(64, 256)
     blocks = kgen.quantize(values, "Q4_K")

@@ -69,6 +69,37 @@ def test_a_layer_survives_casts_copies_and_its_state_dict() -> None:
         layer.load_state_dict(reference.linear("Q8_0", 8, 256)[0].state_dict())
 
 
+def test_blocks_of_another_format_are_refused_though_their_size_fits() -> None:
+    layer, other = (reference.linear(it, 8, 256)[0] for it in ("Q4_0", "IQ4_NL"))
+    with pytest.raises(RuntimeError, match="the layer has Q4_0, and the checkpoint IQ4_NL"):
+        layer.load_state_dict(other.state_dict())
+
+
+def test_a_layer_stands_in_for_pytorchs_own() -> None:
+    (layer, check), x = reference.linear("Q8_0", 8, 32), torch.randn(2, 3, 32)
+    check(layer(input=x), x)
+    assert torch.equal(layer(x.clone().requires_grad_()).relu_(), layer(x).relu())
+    layer.register_load_state_dict_pre_hook(lambda _layer, state, *_: state.pop("extra"))  # type: ignore[no-untyped-call]
+    layer.load_state_dict(layer.state_dict() | {"extra": x})
+
+
+class Answers(torch.utils.data.Dataset[Tensor]):
+    def __init__(self) -> None:
+        self.layer = reference.linear("Q8_0", 8, 32)[0]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.layer(torch.full((32,), index + 1.0))
+
+
+def test_a_layer_runs_in_a_forked_worker() -> None:
+    answers, threads = Answers(), torch.get_num_threads()
+    torch.set_num_threads(2)
+    expected = answers[0]
+    torch.set_num_threads(threads)
+    (found,) = torch.utils.data.DataLoader(answers, None, sampler=[0], num_workers=1, multiprocessing_context="fork")
+    assert torch.equal(found, expected)
+
+
 def test_torch_compile_takes_both_layers_whole() -> None:
     (linear, _), (experts, _) = reference.linear("Q8_0", HIDDEN, HIDDEN, biased=True), reference.experts()
 

@@ -18,29 +18,30 @@ class CpuKernels(Kernels):
         self._tiles: dict[int, _native.Tiles] = {}
 
     def _multiply(self, index: int, x: Tensor, choices: Tensor) -> Tensor:
+        """A row for each of `choices`, in their shape."""
         weights, threads = self.weights[index], torch.get_num_threads()
-        out = torch.empty(choices.numel(), weights.n, dtype=torch.float32, device="cpu")
+        out = torch.empty(*choices.shape, weights.n, dtype=torch.float32, device="cpu")
         if out.numel():
             if index not in self._tiles:
                 self._tiles[index] = _native.Tiles(weights.stack, threads)
             rows = x.float().contiguous().numpy(force=True)
-            self._tiles[index].multiply(rows, choices.contiguous().numpy(), threads, out.numpy())
+            self._tiles[index].multiply(rows, choices.reshape(-1).contiguous().numpy(), threads, out.numpy())
         return out
 
     def linear(self, x: Tensor) -> Tensor:
-        out = self._multiply(0, x, x.new_zeros(x.numel() // x.shape[-1], dtype=torch.int64))
+        out = self._multiply(0, x, x.new_zeros(x.shape[:-1], dtype=torch.int64))
         if self._bias is not None:
             out += self._bias
-        return out.view(*x.shape[:-1], out.shape[1]).to(x.dtype)
+        return out.to(x.dtype)
 
     def experts(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
-        choices, count, used = ids.long().flatten(), self.weights[0].count, ids.shape[-1]
+        choices, count = ids.long(), self.weights[0].count
         wrong = choices[(choices < 0) | (choices >= count)]
         if wrong.numel():
             raise IndexError(f"there is no expert {int(wrong[0])}: the ids go from 0 to {count - 1}")
         hidden = torch.nn.functional.silu(self._multiply(0, x, choices)) * self._multiply(1, x, choices)
-        outputs = self._multiply(2, hidden, choices) * shares.float().reshape(-1, 1)
-        return outputs.view(*x.shape[:-1], used, outputs.shape[1]).sum(-2).to(x.dtype)
+        outputs = self._multiply(2, hidden, choices) * shares.float().unsqueeze(-1)
+        return outputs.sum(-2).to(x.dtype)
 
     def take_id_fault(self) -> bool:
         return False

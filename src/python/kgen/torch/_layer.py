@@ -20,6 +20,11 @@ def check_tune(tune: Tune) -> None:
         raise ValueError(f"tune must be 'off', 'quick' or 'full', not {tune!r}")
 
 
+def _outline(name: str, value: Tensor) -> str | list[int]:
+    """What must be the same for an entry of a state dict to be loaded."""
+    return bytes(value.tolist()).decode() if name.endswith("format") else list(value.shape)
+
+
 class Layer(torch.nn.Module):
     """The blocks stay in host memory, since a device's layout cannot be turned back into them."""
 
@@ -37,6 +42,8 @@ class Layer(torch.nn.Module):
         weights = list(self._weights.values())
         if device.type == "cpu":
             self._kernels = CpuKernels(weights, self._bias)
+        elif device.type == "cuda" and not torch.cuda.is_available():
+            raise RuntimeError("PyTorch finds no CUDA card; install a build of it for CUDA, or use device='cpu'")
         elif device.type == "cuda" and torch.version.hip is None:
             self._kernels = CudaKernels(weights, self._bias, device, self._tune)
         else:
@@ -57,6 +64,8 @@ class Layer(torch.nn.Module):
         for name, weights in self._weights.items():
             state[f"{name}blocks"] = torch.from_numpy(weights.blocks())
             state[f"{name}scales"] = torch.tensor(weights.scales, dtype=torch.float32, device="cpu")
+            # Several formats have blocks of one size. Safetensors can hold a name only as bytes.
+            state[f"{name}format"] = torch.tensor(list(weights.format.encode()), dtype=torch.uint8, device="cpu")
         return state
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -72,15 +81,17 @@ class Layer(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         own = self._state()
         given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         missing_keys += [prefix + name for name in own if name not in given]
         unexpected_keys += [prefix + name for name in given if name not in own]
         misfits = [
-            f"size mismatch for {prefix}{name}: the layer has {list(value.shape)}, and the checkpoint "
-            f"{list(given[name].shape)}"
+            f"{'format' if name.endswith('format') else 'size'} mismatch for {prefix}{name}: the layer has "
+            f"{_outline(name, value)}, and the checkpoint {_outline(name, given[name])}"
             for name, value in own.items()
-            if name in given and given[name].shape != value.shape
+            if name in given and _outline(name, given[name]) != _outline(name, value)
         ]
         error_msgs += misfits
         if misfits or not own.keys() & given.keys():

@@ -52,12 +52,12 @@ class Linear(Layer):
         device = device_of(weight) if device is None else device
         return cls(blocks, format, bias, scale=scale, device=device, specs=specs, tune=tune)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         """From `[..., in_features]` to `[..., out_features]`, of the same dtype."""
-        check_input(x, self.in_features, self._device)
-        if not is_watched(x):
-            return self._kernels.linear(x)
-        out: Tensor = torch.ops.kgen.linear(x, self._memory, self.out_features)
+        check_input(input, self.in_features, self._device)
+        if not is_watched(input):
+            return self._kernels.linear(input)
+        out: Tensor = torch.ops.kgen.linear(input, self._memory, self.out_features)
         return out
 
     def extra_repr(self) -> str:

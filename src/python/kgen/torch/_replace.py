@@ -29,6 +29,8 @@ def replace_linears(
     """
     check_tune(tune)
     formats = [_specs.load(specs).format(it) for it in ([format] if isinstance(format, str) else format)]
+    if not formats:
+        raise ValueError("format is empty; name at least one, such as 'Q4_K'")
     patterns = [skip] if isinstance(skip, str) else skip
     chosen: dict[str, str] = {}
     # Names of one layer, which stays one.

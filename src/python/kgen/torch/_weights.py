@@ -1,6 +1,7 @@
 """A layer's weights in host memory, which are its state on any device."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,11 @@ def quantize(
     # One at a time, since a stack of experts may not fit in memory as float32.
     for index, out in enumerate(blocks.reshape(-1, n, blocks.shape[-1])):
         matrix = weights[index] if rank == 3 else weights
-        scales += found.encode(to_numpy(what, matrix, floats=True), (n, k), True, out)
+        try:
+            scales.append(found.encode(to_numpy(what, matrix, floats=True), (n, k), True, out))
+        except ValueError as error:
+            error.add_note(f"This was in {what}{f'[{index}]' if rank == 3 else ''}.")
+            raise
     return blocks, scales
 
 
@@ -76,7 +81,8 @@ class Weights:
         scales: Array | Sequence[float] | None,
         specs: _specs.Folder | None,
     ) -> None:
-        self.what, self.folder, self.specs = what, specs, _specs.load(specs)
+        self.what, self.specs = what, _specs.load(specs)
+        self.folder = None if specs is None else Path(specs).absolute()
         found, data = self.specs.format(format), to_numpy(what, blocks, floats=False)
         _check_rank(what, data, rank, "bytes")
         self.format, self.shape = found.name, data.shape
