@@ -131,6 +131,8 @@ fn what_is_named_must_run() {
         &text,
         &["row slices=8: ", "a warp would have nothing to do"],
     );
+    let line = "kgen export --tokens 4 --shapes 35b --arch sm_90a --out kernels";
+    assert_has(&workspace.expect(line, 2), &["cannot be used with"]);
 }
 
 #[test]

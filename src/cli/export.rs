@@ -25,10 +25,12 @@ use crate::whole_file::write_whole;
 /// Says which of a model's tensors each kernel takes.
 const MANIFEST: &str = "tensors.json";
 
+const SHAPE_FLAGS: [&str; 4] = ["shapes", "format", "shape", "op"];
+
 #[derive(Args)]
 pub struct ExportArgs {
     #[arg(help = format!("{MODEL_HELP}, whose own shapes are exported [default: the shape set 35b]"))]
-    #[arg(conflicts_with_all = ["shapes", "format", "shape", "op"])]
+    #[arg(conflicts_with_all = SHAPE_FLAGS)]
     model: Option<String>,
     /// The numbers of tokens that a model's kernels are tuned for
     #[arg(
@@ -36,11 +38,12 @@ pub struct ExportArgs {
         value_name = "M,...",
         value_delimiter = ',',
         default_value = "1,512",
-        requires = "model"
+        requires = "model",
+        conflicts_with_all = SHAPE_FLAGS
     )]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=MOST_TOKENS as i64))]
     tokens: Vec<u32>,
-    #[arg(long, help = RANDOM_HELP, value_name = "FORMAT", requires = "model")]
+    #[arg(long, help = RANDOM_HELP, value_name = "FORMAT", requires = "model", conflicts_with_all = SHAPE_FLAGS)]
     random_weights: Option<Option<String>>,
     /// The type of the kernels' input and output: f32, f16 or bf16
     #[arg(long, value_name = "TYPE", default_value = "f32")]

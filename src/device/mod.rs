@@ -20,7 +20,7 @@ use crate::jit::Shipment;
 use crate::report::Report;
 use crate::spec::Arch;
 
-pub use cuda::{Card, failed_to};
+pub use cuda::{Card, LastCall, failed_to};
 #[cfg(all(test, unix))]
 pub use emulator::{Emulator, Machine, PeerCopies};
 pub use limited::Limited;

@@ -6,19 +6,15 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDro
 
 use super::Library;
 use super::operator::{Span, wrong};
-use crate::device::Launch;
+use crate::device::{LastCall, Launch};
 use crate::error::Result;
-
-/// The stream of the last call that used some memory of kgen's own, for which the next must wait.
-#[derive(Default)]
-pub struct LastUser(Mutex<Option<Arc<CudaStream>>>);
 
 /// It holds cudarc's guards for the caller's slices, and kgen's own, until the kernels are queued.
 pub struct Access<'a> {
     library: &'a Library,
     stream: &'a Arc<CudaStream>,
     guards: Vec<SyncOnDrop<'a>>,
-    last_users: Vec<MutexGuard<'a, Option<Arc<CudaStream>>>>,
+    last_calls: Vec<MutexGuard<'a, LastCall>>,
 }
 
 impl<'a> Access<'a> {
@@ -27,7 +23,7 @@ impl<'a> Access<'a> {
             library,
             stream,
             guards: Vec::new(),
-            last_users: Vec::new(),
+            last_calls: Vec::new(),
         };
         access.check_context("the stream", stream)?;
         Ok(access)
@@ -58,16 +54,12 @@ impl<'a> Access<'a> {
         Ok(Span { address, length })
     }
 
-    pub fn follow(&mut self, last: &'a LastUser) {
-        (self.last_users).push(last.0.lock().unwrap_or_else(PoisonError::into_inner));
+    pub fn follow(&mut self, last: &'a Mutex<LastCall>) {
+        (self.last_calls).push(last.lock().unwrap_or_else(PoisonError::into_inner));
     }
 
     pub fn launch(mut self, launches: &[Launch]) -> Result<()> {
-        let earlier = self.last_users.iter().filter_map(|it| it.as_ref());
-        let queued = (self.library.0.card).launch_on(self.stream, earlier, launches);
-        for last in &mut self.last_users {
-            **last = Some(self.stream.clone());
-        }
-        queued
+        let earlier = self.last_calls.iter_mut().map(|it| &mut **it);
+        (self.library.0.card).launch_on(self.stream, earlier, launches)
     }
 }

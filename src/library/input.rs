@@ -1,14 +1,15 @@
 //! A call's activations: floats, or rows that were rounded once for several operations.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaStream, DevicePtr};
 use half::{bf16, f16};
 
-use super::access::{Access, LastUser};
+use super::access::Access;
 use super::float::dtype_of;
 use super::operator::{Activations, Rows};
 use super::{Error, Float, Library};
+use crate::device::LastCall;
 use crate::error::Result as Inner;
 
 /// A call's activations: a reference to a cudarc slice or view of `T`, which must start at a
@@ -46,7 +47,7 @@ impl<'a, T> Input<'a, T> {
             Form::Floats(x) => access.read("the input", x).map(Rows::Floats),
             Form::Quantized(x) => {
                 library.owns("the activations", &x.library)?;
-                access.follow(&x.last_user);
+                access.follow(&x.last_call);
                 Ok(Rows::Quantized(&x.activations))
             }
         }
@@ -57,7 +58,7 @@ impl<'a, T> Input<'a, T> {
 /// [`Batch::quantized`](super::Batch::quantized), whatever their formats.
 pub struct Quantized {
     activations: Activations,
-    last_user: LastUser,
+    last_call: Mutex<LastCall>,
     library: Library,
 }
 
@@ -67,7 +68,7 @@ impl Library {
         let activations = self.setup().activations(&self.0.card, rows, k);
         Ok(Quantized {
             activations: activations.map_err(Error)?,
-            last_user: LastUser::default(),
+            last_call: Mutex::default(),
             library: self.clone(),
         })
     }
@@ -87,7 +88,7 @@ impl Quantized {
     ) -> Result<(), Error> {
         let mut fill = || {
             let mut access = Access::new(&self.library, stream)?;
-            access.follow(&self.last_user);
+            access.follow(&self.last_call);
             let x = access.read("the input", x)?;
             access.launch(&self.activations.fill(x, dtype_of::<T>())?)
         };

@@ -1,15 +1,15 @@
 //! The five operations, in cudarc's types.
 
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
-use super::access::{Access, LastUser};
+use super::access::Access;
 use super::operator::{Call, Operator};
 use super::setup::Request;
 use super::{Batch, Error, Float, Input, Library, Weights};
-use crate::device::Buffer;
+use crate::device::{Buffer, LastCall};
 use crate::spec::Operation;
 
 /// The two forms of the input of [`Indexed`].
@@ -27,7 +27,7 @@ struct Bound<T> {
     operator: Operator,
     scratch: Buffer,
     /// Of the scratch memory.
-    last_user: LastUser,
+    last_call: Mutex<LastCall>,
     library: Library,
     _weights: Vec<Weights>,
     _dtype: PhantomData<T>,
@@ -49,7 +49,7 @@ impl<T> Bound<T> {
         let run = || {
             let mut access = Access::new(&self.library, stream)?;
             if self.scratch.bytes > 0 {
-                access.follow(&self.last_user);
+                access.follow(&self.last_call);
             }
             let call = Call {
                 input: x.rows(&self.library, &mut access)?,
@@ -133,7 +133,7 @@ impl Library {
         Ok(Bound {
             scratch: operator.allocate_scratch(&self.0.card).map_err(Error)?,
             operator,
-            last_user: LastUser::default(),
+            last_call: Mutex::default(),
             library: self.clone(),
             _weights: weights.iter().copied().cloned().collect(),
             _dtype: PhantomData,

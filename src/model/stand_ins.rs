@@ -143,7 +143,10 @@ impl<'c> StandIns<'c> {
         }
         let (pool, scale) = self.pool(&format, dims[0], place.role.contains(TABLE));
         let first = self.rng.usize(..pool.dims[1] / TILE_ROWS) * TILE_ROWS;
-        let own_name = format!("{name} as {}", format.name);
+        let own_name = match self.made.0.contains_key(name) {
+            true => format!("{name} as {}", format.name),
+            false => name.to_owned(),
+        };
         let tensor = Cycle { pool, first }.into_tensor(&own_name, &dims[1..]);
         let made = (tensor.ok_or_else(|| too_large(name, &dims))?, scale);
         let by_format = self.made.0.entry(name.into()).or_default();

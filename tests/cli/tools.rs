@@ -144,6 +144,7 @@ fn export_of_a_model_has_a_kernel_for_each_of_its_matrices() {
         let read = |file: &str| fs::read_to_string(workspace.path("kernels").join(file)).unwrap();
         let manifest: serde_json::Value = read("tensors.json").parse().unwrap();
         let kernels = manifest["kernels"].as_object().unwrap();
+        assert!(manifest.to_string().contains("[\"blk.0.attn_q.weight\"]"));
         for name in kernels.keys() {
             assert!(name.ends_with("_bf16"), "{name}");
             assert!(read(&format!("{name}.h")).contains("const uint16_t* x, uint16_t* out"));

@@ -2,6 +2,7 @@
 //! them, on the card's own timeline, so that the host need not wait.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::result::{self, DriverError};
@@ -88,15 +89,40 @@ impl Callers {
     }
 }
 
+/// The last call that used some memory of kgen's own, for which the next must wait.
+#[derive(Default)]
+pub struct LastCall(Option<(Arc<CudaStream>, ThreadId)>);
+
+impl LastCall {
+    /// Orders a call on `stream` behind it, and puts that in its place. A call that is being captured
+    /// does not run now, and so does neither.
+    pub(super) fn pass_to(&mut self, stream: &Arc<CudaStream>) -> Result<(), DriverError> {
+        let own = thread::current().id();
+        if let Some((earlier, thread)) = &self.0 {
+            let is_out_of_reach = earlier.cu_stream() == PER_THREAD && *thread != own;
+            let is_same = earlier.cu_stream() == stream.cu_stream() && !is_out_of_reach;
+            if is_same || is_capturing(stream) {
+                return Ok(());
+            } else if is_out_of_reach {
+                result::ctx::synchronize()?;
+            } else if !is_capturing(earlier) {
+                follow(earlier, stream.cu_stream())?;
+            }
+        }
+        self.0 = Some((stream.clone(), own));
+        Ok(())
+    }
+}
+
 /// The driver refuses to say for the default stream while one that blocks it is being captured.
-pub fn is_capturing(stream: &CudaStream) -> bool {
+fn is_capturing(stream: &CudaStream) -> bool {
     // SAFETY: the stream is live.
     let status = unsafe { result::stream::is_capturing(stream.cu_stream()) };
     status != Ok(CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
 }
 
 /// Makes what is queued on `later` from now on wait for all that `earlier` holds.
-pub fn follow(earlier: &CudaStream, later: CUstream) -> Result<(), DriverError> {
+fn follow(earlier: &CudaStream, later: CUstream) -> Result<(), DriverError> {
     let event = result::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
     // SAFETY: the streams are live. The driver keeps a destroyed event until it has happened.
     unsafe {

@@ -25,6 +25,7 @@ use launch::Recorded;
 use memory::Staging;
 use peer::CardPeer;
 
+pub use callers::LastCall;
 pub use driver::failed_to;
 
 /// This share of the host's free memory stays for the rest of the system.
@@ -132,11 +133,11 @@ impl Card {
     }
 
     /// As [`Device::launch`], on a stream of the context that this card is [`Self::beside`]. The
-    /// kernels come after all work on the `earlier` streams, unless either side is being captured.
+    /// kernels come after the `earlier` calls, unless either side is being captured.
     pub fn launch_on<'a>(
         &self,
         stream: &Arc<CudaStream>,
-        earlier: impl Iterator<Item = &'a Arc<CudaStream>>,
+        earlier: impl Iterator<Item = &'a mut LastCall>,
         launches: &[Launch],
     ) -> Result<()> {
         // This also reports any failure of cudarc's to make the stream wait for the operands.
@@ -144,11 +145,8 @@ impl Card {
         if let Some(callers) = &self.stream.callers {
             callers.admit(stream, self.stream.enter()?);
         }
-        for earlier in earlier.filter(|it| it.cu_stream() != stream.cu_stream()) {
-            if !callers::is_capturing(stream) && !callers::is_capturing(earlier) {
-                callers::follow(earlier, stream.cu_stream())
-                    .map_err(failed_to("order two streams"))?;
-            }
+        for call in earlier {
+            (call.pass_to(stream)).map_err(failed_to("order two streams"))?;
         }
         launch::queue(stream.cu_stream(), launches, self.overlaps())
     }
