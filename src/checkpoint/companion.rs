@@ -79,6 +79,17 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// Sizes of one family often pad one vocabulary to different lengths. This gives `wanted` rows to each
+    /// matrix that has `own`.
+    pub fn pad_vocabulary(&mut self, own: usize, wanted: usize) {
+        let by_token = self.tensors.values_mut();
+        for tensor in
+            by_token.filter(|it| own != wanted && matches!(it.dims[..], [_, n] if n == own))
+        {
+            *tensor = tensor.resized(wanted);
+        }
+    }
+
     /// Back ends take matrices of one name for the same weights, so a second model's need other names.
     /// They are still found under their old ones.
     pub fn set_apart(&mut self) {

@@ -214,6 +214,16 @@ impl Tensor {
         }
     }
 
+    /// A matrix of so many `rows`, of which any beyond its own are zero bytes.
+    pub(super) fn resized(&self, rows: usize) -> Self {
+        Self {
+            dims: vec![self.dims[0], rows],
+            range: 0..rows * self.row_bytes(),
+            storage: Storage::Converted(Arc::new(Padded(self.clone()))),
+            ..self.clone()
+        }
+    }
+
     pub fn row_bytes(&self) -> usize {
         self.dims[0] / self.format.block_values * self.format.block_bytes
     }
@@ -234,6 +244,20 @@ impl Tensor {
         let mut values = vec![0.0; self.dims.iter().product()];
         self.decode(&self.bytes(), &mut values);
         values
+    }
+}
+
+struct Padded(Tensor);
+
+impl Conversion for Padded {
+    fn write_row(&self, row: usize, blocks: &mut [u8]) {
+        if row < self.0.dims[1] {
+            blocks.copy_from_slice(&self.0.row(row));
+        }
+    }
+
+    fn release(&self) {
+        self.0.release();
     }
 }
 

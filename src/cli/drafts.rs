@@ -57,8 +57,8 @@ fn no_draft_model() -> Error {
 /// What `--draft-model` names.
 pub enum DraftModel {
     Absent,
-    /// A file of MTP blocks, which are now among the checkpoint's own.
-    Blocks,
+    /// The name of a file of MTP blocks, which are now among the checkpoint's own.
+    Blocks(String),
     Small(Box<Checkpoint>),
 }
 
@@ -68,19 +68,30 @@ impl DraftModel {
             return Ok(Self::Absent);
         };
         let mut other = session.open_checkpoint(name)?;
-        let [own, others] = [&*model, &other].map(|it| TextSettings::load(it.metadata()));
+        let [own, others] = [&*model, &other].map(|it| {
+            let named = |error| Error::Model(format!("{}: {error}", it.name()));
+            TextSettings::load(it.metadata()).map_err(named)
+        });
         let holds_blocks = other.holds_only_draft_blocks()?;
         // A file of blocks needs no tokenizer of its own.
         if !holds_blocks || others.is_ok() {
             let (own, others) = (own?.tokenizer, others?.tokenizer);
             if let Some(token) = own.first_difference(&others) {
-                let difference = format!("they differ at token {token}");
-                return Err(other_vocabulary(&other, model, &difference));
+                return Err(Error::Usage(format!(
+                    "{} and {} need the same vocabulary, but they differ at token {token}; name a \
+                     draft model of the same family",
+                    other.name(),
+                    model.name()
+                )));
             }
         }
         if holds_blocks {
-            return model.adopt_draft_blocks(other).map(|()| Self::Blocks);
+            let blocks = Self::Blocks(other.name().into());
+            return model.adopt_draft_blocks(other).map(|()| blocks);
         }
+        let vocabulary = |it| model::graph(it, &session.specs).map(|it| it.vocabulary());
+        let (own, wanted) = (vocabulary(&other)?, vocabulary(model)?);
+        other.pad_vocabulary(own, wanted);
         other.set_apart();
         Ok(Self::Small(other.into()))
     }
@@ -88,10 +99,10 @@ impl DraftModel {
     /// What `draft` comes to. A model that the user has named is never left out.
     pub fn mode(&self, draft: Draft) -> Result<Draft> {
         match (draft, self) {
-            (Draft::Auto, Self::Blocks) => Ok(Draft::Mtp),
+            (Draft::Auto, Self::Blocks(_)) => Ok(Draft::Mtp),
             (Draft::Auto, Self::Small(_)) => Ok(Draft::Model),
             (Draft::Model, Self::Absent) => Err(no_draft_model()),
-            (Draft::Model, Self::Blocks) => Err(Error::Usage(
+            (Draft::Model, Self::Blocks(_)) => Err(Error::Usage(
                 "--draft-model names MTP blocks, not a model; use the mode mtp".into(),
             )),
             (Draft::Mtp, Self::Small(small)) => Err(Error::Usage(format!(
@@ -113,31 +124,28 @@ impl DraftModel {
             (Draft::Auto, _) => with_blocks_that_suit(inspect, &session.report),
             (Draft::Model, Self::Small(small)) => {
                 let graph = inspect(false)?.into_graph()?;
-                let drafter = model::graph(small, &session.specs)?;
-                let (own, others) = (drafter.vocabulary(), graph.vocabulary());
-                if own != others {
-                    let difference = format!("they have {own} and {others} tokens");
-                    return Err(other_vocabulary(small, model, &difference));
-                }
-                graph.drafted_by(drafter).map_err(|cause| {
+                let (drafter, had_slots) =
+                    (model::graph(small, &session.specs)?, graph.needs_slots());
+                let graph = graph.drafted_by(drafter).map_err(|cause| {
                     Error::Usage(format!(
                         "{} cannot draft for {}: {cause}; name another in --draft-model, or drop that",
                         small.name(),
                         model.name()
                     ))
-                })
+                })?;
+                if graph.needs_slots() && !had_slots {
+                    session.report.note(&format!(
+                        "{} has sliding windows, so a cached prompt can be reused only from a few places",
+                        small.name()
+                    ));
+                }
+                Ok(graph)
             }
+            (Draft::Mtp, Self::Blocks(name)) => (inspect(true)?.into_graph())
+                .map_err(|error| Error::Model(format!("with the MTP blocks of {name}, {error}"))),
             _ => inspect(draft == Draft::Mtp)?.into_graph(),
         }
     }
-}
-
-fn other_vocabulary(drafter: &Checkpoint, model: &Checkpoint, difference: &str) -> Error {
-    Error::Usage(format!(
-        "{} and {} need the same vocabulary, but {difference}; name a draft model of the same family",
-        drafter.name(),
-        model.name()
-    ))
 }
 
 /// With its MTP blocks, if it has any that run and that change nothing but its speed.

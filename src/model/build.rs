@@ -13,6 +13,8 @@ pub const MOST_LAYERS: usize = 4096;
 
 pub struct Built<'c> {
     pub graph: Graph,
+    /// The model has draft blocks, and its spec does not say how they run.
+    pub has_unknown_blocks: bool,
     /// Tensors that the spec allows to be left out.
     pub ignored: Vec<&'c str>,
     /// Tensors that it neither uses nor allows.
@@ -62,6 +64,7 @@ impl<'m> Evaluator<'m> {
         (self.builder.end_head(logits)).map_err(self.blame_entry("logits"))?;
 
         let can_draft = self.names.model.definitions.contains_key("draft");
+        let has_unknown_blocks = !can_draft && !drafts.is_empty();
         let built = drafts.len().min(if can_draft { most_drafts } else { 0 });
         let mut patterns = self.names.model.ignore.clone();
         for layer in drafts {
@@ -83,6 +86,7 @@ impl<'m> Evaluator<'m> {
         let blame = self.blame_entry("remember");
         Ok(Built {
             graph: self.builder.finish(context).map_err(blame)?,
+            has_unknown_blocks,
             ignored,
             unknown,
         })

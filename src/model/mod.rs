@@ -45,6 +45,8 @@ const LONGEST_LIST: usize = 4096;
 /// How many unknown tensors an error names.
 const UNKNOWN_SHOWN: usize = 5;
 
+const UNKNOWN_BLOCKS: &str =
+    "this family's MTP blocks are not supported, so only n-grams or a --draft-model can draft";
 const NO_BLOCKS: &str = "--draft mtp needs an MTP block, and this model has none; --draft-model \
                          names a file of them, and --draft ngram works with any model";
 
@@ -229,7 +231,9 @@ impl<'c> Inspection<'c> {
         if !built.unknown.is_empty() {
             self.problems.push(unknown_tensors(&built.unknown, &model));
         }
-        if mtp && built.graph.drafter.blocks.is_empty() {
+        if mtp && built.has_unknown_blocks {
+            self.problems.push(UNKNOWN_BLOCKS.into());
+        } else if mtp && built.graph.drafter.blocks.is_empty() {
             self.problems.push(NO_BLOCKS.into());
         }
         self.unused = Vec::from_iter(

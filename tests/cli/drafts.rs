@@ -31,6 +31,31 @@ fn drafts_change_neither_the_answer_nor_the_digest() {
     }
 }
 
+#[test]
+fn a_draft_model_may_pad_its_vocabulary_to_another_length() {
+    let mut padded = support::llama();
+    for name in ["token_embd.weight", "output.weight"] {
+        let tensor = padded.tensors.get_mut(name).unwrap();
+        tensor.dims[1] += 21;
+        tensor.values.resize(HIDDEN * tensor.dims[1], 0.0);
+    }
+    for (model, small) in [(&padded, &support::llama()), (&support::llama(), &padded)] {
+        let workspace = Workspace::with(model);
+        small.write(workspace.path("small.gguf"));
+        let [plain, drafted] = ["--draft none", "--draft-model small.gguf"]
+            .map(|it| answer(&workspace, &format!("--temp 4 {it}")));
+        assert_eq!(plain, drafted);
+    }
+}
+
+#[test]
+fn a_draft_models_windows_get_a_note() {
+    let workspace = Workspace::new();
+    support::step35().write(workspace.path("small.gguf"));
+    let outcome = workspace.kgen("run tiny.gguf -p hi -n 2 --draft-model small.gguf");
+    outcome.succeeded().noted("small has sliding windows");
+}
+
 /// As llama.cpp's converter writes them: with the settings, the embedding and the head, and no layers.
 fn blocks_of(mut gguf: Gguf) -> Gguf {
     let is_of_a_layer = |name: &str| name.starts_with("blk.0.") || name.starts_with("blk.1.");
@@ -57,6 +82,10 @@ fn mtp_blocks_come_from_a_file_of_their_own() {
             answer(&workspace, "--temp 4 --draft-model mtp.gguf"),
             answer(&workspace, "--temp 4 --draft none")
         );
+        blocks.tensors.remove("blk.2.nextn.eh_proj.weight");
+        blocks.write(workspace.path("damaged.gguf"));
+        (workspace.kgen("run tiny.gguf -p hi --draft-model damaged.gguf"))
+            .failed(1, "with the MTP blocks of damaged");
     }
 }
 
@@ -109,6 +138,17 @@ fn by_default_a_damaged_block_is_left_out_with_a_note() {
     outcome
         .noted("MTP blocks are left out")
         .noted("eh_proj.weight is missing");
+}
+
+#[test]
+fn blocks_that_a_family_cannot_run_are_named_as_such() {
+    let mut gguf = support::llama();
+    for (key, count) in [("block_count", 3), ("nextn_predict_layers", 1)] {
+        (gguf.metadata).insert(format!("llama.{key}"), Value::Integer(count));
+    }
+    let (workspace, cause) = (Workspace::with(&gguf), "MTP blocks are not supported");
+    (workspace.kgen("run tiny.gguf -p hi -n 2").succeeded()).noted(cause);
+    (workspace.kgen("run tiny.gguf -p hi --draft mtp")).failed(1, cause);
 }
 
 #[test]

@@ -115,6 +115,14 @@ fn bad_flags_are_usage_errors() {
             "accept needs drafts",
         ),
         ("bench tiny.gguf --test 'tg8 draft=mtp accept=8'", "0 to 7"),
+        (
+            "bench tiny.gguf --test 'tg8 draft=auto accept=2'",
+            "accept needs drafts of one kind",
+        ),
+        (
+            "bench tiny.gguf --test 'tg8 batch=17 draft=mtp accept=2'",
+            "at most 16 sequences",
+        ),
         ("bench tiny.gguf --test 'tg8 draft=all'", "ngram or mtp"),
         ("bench tiny.gguf --test pp64 --ctx 8", "needs 64 positions"),
         ("bench tiny.gguf --ctx 8", "no standard test fits"),

@@ -110,6 +110,19 @@ fn a_wide_step_has_no_drafts_and_captures_leave_a_lone_request_its_stash() {
 }
 
 #[test]
+fn without_recurrent_layers_a_request_in_any_slot_drafts() {
+    let count = MOST_DRAFTING_SEQUENCES + 1;
+    let capacity = Capacity {
+        draft: Draft::Mtp,
+        ..Capacity::of_a_server(Some(count), Some(PAGE), true)
+    };
+    let graph = plan_of(&support::step35_mtp(), Draft::Mtp).unwrap();
+    let mut engine = on_the_cpu(graph, capacity);
+    let mut sequences = Vec::from_iter((0..count).map(|_| prefilled(&mut engine, &[200])));
+    assert!(miss(&mut engine, &mut [&mut sequences[count - 1]], 1).verified > 0);
+}
+
+#[test]
 fn drafts_that_nobody_asked_for_take_only_memory_that_is_spare() {
     let file = SPECS
         .models()

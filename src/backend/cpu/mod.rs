@@ -198,7 +198,7 @@ impl Backend for CpuBackend {
     }
 
     fn room(&self) -> Room {
-        self.room
+        self.graph.usable(self.room)
     }
 
     fn sharing(&self) -> TimeSharing {

@@ -225,7 +225,7 @@ impl Backend for GpuBackend {
     }
 
     fn room(&self) -> Room {
-        self.last().room
+        self.graph.usable(self.last().room)
     }
 
     fn needs_slots(&self) -> bool {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use clap::ValueEnum;
 
 use super::test::{Step, Test};
-use crate::backend::{Draft, MOST_DRAFTS};
+use crate::backend::{Draft, MOST_DRAFTING_SEQUENCES, MOST_DRAFTS};
 use crate::cli::numbers::positive;
 
 /// Over all sequences. No device caches more, and the random tokens alone could exhaust memory.
@@ -66,10 +66,20 @@ fn parse(text: &str) -> Result<Test, String> {
                 batch: batch.unwrap_or(1),
                 step: match (step, kept) {
                     (_, None) => step.unwrap_or(Step::Plain),
-                    (Some(Step::Drafted(draft)), Some(kept)) if draft != Draft::None => {
-                        Step::Forced(draft, kept)
+                    _ if batch > Some(MOST_DRAFTING_SEQUENCES) => {
+                        return Err(format!(
+                            "a step drafts for at most {MOST_DRAFTING_SEQUENCES} sequences; lower the batch"
+                        ));
                     }
-                    _ => return Err("accept needs drafts, as in `draft=mtp accept=2`".into()),
+                    (
+                        Some(Step::Drafted(draft @ (Draft::Mtp | Draft::Model | Draft::Ngram))),
+                        Some(kept),
+                    ) => Step::Forced(draft, kept),
+                    _ => {
+                        return Err(
+                            "accept needs drafts of one kind, as in `draft=mtp accept=2`".into(),
+                        );
+                    }
                 },
             })
         }

@@ -144,6 +144,18 @@ impl Graph {
         self.states.iter().any(State::is_by_slot)
     }
 
+    /// `room` as an engine may use it. If no state needs a stash, every slot can have drafts.
+    pub fn usable(&self, room: Room) -> Room {
+        let mut recurrent = self.states.iter().filter_map(State::recurrent);
+        match room.stashes == 0 || recurrent.any(|it| it.stash_bytes > 0) {
+            true => room,
+            false => Room {
+                stashes: room.slots,
+                ..room
+            },
+        }
+    }
+
     /// Sequences of more tokens than this are [long](crate::ir::Row::is_long).
     pub fn long_after(&self) -> usize {
         let lengths = self.nodes().filter_map(|it| it.op.long_after());
