@@ -68,14 +68,17 @@ int main() {
   std::vector<uint32_t> ids(TOKENS * USED);
   for (uint32_t& id : ids) id = random() % EXPERTS;
 
-  // Set-up: repack, and make the table of experts.
+  // Set-up: repack, balance, and make the table of experts.
   cudaStream_t stream;
   check(cudaStreamCreate(&stream));
   Block* device_blocks = to_device(blocks, stream);
   char* weights = allocate<char>(EXPERTS * FUNCTION(weight_bytes)());
   check(FUNCTION(repack)(device_blocks, weights, EXPERTS, stream));
+  int32_t* device_exponents = allocate<int32_t>(EXPERTS);
+  check(FUNCTION(balance)(weights, EXPERTS, device_exponents, stream));
+  std::vector<int32_t> exponents = from_device(device_exponents, EXPERTS, stream);
   std::vector<kgen_expert> entries;
-  for (int id = 0; id < EXPERTS; ++id) entries.push_back({weights + id * FUNCTION(weight_bytes)(), 1.0f, 0});
+  for (int id = 0; id < EXPERTS; ++id) entries.push_back({weights + id * FUNCTION(weight_bytes)(), std::ldexp(1.0f, -exponents[id]), 0});
   kgen_expert* table = to_device(entries, stream);
   check(cudaFree(device_blocks));
   uint32_t* fault = to_device(std::vector<uint32_t>{0}, stream);

@@ -25,15 +25,6 @@ fn top_exponent(format: &Format) -> i32 {
     }
 }
 
-/// The factor that the kernel gives a matrix for which it found the bound `top`.
-pub fn balancing_factor(format: &Format, top: f32) -> f32 {
-    let exponent = (top.to_bits() >> 23) as i32 - 127;
-    match top {
-        0.0 => 1.0,
-        _ => 2f32.powi((top_exponent(format) - exponent).min(MOST_SHIFT)),
-    }
-}
-
 /// A bound on the weights of `format` as they lie on a CUDA device, if it has one.
 pub fn largest_weight(format: &Format) -> Option<f32> {
     if balancing_fields(format).is_some() {
@@ -147,7 +138,7 @@ impl Generator {
         }))?);
         let signature = (self.signature().write("tiles", Type::cuda("u8")))
             .write("tops", Type::U32)
-            .integer("scales", Type::SIGNED)
+            .integer("phase", Type::SIGNED)
             .integer("matrices", Type::cuda("i64"))
             .integer("n", Type::SIGNED)
             .integer("k", Type::SIGNED);

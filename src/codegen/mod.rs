@@ -24,7 +24,6 @@ use tera::{Context, Delimiters, Tera};
 use crate::error::{Error, Result};
 use crate::spec::{Arch, Format, Specs};
 
-pub use balance::balancing_factor;
 pub use candidate::Candidate;
 pub use decoder::grid_words;
 pub use dialect::{Dialect, Helpers};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Arguments, Kernel, from_device};
 #[cfg(feature = "engine")]
 use crate::checkpoint::Cycle;
-use crate::codegen::{Generator, Layout, TILE_ROWS, balancing_factor, repack_threads};
+use crate::codegen::{Generator, Layout, TILE_ROWS, repack_threads};
 use crate::device::{Address, Buffer, Device};
 use crate::error::Result;
 use crate::report::Report;
@@ -134,20 +134,19 @@ impl<'a> Uploader<'a> {
         };
         let tops = self.staging(4 * count)?;
         self.device.fill(tops, 0, 4 * count)?;
-        for scales in [0, 1] {
+        let groups = repack_threads(n, k);
+        for (phase, threads) in [(0, groups), (1, groups), (2, 1)] {
             let mut arguments = Arguments::default();
             (arguments.address("tiles", tiles).address("tops", tops))
-                .integer("scales", scales)
+                .integer("phase", phase)
                 .integer("matrices", count)
                 .integer("n", n)
                 .integer("k", k);
-            let blocks = (count * repack_threads(n, k)).div_ceil(kernel.threads);
+            let blocks = (count * threads).div_ceil(kernel.threads);
             (self.device).launch(&[kernel.launch(blocks, &[&arguments])?])?;
         }
-        let tops = from_device(self.device, tops, count)?;
-        Ok(Vec::from_iter(
-            tops.into_iter().map(|top| balancing_factor(format, top)),
-        ))
+        let shifts: Vec<i32> = from_device(self.device, tops, count)?;
+        Ok(Vec::from_iter(shifts.into_iter().map(|it| 2f32.powi(it))))
     }
 
     fn staging(&mut self, bytes: usize) -> Result<Address> {

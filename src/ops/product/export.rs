@@ -11,7 +11,7 @@ use crate::spec::Operation;
 const MOST_AT_ONCE: usize = 4096;
 
 /// The parameters that a launcher has values for, by these names.
-const ARGUMENTS: [&str; 22] = [
+const ARGUMENTS: [&str; 24] = [
     "weights0",
     "weights1",
     "scale0",
@@ -29,6 +29,8 @@ const ARGUMENTS: [&str; 22] = [
     "out_f32",
     "blocks",
     "tiles",
+    "tops",
+    "phase",
     "matrices",
     "n",
     "k",
@@ -58,7 +60,7 @@ impl Generator {
             (source.passes.iter()).all(|pass| pass.blocks.of(tokens) <= i32::MAX as usize)
         };
         let passes = (source.passes.iter()).map(|it| describe(&it.source, Some(it.blocks)));
-        let repack = self.repack(format)?;
+        let (repack, balance) = (self.repack(format)?, self.balance(format)?);
         let roles: &[&str] = match product.operation {
             Operation::GateUp | Operation::MoeGateUp => &["gate", "up"],
             _ => &["weights"],
@@ -96,6 +98,7 @@ impl Generator {
             "element": if dtype == Dtype::F32 { "float" } else { "uint16_t" },
             "prelude": self.prelude().trim_end(),
             "repack": describe(&repack, None)?,
+            "balance": balance.map(|it| describe(&it, None)).transpose()?,
             "passes": passes.collect::<Result<Vec<_>>>()?,
         }))?;
         Ok(Export {
