@@ -100,7 +100,8 @@ fn a_mix_has_its_rules_and_fallbacks_and_routers_stay_floats() {
     let (graph, _) = of_config(&experts(2), "Q4_K_M").unwrap();
     let constants = Vec::from_iter(graph.nodes().flat_map(|it| it.op.constants().0));
     let matrices = constants.iter().filter_map(|it| Some(&it.1.matrices()?[0]));
-    let names = Vec::from_iter(matrices.map(|it| it.tensor.name.replace(".weight", "")));
+    let names = matrices.map(|it| format!("{} as {}", it.tensor.name, it.tensor.format.name));
+    let names = Vec::from_iter(names.map(|it| it.replace(".weight", "")));
     for expected in [
         "lm_head as Q6_K",
         "model.layers.0.mlp.up_proj as Q4_K",
