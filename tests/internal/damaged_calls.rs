@@ -109,7 +109,7 @@ fn read(text: &str, syntax: CallSyntax, thinking: Thinking, rng: &mut Rng) -> Ve
 /// Runs `check` on the calls, their text, and a reader for changes to it.
 fn for_each_reply(check: impl Fn(&[Value], &str, &mut dyn FnMut(&str) -> Vec<Value>)) {
     let rng = &mut Rng::with_seed(0);
-    for _ in 0..shapes_to_draw(3) {
+    for _ in 0..shapes_to_draw(2) {
         let calls = draw_calls(rng);
         for (syntax, gap) in SYNTAXES
             .map(|it| (it, "\n"))

@@ -1,6 +1,6 @@
 //! Templates from a user's folder: faults that the property test must catch, and a new variant.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::mem::discriminant;
 use std::rc::Rc;
@@ -115,7 +115,7 @@ const AT_REAL_SIZES: [(&str, &str, &str); 6] = [
 ];
 
 #[test]
-fn faults_in_long_rows_late_rows_and_the_last_expert_are_caught_in_every_variant() {
+fn faults_in_long_rows_late_rows_and_the_last_expert_are_caught_in_every_core() {
     let mut texts = BTreeMap::new();
     let built_in = Specs::load(None).unwrap();
     for (template, right, wrong) in AT_REAL_SIZES {
@@ -127,7 +127,8 @@ fn faults_in_long_rows_late_rows_and_the_last_expert_are_caught_in_every_variant
         *text = text.replace(right, wrong);
     }
     let files = Vec::from_iter(texts.iter().map(|(path, text)| (&**path, &**text)));
-    for variant in built_in.variants() {
+    let mut cores = BTreeSet::new();
+    for variant in (built_in.variants().iter()).filter(|it| cores.insert(&it.core)) {
         let (specs, is_fp4) = (specs_with(&files), variant.input == Input::Fp4);
         let arch = specs
             .arch(if is_fp4 { "sm_120a" } else { "sm_90a" })

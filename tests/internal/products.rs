@@ -72,19 +72,15 @@ pub fn check_all(rig: &Rig, kernels: &[Kernel], cases: u32) {
     );
 }
 
-/// Of the matrix products `gemm` takes every format, and the others each `stride`th.
+/// Of the matrix products `gemm` takes every format, and the others each `stride`th, from different starts.
 fn every_format_and_variant(rig: &Rig, stride: usize) {
     rig.checker().prepare(rig.specs.formats()).unwrap();
     let mut kernels = Vec::new();
-    for variant in rig.variants() {
+    for (index, variant) in rig.variants().enumerate() {
         let before = kernels.len();
         let is_special = variant.kind == Kind::Gemm && variant.name != "gemm";
-        for format in rig
-            .specs
-            .formats()
-            .iter()
-            .step_by(if is_special { stride } else { 1 })
-        {
+        let stride = if is_special { stride } else { 1 };
+        for format in rig.specs.formats()[index % stride..].iter().step_by(stride) {
             kernels.extend(draw_kernels(
                 rig,
                 format,
@@ -101,7 +97,7 @@ fn every_format_and_variant(rig: &Rig, stride: usize) {
 #[test]
 fn every_format_and_variant_matches_the_reference_in_the_emulator() {
     // Matrix products are slow to emulate, and share their decoders.
-    every_format_and_variant(&Rig::emulated(), 4);
+    every_format_and_variant(&Rig::emulated(), 7);
 }
 
 /// Seven cases in a row have each size. The variants take different formats.

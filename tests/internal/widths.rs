@@ -9,7 +9,6 @@ use super::clocked::Clocked;
 use super::models::{logits_of, plan_of, quantized_llama};
 use super::operations::entrants;
 use super::rig::{Rig, options};
-use super::support;
 use crate::backend::Capacity;
 use crate::backend::gpu::{GpuBackend, problems_of};
 use crate::ops::Graph;
@@ -80,7 +79,7 @@ fn products_for_a_few_rows_are_chosen_inside_the_model() {
     let (clocked, folder) = (Clocked::new(crowded_clock), tempfile::tempdir().unwrap());
     let timings = clocked.timings.clone();
     let rig = Rig::new(Specs::load(None).unwrap(), Rc::new(clocked));
-    let (graph, off) = (plan_of(&rig, &support::qwen35_moe()), options(Effort::Off));
+    let (graph, off) = (plan_of(&rig, &quantized_llama()), options(Effort::Off));
 
     // Only the twins are left to tune.
     let problems = problems_of(&graph, rig.generator.arch(), capacity(4), None).unwrap();
