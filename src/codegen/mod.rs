@@ -34,7 +34,7 @@ pub use pace::Pace;
 pub use passes::{Extent, Pass, Rendered, Workspace};
 pub use signature::{Access, Parameter, Signature, Type, common};
 pub use source::Source;
-pub use support::{READ_BLOCK_BYTES, repack_threads};
+pub use support::{READ_BLOCK_BYTES, UNWRITTEN, repack_threads};
 pub use wgsl::Binding;
 
 /// The templates, ready to render for one architecture.

@@ -24,18 +24,24 @@ pub struct Pace {
     pub release: Release,
     /// Weights to bring into L2 beyond those that fit in registers, over the whole launch.
     pub prefetch_mb: u8,
+    /// It watches for its inputs, in place of waiting for the kernel before to end. Only a model's
+    /// step can allow that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub polls: bool,
 }
 
 impl Pace {
-    /// Those worth trying, on a card where kernels overlap.
-    pub fn all() -> impl Iterator<Item = Self> {
+    /// Itself, and then the others that are worth trying and poll as it does.
+    pub fn and_others(self) -> impl Iterator<Item = Self> {
         let releases = [Release::Start, Release::Staged, Release::End].into_iter();
-        releases.flat_map(|release| {
+        let all = releases.flat_map(move |release| {
             [0, 6, 18].map(|prefetch_mb| Self {
                 release,
                 prefetch_mb,
+                ..self
             })
-        })
+        });
+        [self].into_iter().chain(all.filter(move |&it| it != self))
     }
 }
 
@@ -47,9 +53,9 @@ impl fmt::Display for Pace {
             Release::Staged => "",
             Release::End => " release=end",
         })?;
-        match self.prefetch_mb {
-            0 => Ok(()),
-            size => write!(formatter, " prefetch_mb={size}"),
+        if self.prefetch_mb > 0 {
+            write!(formatter, " prefetch_mb={}", self.prefetch_mb)?;
         }
+        formatter.write_str(if self.polls { " polls" } else { "" })
     }
 }

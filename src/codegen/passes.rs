@@ -82,6 +82,8 @@ pub struct Rendered {
     /// Bytes through which the passes hand on their results.
     pub scratch: Extent,
     pub workspace: Option<Workspace>,
+    /// The inputs that it reads before the kernel before has ended, at a [`Pace`] that polls.
+    pub polled: &'static [&'static str],
 }
 
 impl Rendered {
@@ -94,6 +96,7 @@ impl Rendered {
             order: candidate.order.clone(),
             scratch: Extent::NONE,
             workspace: None,
+            polled: &[],
         }
     }
 

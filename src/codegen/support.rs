@@ -1,4 +1,5 @@
-//! The kernels that belong to no operation: repacking weights, and plain reading.
+//! The kernels that belong to no operation: repacking weights, plain reading, and making
+//! values ready to be polled.
 
 use std::slice;
 use std::sync::Arc;
@@ -14,6 +15,9 @@ use crate::spec::{FieldKind, Format};
 
 /// What one block of [`Generator::read`] covers.
 pub const READ_BLOCK_BYTES: usize = 64 << 10;
+
+/// Every byte of a value that may be polled, until it is written.
+pub const UNWRITTEN: u8 = 0xFF;
 
 /// The threads in which [`Generator::repack`] does one matrix.
 pub fn repack_threads(n: usize, k: usize) -> usize {
@@ -45,6 +49,16 @@ impl Generator {
         let mut head = Head::new(name, self.dialect().pick(256, 64), signature);
         head.table = self.dialect().pick(Vec::new(), moves);
         self.kernel("repack", head, context)
+    }
+
+    /// Fills `values` with [`UNWRITTEN`], a thread for each 16 bytes. `None` where kernels never overlap.
+    pub fn unwrite(&self) -> Result<Option<Source>> {
+        let render = || {
+            let signature = self.signature().write("values", Type::cuda("uint4"));
+            let head = Head::new("unwrite", 1024, signature.integer("vectors", Type::SIGNED));
+            self.kernel("unwrite", head, Context::new())
+        };
+        self.arch().has("dependent_launch").then(render).transpose()
     }
 
     pub fn read(&self) -> Result<Source> {

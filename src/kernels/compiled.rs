@@ -16,7 +16,9 @@ pub struct Compiled {
     pub order: String,
     pub scratch: Extent,
     pub workspace: Option<Workspace>,
+    polled: &'static [&'static str],
     is_apart: bool,
+    may_poll: bool,
 }
 
 struct Pass {
@@ -51,7 +53,9 @@ impl Compiled {
                 order: rendered.order.clone(),
                 scratch: rendered.scratch,
                 workspace: rendered.workspace,
+                polled: rendered.polled,
                 is_apart: true,
+                may_poll: false,
             })
         };
         all.iter().map(assemble).collect()
@@ -73,6 +77,20 @@ impl Compiled {
         }
     }
 
+    /// The inputs that it would poll for, at its pace.
+    pub fn polled(&self) -> &'static [&'static str] {
+        if self.pace.polls { self.polled } else { &[] }
+    }
+
+    /// For a call in which all [those](Self::polled) are [`UNWRITTEN`](crate::codegen::UNWRITTEN)
+    /// until they are written.
+    pub fn polling(&self) -> Self {
+        Self {
+            may_poll: true,
+            ..self.clone()
+        }
+    }
+
     pub fn spilled_bytes(&self) -> usize {
         let spilled = |pass: &Pass| pass.kernel.function.spilled_bytes;
         self.passes.iter().map(spilled).sum()
@@ -82,6 +100,7 @@ impl Compiled {
     pub fn launches(&self, tokens: usize, arguments: &[&Arguments]) -> Result<Vec<Launch>> {
         let mut own = Arguments::default();
         (own.integer(common::TOKENS, tokens))
+            .integer("polls", self.may_poll.into())
             .integer("release", self.pace.release as usize)
             .integer("prefetch_mb", self.pace.prefetch_mb.into());
         let launch = |pass: &Pass| {

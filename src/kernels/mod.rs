@@ -23,7 +23,7 @@ pub struct Kernel {
     name: String,
     function: Function,
     signature: Signature,
-    threads: usize,
+    pub threads: usize,
 }
 
 impl Kernel {

@@ -1,7 +1,7 @@
 //! The contest for one problem: every kernel is checked, the right ones are timed, and one wins.
 
 use super::{Problem, Testbed};
-use crate::codegen::{Candidate, Pace};
+use crate::codegen::Candidate;
 use crate::device::{Device, Recording};
 use crate::error::{Error, Result};
 use crate::kernels::Compiled;
@@ -140,8 +140,7 @@ impl Contest {
             .iter_mut()
             .filter(|it| is_paced(device, problem) && it.median() < close * best)
         {
-            let others = Pace::all().filter(|&pace| pace != own.kernel.pace);
-            let paces = [own.kernel.pace].into_iter().chain(others);
+            let paces = own.kernel.pace.and_others();
             let paced = paces.map(|pace| runner(own.trial, own.kernel.at(pace), own.identical));
             let mut paced = paced.collect::<Result<Vec<_>>>()?;
             race(&mut paced)?;

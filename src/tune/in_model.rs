@@ -82,8 +82,8 @@ impl Tuner<'_> {
             } in &mut unconfirmed
             {
                 if *paced {
-                    let others = Pace::all().filter(|&pace| pace != finalists[0].kernel.pace);
-                    let paces = [finalists[0].kernel.pace].into_iter().chain(others);
+                    let (own, polls) = (finalists[0].kernel.pace, !finalists[0].kernel.pace.polls);
+                    let paces = own.and_others().chain([Pace { polls, ..own }]);
                     let mut paces: Vec<_> = paces.map(|pace| finalists[0].at(pace)).collect();
                     pick_fastest(model, key, entry, &mut paces)?;
                     // What suits one kernel in this place is likely to suit its rivals.
@@ -112,7 +112,12 @@ fn set_common_pace(
 ) -> Result<()> {
     let mut paced = Vec::from_iter(unconfirmed.iter_mut().filter(|it| it.paced));
     let mut best = (before, None);
-    for pace in Pace::all().filter(|_| !paced.is_empty()) {
+    let paces = [false, true].map(|polls| Pace {
+        polls,
+        ..Pace::default()
+    });
+    let paces = paces.into_iter().flat_map(Pace::and_others);
+    for pace in paces.filter(|_| !paced.is_empty()) {
         for rivals in &paced {
             model.install(&rivals.key, &rivals.finalists[0].kernel.at(pace))?;
         }

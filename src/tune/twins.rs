@@ -10,7 +10,9 @@ use crate::codegen::Candidate;
 use crate::error::Result;
 use crate::kernels::Compiled;
 
-/// How many of the cheapest are timed, and how many for a batch that is slow to time.
+/// How many of the cheapest are timed: for a step of a few rows, whose rivals also meet in the model,
+/// for most, and for a batch that is slow to time.
+const NARROW_CONTENDERS: usize = 12;
 const CONTENDERS: usize = 6;
 const WIDE_CONTENDERS: usize = 3;
 const WIDE: usize = 64;
@@ -120,10 +122,10 @@ impl Tuner<'_> {
             };
             known = (profile.as_ref()).and_then(|it| named(it.find(problem, Some(order))?));
         }
-        let count = if problem.tokens() >= WIDE {
-            WIDE_CONTENDERS
-        } else {
-            CONTENDERS
+        let count = match problem.tokens() {
+            ..=FEW_ROWS => NARROW_CONTENDERS,
+            WIDE.. => WIDE_CONTENDERS,
+            _ => CONTENDERS,
         };
         let count = if options.effort == Effort::Full {
             3 * count

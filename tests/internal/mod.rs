@@ -38,6 +38,7 @@ mod mixers;
 mod model_specs;
 mod models;
 mod operations;
+mod overlap;
 mod packings;
 mod parrot;
 mod pieces;

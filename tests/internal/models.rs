@@ -334,37 +334,6 @@ fn every_format_agrees_with_the_cpu_as_a_tied_embedding_and_head() {
     }
 }
 
-/// Overlap lets a kernel run while the one before it does, so a load on the wrong side of a wait
-/// shows here, however rarely it loses the race.
-#[test]
-#[ignore = "needs a GPU"]
-fn ten_thousand_steps_are_the_same_with_and_without_overlap_on_the_gpu() {
-    const STEPS: usize = 10_000;
-    let (overlapping, folder) = (Rig::gpu(), tempfile::tempdir().unwrap());
-    let arch = &overlapping.device.info().arch;
-    let features: Vec<_> = arch
-        .features
-        .iter()
-        .filter(|it| *it != "dependent_launch")
-        .collect();
-    let spec = format!(
-        "version = 1\nname = '{}'\nfeatures = {features:?}\nshared_bytes_per_block = {}\ntypical_sms = 1",
-        arch.name, arch.shared_bytes_per_block
-    );
-    std::fs::create_dir(folder.path().join("archs")).unwrap();
-    std::fs::write(folder.path().join("archs/serial.toml"), spec).unwrap();
-    let serial = Rig::gpu_with(crate::spec::Specs::load(Some(folder.path())).unwrap());
-    assert!(!serial.device.info().arch.has("dependent_launch"));
-    for gguf in [support::qwen35_moe(), support::step35()] {
-        let [first, second] = [&overlapping, &serial].map(|rig| {
-            let plan = plan_of(rig, &gguf);
-            let mut backend = open(rig, &plan, capacity_for(&[1], STEPS)).unwrap();
-            logits_of(&mut backend, plan.vocabulary(), &[1], STEPS)
-        });
-        assert!(first == second);
-    }
-}
-
 fn the_audit_passes_sound_kernels(rig: &Rig) {
     for gguf in [support::qwen35_moe(), support::step35()] {
         let comparisons = audit(rig, &gguf);

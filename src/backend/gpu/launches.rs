@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::polling::Polled;
 use super::stage::DraftPass;
 use super::{Reach, Stage};
 use crate::backend::Phase;
@@ -22,7 +23,14 @@ impl Stage {
         let (trunk, head) = (self.schedule.graph.trunk.len(), self.schedule.head.clone());
         let every_row = 0..if fills { head.start } else { trunk };
         let nodes = every_row.chain(head.filter(|_| reach != Reach::Trunk));
-        self.step_launches(nodes, None, count, reach)
+        self.step_launches(nodes, None, self.polled(count)?, count, reach)
+    }
+
+    pub(super) fn polled(&self, count: usize) -> Result<Polled> {
+        match &self.polling {
+            Some(polling) => polling.plan(&self.schedule, self.programs.decode_for(count), count),
+            None => Ok(Polled::default()),
+        }
     }
 
     pub(super) fn draft_launches(
@@ -38,25 +46,44 @@ impl Stage {
             nodes.pop();
             nodes.push(head);
         }
-        self.step_launches(nodes.into_iter(), Some(pass), count, reach)
+        self.step_launches(
+            nodes.into_iter(),
+            Some(pass),
+            Polled::default(),
+            count,
+            reach,
+        )
     }
 
     /// From the first `count` rows of the trunk to their logits.
     pub(super) fn head_launches(&self, count: usize, reach: Reach) -> Result<Vec<Launch>> {
-        self.step_launches(self.schedule.head.clone(), None, count, reach)
+        self.step_launches(
+            self.schedule.head.clone(),
+            None,
+            Polled::default(),
+            count,
+            reach,
+        )
     }
 
     fn step_launches(
         &self,
         nodes: impl Iterator<Item = usize>,
         pass: Option<DraftPass>,
+        polled: Polled,
         count: usize,
         reach: Reach,
     ) -> Result<Vec<Launch>> {
         let (choices, mut launches) = (self.programs.decode_for(count), Vec::new());
+        let place = |value| (polled.places.get(&value).copied()).unwrap_or(self.address(value));
         for index in nodes {
-            launches.extend(self.node_launches(index, &choices[index].kernel, 0..count)?);
+            let kernel = match polled.nodes.contains(&index) {
+                true => &choices[index].kernel.polling(),
+                false => &choices[index].kernel,
+            };
+            launches.extend(self.launches_at(index, kernel, 0..count, &place)?);
         }
+        launches.extend(polled.unwrite);
         if reach == Reach::Tokens {
             launches.extend(self.draw_launches(self.logits_of(pass), pass, count)?);
         }
@@ -107,8 +134,20 @@ impl Stage {
         kernel: &Compiled,
         rows: Range<usize>,
     ) -> Result<Vec<Launch>> {
+        let first = rows.start;
+        self.launches_at(index, kernel, rows, &|value| self.row_of(value, first))
+    }
+
+    /// The same, with each value's first row at its `place`.
+    fn launches_at(
+        &self,
+        index: usize,
+        kernel: &Compiled,
+        rows: Range<usize>,
+        place: &dyn Fn(Value) -> Address,
+    ) -> Result<Vec<Launch>> {
         let node = &self.schedule.nodes[index];
-        let at = |&value: &Value| self.row_of(value, rows.start);
+        let at = |&value: &Value| place(value);
         let addresses = Addresses {
             rows: self.memory.rows.address + (rows.start * size_of::<DeviceRow>()) as u64,
             inputs: &Vec::from_iter(node.inputs.iter().map(at)),

@@ -13,6 +13,7 @@ mod observe;
 mod open;
 mod partition;
 mod pipeline;
+mod polling;
 mod program;
 mod prompts;
 mod rounds;

@@ -62,6 +62,7 @@ impl<'a> Manifest<'a> {
                 }
             }
         }
+        self.sources.extend(space.generator.unwrite()?);
         let mut formats = HashSet::new();
         for (_, constant) in schedule.nodes.iter().flat_map(|it| it.op.constants().0) {
             let matrix = match &constant {

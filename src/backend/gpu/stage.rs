@@ -7,6 +7,7 @@ use super::host_nodes::HostNodes;
 use super::hosted::Hosted;
 use super::memory::{aside_bytes, change_bytes, drawn_bytes, room, row_bytes};
 use super::partition::Part;
+use super::polling::Polling;
 use super::program::Programs;
 use super::weights;
 use crate::backend::{Capacity, MOST_DRAFTING_SEQUENCES};
@@ -50,13 +51,14 @@ pub struct Stage {
     /// `None` if every expert is on the card.
     pub hosted: Option<Hosted>,
     pub host_nodes: Option<HostNodes>,
+    pub polling: Option<Polling>,
     /// Where each of the graph's states lies.
     pub states: Vec<Address>,
     pub room: Room,
     pub chunk: usize,
     pub capacity: Capacity,
     /// By their kind and their number of rows.
-    recordings: HashMap<(Step, usize), Box<dyn Recording>>,
+    pub(super) recordings: HashMap<(Step, usize), Box<dyn Recording>>,
     /// Whether decode steps fill the draft blocks' caches.
     pub fills: bool,
     /// How many rows of the last run have logits.
@@ -102,7 +104,7 @@ pub struct DraftPass {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Step {
+pub(super) enum Step {
     Decode { reach: Reach, fills: bool },
     Draft(DraftPass, Reach),
 }
@@ -177,6 +179,11 @@ impl Stage {
         let address = |value| memory.values.address + plan.buffers.offset(value) as u64;
         let mut stage = Self {
             card: site.card,
+            // With experts on the host, the routers' logits are read after the step.
+            polling: match uploaded.host {
+                None => Polling::new(site.tuner.testbed(), schedule)?,
+                Some(_) => None,
+            },
             hosted: (uploaded.host).map(|host| Hosted::new(plan.split.clone(), host, address)),
             host_nodes: HostNodes::new(schedule, room)?,
             launchers: Vec::from_iter(schedule.nodes.iter().zip(uploaded.constants).map(launcher)),

@@ -119,7 +119,7 @@ template <class T> inline T load_fresh(const T* from) {
 
 inline void store_if(bool condition, float4* to, float4 value) { if (condition) *to = value; }
 inline void publish(float4* to, float4 value) { *to = value; }
-inline float4 load_published(const float4* from) { return load_fresh(from); }
+template <class T> inline T load_published(const T* from) { return load_fresh(from); }
 
 // A prefetch never faults on a card, but one outside its buffer is a mistake all the same.
 inline void prefetch_l2(const void* from, u32 bytes) {

@@ -255,6 +255,7 @@ impl Product {
                 }
                 let shared_bytes = match variant.kind {
                     Kind::Matvec => matvec::shared_bytes(self, &candidate, grid_words),
+                    Kind::Gemm if !gemm::suits_formats(self, &candidate) => continue,
                     Kind::Gemm => gemm::shared_bytes(self, &candidate, grid_words),
                 };
                 if shared_bytes <= generator.arch().shared_bytes_per_block {
@@ -283,8 +284,12 @@ fn check_geometry(product: &Product, candidate: &Candidate) -> Result<()> {
             (1, if dense { 8 } else { 1 }, 1),
         ],
         Kind::Gemm => {
-            // A warp has one tile or two.
-            let (least, most) = (threads / 2, threads / product.factors() as i64);
+            // A warp has one tile or two. Only a twin may give gate and up a warp each.
+            let most = threads / product.factors() as i64;
+            let least = match variant_of(candidate).twin_of {
+                Some(_) => most / 2,
+                None => threads / 2,
+            };
             let slices = if dense { product.steps().min(32) } else { 1 };
             [(least, most, least), (1, slices as i64, 1), (8, 256, 8)]
         }

@@ -11,6 +11,7 @@ use crate::codegen::{
 };
 use crate::error::Result;
 use crate::spec::{Input, Operation};
+use crate::tune::FEW_ROWS;
 
 pub const STAGE_THREADS: usize = 128;
 
@@ -54,6 +55,8 @@ pub fn render_in(
     let quarters = columns * product.inputs() * product.steps() * 16;
     let staged_bytes = staged_bytes(product, candidate);
     let (router, is_down) = (product.router(), product.operation == Operation::MoeDown);
+    let polled = polled_inputs(generator, product, inline);
+    let may_poll = !polled.is_empty();
     let (mut context, _) = product.context(generator, candidate)?;
     context.extend(context_of(&json!({
         "bytes_per_step": product.bytes_per_token().div_ceil(product.steps()).min(u32::MAX as usize),
@@ -63,11 +66,15 @@ pub fn render_in(
         "dtype": dtype.context(),
         "held_quarters": quarters.div_ceil(threads).min(MOST_HELD_QUARTERS),
         "requests_early": product.experts.is_none() || is_down && router.is_some_and(|it| it.settled),
+        "may_poll": may_poll,
+        "polls_logits": polled.contains(&"logits"),
         "releases_late": router.is_some() && !is_down,
     }))?);
 
     let take_input = |signature: Signature| match dtype {
-        Dtype::F32 => product.take_input(signature),
+        Dtype::F32 => {
+            (product.take_input(signature)).when(may_poll, |it| it.integer("polls", Type::SIGNED))
+        }
         _ => signature.read("x", dtype.element()),
     };
     let (mut passes, staged) = (Vec::new(), Type::cuda("Staged"));
@@ -83,6 +90,7 @@ pub fn render_in(
         ));
     }
     context.insert("stages", &inline);
+    context.insert("may_poll", &(may_poll && inline));
     insert_core(generator, candidate, &mut context)?;
     let signature =
         product.take_biases(product.take_scales(product.take_weights(generator.signature())));
@@ -110,8 +118,28 @@ pub fn render_in(
     passes.push(Pass::new(source, product.matvec_blocks(candidate)));
     Ok(Rendered {
         scratch: Extent::chunked(if inline { 0 } else { staged_bytes }, columns),
+        polled,
         ..Rendered::new(candidate, passes)
     })
+}
+
+/// The inputs that the first pass can poll for. All else that it reads before its wait is constant.
+fn polled_inputs(
+    generator: &Generator,
+    product: &Product,
+    inline: bool,
+) -> &'static [&'static str] {
+    let is_worthwhile = product.in_model && product.m <= FEW_ROWS && product.lossy.is_none();
+    if !is_worthwhile || !generator.arch().has("dependent_launch") {
+        return &[];
+    }
+    match (product.operation, product.router()) {
+        _ if !inline => &["x"],
+        (Operation::Matmul | Operation::GateUp, _) => &["x"],
+        (Operation::MoeDown, Some(router)) if router.settled => &["x"],
+        (Operation::MoeGateUp | Operation::MoeMatmul, Some(_)) => &["x", "logits"],
+        _ => &[],
+    }
 }
 
 /// `sizeof(Staged)`, which the template asserts.

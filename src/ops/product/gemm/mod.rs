@@ -6,8 +6,8 @@ mod plan;
 use serde_json::{Value, json};
 use tera::Context;
 
-use super::Product;
 use super::context::{insert_core, parts};
+use super::{MatrixShape, Product};
 use crate::codegen::{
     Candidate, Extent, GROUP_VALUES, Generator, Head, Pass, Rendered, STEP_VALUES, Signature, Type,
     common, context_of, fp8_unit, grid_words,
@@ -30,6 +30,12 @@ pub fn shared_bytes(product: &Product, candidate: &Candidate, grid_words: usize)
     Plan::new(product, candidate).shared_bytes(candidate, grid_words)
 }
 
+/// False where warps would take gate and up apart, but could not run the same code for both.
+pub fn suits_formats(product: &Product, candidate: &Candidate) -> bool {
+    let is_alike = |pair: &[MatrixShape]| pair[0].format.name == pair[1].format.name;
+    !Plan::new(product, candidate).parted || product.matrices.chunks(2).all(is_alike)
+}
+
 pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -> Result<Rendered> {
     let plan = Plan::new(product, candidate);
     let (mut context, _) = product.context(generator, candidate)?;
@@ -41,6 +47,7 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
         "reused": product.m > candidate.value("columns") * product.pool(),
         "fp8_units": Vec::from_iter(units.map(|it| format!("{it:?}f"))),
         "elements": [],
+        "polls_logits": false,
         // With int8, by a product in bf16.
         "multiplies_offsets": generator.arch().has("mma_k16")
             && formats.iter().all(|it| it.offset.is_none() || it.span() == GROUP_VALUES),

@@ -29,6 +29,8 @@ pub struct Plan {
     /// The image has a column for each token, from which blocks gather their experts'.
     gathers: bool,
     pub vectors: bool,
+    /// Neighbouring warps take a tile of gate and the same tile of up.
+    pub parted: bool,
     pub hands_on: bool,
     pub takes_over: bool,
     /// Of the image between a pair of products, or else 0.
@@ -54,6 +56,8 @@ impl Plan {
             scales_apart: strands.is_some()
                 && variant.input == Input::F16
                 && variant.features.iter().any(|it| it == "wgmma"),
+            parted: product.factors() == 2
+                && candidate.value("threads") == 4 * candidate.value("rows"),
             persistent: variant.persistent,
             gathers: variant.persistent && product.slots() > 1,
             vectors: plain.hands_on || variant.persistent || is_wide,
@@ -81,6 +85,7 @@ impl Plan {
             plans: if product.steps() <= 8 { 3 } else { 2 },
             gathers: false,
             vectors: false,
+            parted: false,
             hands_on: product.pairing == Some(Pairing::HandsOn),
             takes_over: product.pairing == Some(Pairing::TakesOver),
             handed_length,
@@ -104,7 +109,7 @@ impl Plan {
         let staging = match (self.hands_on, self.vectors) {
             (true, _) => threads / 128 * 4 * 2 * 16 * (64 + 4),
             (_, true) => 4 * 8 * (rows + threads / 8),
-            _ => 0,
+            _ => usize::from(self.parted) * threads * columns,
         };
         let own = match self.persistent {
             true => {

@@ -1,0 +1,56 @@
+//! Kernels that overlap, and poll for each other's results, give the bits of kernels that run in turn.
+
+use super::models::{capacity_for, logits_of, open, plan_of};
+use super::rig::Rig;
+use super::support;
+use crate::codegen::UNWRITTEN;
+use crate::spec::Specs;
+
+/// A polling back end has then polled, and left all that it polled for as it found it.
+fn logits(
+    (rig, gguf): (&Rig, &support::Gguf),
+    polls: bool,
+    [sequences, steps]: [usize; 2],
+) -> Vec<Vec<f32>> {
+    let (plan, prompts) = (plan_of(rig, gguf), vec![1; sequences]);
+    let mut backend = open(rig, &plan, capacity_for(&prompts, steps)).unwrap();
+    if polls {
+        backend.poll_everywhere();
+    }
+    let logits = logits_of(&mut backend, plan.vocabulary(), &prompts, steps);
+    let polled = backend.polled_bytes(sequences).unwrap();
+    assert!(polled.is_empty() != polls && polled.iter().all(|&it| it == UNWRITTEN));
+    logits
+}
+
+#[test]
+fn polling_changes_no_bit_in_the_emulator() {
+    let (rig, gguf) = (Rig::emulated(), support::qwen35_moe());
+    let [waiting, polling] = [false, true].map(|polls| logits((&rig, &gguf), polls, [1, 2]));
+    assert!(waiting == polling);
+}
+
+/// A load on the wrong side of a wait shows here, however rarely it loses the race.
+#[test]
+#[ignore = "needs a GPU"]
+fn ten_thousand_steps_are_the_same_with_and_without_overlap_and_polling_on_the_gpu() {
+    let (overlapping, folder) = (Rig::gpu(), tempfile::tempdir().unwrap());
+    let arch = &overlapping.device.info().arch;
+    let features = Vec::from_iter(arch.features.iter().filter(|it| *it != "dependent_launch"));
+    let spec = format!(
+        "version = 1\nname = '{}'\nfeatures = {features:?}\nshared_bytes_per_block = {}\ntypical_sms = 1",
+        arch.name, arch.shared_bytes_per_block
+    );
+    std::fs::create_dir(folder.path().join("archs")).unwrap();
+    std::fs::write(folder.path().join("archs/serial.toml"), spec).unwrap();
+    let serial = Rig::gpu_with(Specs::load(Some(folder.path())).unwrap());
+    assert!(!serial.device.info().arch.has("dependent_launch"));
+    for gguf in [support::qwen35_moe(), support::step35()] {
+        for size in [[1, 10_000], [3, 10_000]] {
+            let in_turn = logits((&serial, &gguf), false, size);
+            for polls in [false, true] {
+                assert!(logits((&overlapping, &gguf), polls, size) == in_turn);
+            }
+        }
+    }
+}
