@@ -15,11 +15,12 @@ use super::shapes::{ActivationArgs, ShapeArgs};
 use super::shipping::ship;
 use super::subject::{RANDOM_HELP, Subject};
 use super::{MODEL_HELP, Session};
-use crate::backend::gpu::{GpuBackend, problems_of};
+use crate::backend::gpu::{GpuBackend, as_held_on, problems_of};
 use crate::backend::{Capacity, Draft, MOST_SEQUENCES, PAGE};
 use crate::codegen::Generator;
 use crate::device::{Card, find_adapter};
 use crate::error::{Error, Result};
+use crate::ops::Graph;
 use crate::report::Report;
 use crate::spec::Arch;
 use crate::tune::{Contest, Effort, Problem, SearchSpace, TrialResult, TuneOptions, distinct};
@@ -128,7 +129,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
         retune: true,
         ..args.effort.resolve(specs, &shapes)?
     };
-    let problems_on = |arch: &Arch| match &graph {
+    let problems_on = |graph: &Option<Graph>, arch: &Arch| match graph {
         Some(graph) => problems_of(graph, arch, alone, options.lossy),
         None => Ok((shapes.iter())
             .map(|it| Box::new(it.clone().rounded(options.lossy)) as _)
@@ -158,7 +159,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
             if !loads.is_empty() {
                 ship(session, &space, &loads)?;
             }
-            let problems = problems_on(&arch)?;
+            let problems = problems_on(&graph, &arch)?;
             let problems = distinct(problems.iter().map(Box::as_ref));
             let defaults = rank(session, &space, &problems, args.json)?;
             args.out.as_ref().map_or(Ok(()), |it| defaults.write(it))
@@ -171,7 +172,15 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
                 true => Gpu::on_adapter(session, &find_adapter(true)?, None)?,
                 false => Gpu::open(session, None)?,
             };
-            let problems = problems_on(gpu.generator.arch())?;
+            let trial = |graph: &Graph| Capacity {
+                context: Some(graph.context.min(TUNED_CONTEXT)),
+                ..alone
+            };
+            let graph = graph
+                .as_ref()
+                .map(|it| as_held_on(&*gpu.card, it, trial(it)));
+            let graph = graph.transpose()?;
+            let problems = problems_on(&graph, gpu.generator.arch())?;
             let problems = distinct(problems.iter().map(Box::as_ref));
             let mut tuner = gpu.tuner(&options);
             let mut print = if args.json {
@@ -182,11 +191,7 @@ pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
             tuner.tune(&problems, &mut print)?;
             // Loading the model runs the last round.
             if let Some(graph) = graph.as_ref().filter(|_| tuner.has_unconfirmed()) {
-                let capacity = Capacity {
-                    context: Some(graph.context.min(TUNED_CONTEXT)),
-                    ..alone
-                };
-                GpuBackend::new(gpu.card.clone(), &mut tuner, graph, capacity)?;
+                GpuBackend::new(gpu.card.clone(), &mut tuner, graph, trial(graph))?;
                 if !args.json {
                     print_line("in the model")?;
                 }

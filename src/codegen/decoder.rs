@@ -73,6 +73,8 @@ enum CodeClass {
         cells: String,
         nibbles: bool,
     },
+    /// A nibble is half of its byte.
+    Expanded,
     Table {
         cells: String,
         words: Vec<String>,
@@ -106,7 +108,7 @@ impl Decoders {
             let layout = Layout::new(format);
             group_words = group_words.max(layout.words());
             decoders.push(Decoder::new(format, &layout, grids.len()));
-            if let Code::Grid { points, .. } = &format.code {
+            if let (Code::Grid { points, .. }, false) = (&format.code, format.is_expanded) {
                 grids.extend(biased_words(points));
             }
             grids.extend(looked_up_levels(format).iter().map(|it| it.to_bits()));
@@ -177,6 +179,7 @@ impl Decoder {
                 let cells = cells(layout, "j / 2");
                 (CodeClass::Table { cells, words }, -BYTE_BIAS)
             }
+            Code::Grid { .. } if format.is_expanded => (CodeClass::Expanded, -15),
             &Code::Grid {
                 field,
                 signs,

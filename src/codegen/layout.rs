@@ -5,6 +5,9 @@
 //! bytes or eight table indexes at once. Other fields follow end to end. Fields that a whole block
 //! shares are stored once, and are loaded into words after the group's own. Redundant fields are
 //! left out.
+//!
+//! An [expanded](Format::expanded) grid's signs and indices are gathered in the first four words,
+//! where repacking replaces them by the codes.
 
 use crate::spec::{Code, Expr, FieldKind, Format, Piece, Stored};
 
@@ -64,14 +67,19 @@ impl Layout {
             spreads: Vec::new(),
             packed: Vec::new(),
         };
-        let mut own = Vec::new();
+        let (mut own, mut code_words) = (Vec::new(), 0);
         match format.code {
             Code::Float { field } => own.push(field),
             Code::Direct { field, .. } => layout.spread(format, field, 8),
             Code::Table { field, .. } => layout.spread(format, field, 4),
             Code::Levels { field, .. } => layout.spread(format, field, level_cell(format, field)),
             Code::Grid { field, signs, .. } => {
-                own.push(field);
+                if format.is_expanded {
+                    layout.pack(format, vec![field], 32, |bytes| bytes);
+                    code_words = 4;
+                } else {
+                    own.push(field);
+                }
                 match signs {
                     Some(signs) if format.fields[signs].per == 1 => layout.spread(format, signs, 8),
                     sevens => own.extend(sevens),
@@ -94,7 +102,7 @@ impl Layout {
         }
         // No plane is three bytes wide.
         let round = |bytes: usize| bytes + usize::from(bytes % 4 == 3);
-        let start = layout.spread_words() * 32;
+        let start = layout.spread_words().max(code_words) * 32;
         layout.group_bytes = start / 8 + layout.pack(format, own, start, round);
         if !shared.is_empty() {
             let start = layout.group_bytes.div_ceil(4) * 32;

@@ -4,14 +4,15 @@
 use std::slice;
 use std::sync::Arc;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tera::Context;
 
-use super::decoder::{hex, table_lines};
+use super::decoder::{hex, packed_of, table_lines};
 use super::layout::{GROUP_VALUES, Layout, Move, STEP_VALUES, TILE_ROWS};
+use super::term::element;
 use super::{Dialect, Generator, Head, Source, Type, context_of};
 use crate::error::Result;
-use crate::spec::{FieldKind, Format};
+use crate::spec::{Code, FieldKind, Format};
 
 /// What one block of [`Generator::read`] covers.
 pub const READ_BLOCK_BYTES: usize = 64 << 10;
@@ -37,6 +38,7 @@ impl Generator {
             "moves_per_word": moves_per_word,
             "moves": table_lines(&moves),
             "adjustments": adjustments(format, &layout),
+            "expansion": expansion(format, &layout),
             "flips": layout.flips(format),
             "ue4m3_places": ue4m3_places(format, &layout),
         }))?);
@@ -105,6 +107,17 @@ fn adjustments(format: &Format, layout: &Layout) -> Vec<String> {
     let tidy = |at| format!("clear_bits(g, {at}, bits<8>(g, {at}) == 0x7F ? 0xFF : 0x80)");
     let tidied = ue4m3_places(format, layout).into_iter().map(tidy);
     flips.chain(tidied).collect()
+}
+
+/// For an expanded grid: its rows, with each code as the nibble that stands for it, and a group's `j`th index.
+fn expansion(format: &Format, layout: &Layout) -> Option<Value> {
+    let (Code::Grid { field, points, .. }, true) = (&format.code, format.is_expanded) else {
+        return None;
+    };
+    let nibbles = |row: &[i8; 4]| u32::from_le_bytes(row.map(|it| (it + 15) as u8 / 2));
+    let rows = Vec::from_iter(points.as_chunks().0.iter().map(nibbles));
+    let index = element(format, packed_of(layout, *field), "j");
+    Some(json!({ "rows": table_lines(&rows), "index": index }))
 }
 
 /// The first bit of each unsigned E4M3 in a group.

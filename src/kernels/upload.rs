@@ -18,10 +18,15 @@ const STAGING_BYTES: usize = 64 << 20;
 pub struct Uploader<'a> {
     device: &'a dyn Device,
     /// Each format's [`Generator::loaders`].
-    loaders: HashMap<String, Vec<Kernel>>,
+    loaders: HashMap<(String, bool), Vec<Kernel>>,
     staging: Option<Buffer>,
-    /// The tiles of cycles' pools, by their names.
-    pools: HashMap<String, Buffer>,
+    /// The tiles of cycles' pools.
+    pools: HashMap<(String, bool), Buffer>,
+}
+
+/// For what has this `name`, and lies on the device as `format` does.
+fn key(name: &str, format: &Format) -> (String, bool) {
+    (name.to_owned(), format.is_expanded)
 }
 
 impl<'a> Uploader<'a> {
@@ -32,12 +37,12 @@ impl<'a> Uploader<'a> {
         formats: &[Arc<Format>],
         report: &dyn Report,
     ) -> Result<Self> {
-        let formats: HashMap<_, _> = formats.iter().map(|it| (it.name.clone(), it)).collect();
+        let formats: HashMap<_, _> = formats.iter().map(|it| (key(&it.name, it), it)).collect();
         let sources = formats.values().map(|format| generator.loaders(format));
         let sources = sources.collect::<Result<Vec<_>>>()?;
         let all = Vec::from_iter(sources.iter().flatten());
         let mut kernels = Kernel::compile_all(device, &all, report).into_iter();
-        let own = |(name, sources): (String, &Vec<_>)| {
+        let own = |(name, sources): (_, &Vec<_>)| {
             let own = kernels.by_ref().take(sources.len());
             Ok((name, own.collect::<Result<_>>()?))
         };
@@ -83,16 +88,23 @@ impl<'a> Uploader<'a> {
     /// Writes `rows` of `cycle` by copies within the device. They, the pool and the cycle's start
     /// are all whole tiles.
     #[cfg(feature = "engine")]
-    pub fn upload_cycle(&mut self, cycle: &Cycle, mut rows: usize, mut to: Address) -> Result<()> {
+    pub fn upload_cycle(
+        &mut self,
+        format: &Format,
+        cycle: &Cycle,
+        mut rows: usize,
+        mut to: Address,
+    ) -> Result<()> {
         let Cycle { pool, first } = cycle;
-        let (layout, n, k) = (Layout::new(&pool.format), pool.dims[1], pool.dims[0]);
+        let (layout, n, k) = (Layout::new(format), pool.dims[1], pool.dims[0]);
+        let key = key(&pool.name, format);
         let bytes = |rows| layout.matrix_bytes(rows, k);
-        if !self.pools.contains_key(&pool.name) {
+        if !self.pools.contains_key(&key) {
             let tiles = self.device.allocate(bytes(n))?;
-            self.upload(&pool.format, (n, k), &[&pool.bytes()], tiles.address)?;
-            self.pools.insert(pool.name.clone(), tiles);
+            self.upload(format, (n, k), &[&pool.bytes()], tiles.address)?;
+            self.pools.insert(key.clone(), tiles);
         }
-        let (tiles, mut first) = (self.pools[&pool.name].address, *first);
+        let (tiles, mut first) = (self.pools[&key].address, *first);
         while rows > 0 {
             let run = rows.min(n - first);
             (self.device).copy(to, tiles + bytes(first) as u64, bytes(run))?;
@@ -115,7 +127,7 @@ impl<'a> Uploader<'a> {
             .integer("matrices", count)
             .integer("n", n)
             .integer("k", k);
-        let kernel = &self.loaders[&format.name][0];
+        let kernel = &self.loaders[&key(&format.name, format)][0];
         let blocks = (count * repack_threads(n, k)).div_ceil(kernel.threads);
         self.device.launch(&[kernel.launch(blocks, &[&arguments])?])
     }
@@ -129,7 +141,7 @@ impl<'a> Uploader<'a> {
         count: usize,
         tiles: Address,
     ) -> Result<Vec<f32>> {
-        let Some(kernel) = self.loaders[&format.name].get(1).cloned() else {
+        let Some(kernel) = self.loaders[&key(&format.name, format)].get(1).cloned() else {
             return Ok(vec![1.0; count]);
         };
         let tops = self.staging(4 * count)?;

@@ -54,6 +54,8 @@ pub struct Arch {
     pub threads_per_multiprocessor: usize,
     /// What its compiler needs beyond the variants' estimates of a thread's registers.
     pub extra_registers: u8,
+    /// Its cards read memory faster than they look up a grid's codes.
+    pub fast_memory: bool,
     /// The target whose features and limits it has in place of its own.
     pub held_to: Option<String>,
 }
@@ -69,6 +71,8 @@ struct RawArch {
     threads_per_multiprocessor: Option<Spanned<u32>>,
     #[serde(default)]
     extra_registers: u8,
+    #[serde(default)]
+    fast_memory: bool,
 }
 
 impl Arch {
@@ -97,6 +101,7 @@ impl Arch {
             threads_per_multiprocessor: (raw.threads_per_multiprocessor.as_ref())
                 .map_or(Ok(SAFE_THREADS), positive)?,
             extra_registers: raw.extra_registers,
+            fast_memory: raw.fast_memory,
             held_to: None,
         })
     }
@@ -111,6 +116,7 @@ impl Arch {
         }
         Ok(Self {
             features: target.features.clone(),
+            fast_memory: self.fast_memory && target.fast_memory,
             shared_bytes_per_block: (self.shared_bytes_per_block)
                 .min(target.shared_bytes_per_block),
             held_to: (target.name != self.name).then(|| target.name.clone()),
@@ -160,6 +166,7 @@ impl Arch {
             typical_sms: 32,
             threads_per_multiprocessor: SAFE_THREADS,
             extra_registers: 0,
+            fast_memory: false,
             held_to: None,
         }
     }
@@ -210,6 +217,7 @@ impl Arch {
             typical_sms: self.typical_sms,
             threads_per_multiprocessor: SAFE_THREADS,
             extra_registers: self.extra_registers,
+            fast_memory: false,
             held_to: None,
         }
     }

@@ -31,6 +31,8 @@ pub struct Facts {
     pub sms: i64,
     /// Registers to add to an estimate, for the architecture at hand.
     pub extra_registers: i64,
+    /// 1 if wide steps will have to sum in this kernel's order, else 0.
+    pub widens: i64,
     #[serde(flatten)]
     pub gemm: GemmFacts,
 }

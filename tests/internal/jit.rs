@@ -22,6 +22,7 @@ pub fn arch(capability: (u32, u32)) -> Arch {
         typical_sms: 4,
         threads_per_multiprocessor: 1024,
         extra_registers: 0,
+        fast_memory: false,
         held_to: None,
     }
 }

@@ -22,6 +22,7 @@ mod drafts;
 mod embeddings;
 mod emulator;
 mod engine;
+mod expansion;
 mod expressions;
 mod families;
 mod files;

@@ -5,6 +5,7 @@
 mod affordable;
 mod audit;
 mod draws;
+mod expand;
 mod host_nodes;
 mod hosted;
 mod launches;
@@ -44,6 +45,7 @@ pub use affordable::with_affordable_drafts;
 #[cfg(test)]
 pub use audit::compare_with_cpu;
 pub use audit::{Comparison, compare_opened};
+pub use expand::as_held_on;
 use hosted::Hosted;
 #[cfg(test)]
 pub use memory::RESERVED_BYTES;

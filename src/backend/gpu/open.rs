@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::affordable::with_affordable_drafts;
+use super::expand::affordably_expanded;
 use super::stage::Site;
 use super::{Budget, GpuBackend, Partition, Stage};
 use crate::backend::{Capacity, Draft};
@@ -82,10 +83,18 @@ impl GpuBackend {
         };
         let budgets = sites.iter().map(budget).collect::<Result<Vec<_>>>()?;
         let (report, mut links) = (sites[0].tuner.report, Vec::new());
-        let (graph, Partition { mut parts }) = match capacity.draft {
+        let (graph, partition) = match capacity.draft {
             Draft::Auto => with_affordable_drafts(graph, capacity, &budgets, report)?,
             _ => Partition::new(&graph, capacity, &budgets).map(|it| (graph, it))?,
         };
+        let expanded =
+            affordably_expanded((&graph, &partition), &sites[0].device.info().arch, &budgets);
+        if expanded.is_some() {
+            report.note(
+                "memory allows it, so grids are expanded to four bits a code, which is faster",
+            );
+        }
+        let (graph, Partition { mut parts }) = expanded.unwrap_or((graph, partition));
         for (part, site) in parts.iter_mut().zip(&*sites) {
             part.plan.split.pin(&*site.device)?;
         }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use super::expand::expanded;
 use super::memory::Sizes;
 use super::program::{most_rows, wanted};
 use crate::backend::Capacity;
@@ -39,8 +40,13 @@ impl<'a> Manifest<'a> {
     }
 
     /// A card with too little memory for `capacity` takes narrower steps and shorter chunks, whose
-    /// kernels are among these.
+    /// kernels are among these. One with memory to spare may expand the weights.
     pub fn add(&mut self, graph: &Graph, capacity: Capacity) -> Result<()> {
+        let expanded = expanded(graph, self.space.generator.arch());
+        ([graph].into_iter().chain(&expanded)).try_for_each(|it| self.add_as_it_is(it, capacity))
+    }
+
+    fn add_as_it_is(&mut self, graph: &Graph, capacity: Capacity) -> Result<()> {
         let (space, schedule) = (self.space, Schedule::new(fuse(graph)));
         let chunk = Sizes::new(&schedule, capacity, most_rows(space.generator.dialect()))?.chunk();
         let (lists, wider) = wanted(space, &schedule, capacity, chunk)?;
@@ -70,7 +76,9 @@ impl<'a> Manifest<'a> {
                 other => other.matrices().map(|it| &it[0]),
             };
             let format = matrix.map(|it| &it.tensor.format);
-            if let Some(format) = format.filter(|it| formats.insert(it.name.clone())) {
+            if let Some(format) =
+                format.filter(|it| formats.insert((it.name.clone(), it.is_expanded)))
+            {
                 self.sources.extend(space.generator.loaders(format)?);
             }
         }

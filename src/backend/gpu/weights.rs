@@ -257,7 +257,7 @@ fn upload_stack(uploader: &mut Uploader, matrices: &[Matrix], mut to: Address) -
     };
     if let Some(cycles) = matrices.iter().map(of_tiles).collect::<Option<Vec<_>>>() {
         let mut places = cycles.iter().zip((to..).step_by(device_bytes(first)));
-        return places.try_for_each(|(cycle, to)| uploader.upload_cycle(cycle, n, to));
+        return places.try_for_each(|(cycle, to)| uploader.upload_cycle(format, cycle, n, to));
     }
     let rows_at_once = (PIECE_BYTES / first.tensor.row_bytes() / TILE_ROWS).max(1) * TILE_ROWS;
     for batch in matrices.chunks((rows_at_once / n).max(1)) {

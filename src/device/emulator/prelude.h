@@ -131,6 +131,7 @@ inline void prefetch_l2(const void* from, u32 bytes) {
 inline void prefetch_line(const void* at) { load_fresh(static_cast<const u8*>(at)); }
 
 inline u32 in_register(u32 constant) { return constant; }
+template <class T> inline void settle(T (&)[4]) {}
 
 EXPORTED void copy_async(uint4* to, const void* from);
 EXPORTED void commit_copies();
@@ -196,7 +197,6 @@ template <int COUNT> inline void claim_registers() {}
 inline void begin_wgmma() {}
 inline void commit_wgmma() {}
 template <int PENDING> inline void await_wgmma() {}
-template <class T> inline void settle(T (&)[4]) {}
 inline void pretend_to_read(const u32 (&)[4]) {}
 template <int N, bool FP8 = false, bool ADDS = true>
 inline void wgmma(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset, int line = __builtin_LINE()) {

@@ -18,6 +18,10 @@ pub const STAGE_THREADS: usize = 128;
 /// Inline staging keeps this many loads of 32 bytes in flight in each thread.
 pub const MOST_HELD_QUARTERS: usize = 4;
 
+/// A block copies activations that a kernel before has converted, if it then has no more shared memory
+/// than this. Loads of them from global memory would wait for those of weights.
+const MOST_BYTES_WITH_COPY: usize = 48 << 10;
+
 /// The forms in which a kernel's formats take activations.
 #[derive(Serialize)]
 struct Takes {
@@ -55,6 +59,8 @@ pub fn render_in(
     let quarters = columns * product.inputs() * product.steps() * 16;
     let staged_bytes = staged_bytes(product, candidate);
     let (router, is_down) = (product.router(), product.operation == Operation::MoeDown);
+    let grid_words = grid_words(&product.formats());
+    let shared_bytes = shared_bytes(product, candidate, grid_words);
     let polled = polled_inputs(generator, product, inline);
     let may_poll = !polled.is_empty();
     let (mut context, _) = product.context(generator, candidate)?;
@@ -66,6 +72,7 @@ pub fn render_in(
         "dtype": dtype.context(),
         "held_quarters": quarters.div_ceil(threads).min(MOST_HELD_QUARTERS),
         "requests_early": product.experts.is_none() || is_down && router.is_some_and(|it| it.settled),
+        "copies": !inline && shared_bytes > unstaged_bytes(product, candidate, grid_words),
         "may_poll": may_poll,
         "polls_logits": polled.contains(&"logits"),
         "releases_late": router.is_some() && !is_down,
@@ -109,11 +116,7 @@ pub fn render_in(
             _ => signature.write("out0", dtype.element()),
         },
     )
-    .shared(shared_bytes(
-        product,
-        candidate,
-        grid_words(&product.formats()),
-    ));
+    .shared(shared_bytes);
     let source = generator.kernel("product/matvec/product", head, context)?;
     passes.push(Pass::new(source, product.matvec_blocks(candidate)));
     Ok(Rendered {
@@ -153,13 +156,18 @@ fn staged_bytes(product: &Product, candidate: &Candidate) -> usize {
 
 /// `sizeof(Shared)`, likewise.
 pub fn shared_bytes(product: &Product, candidate: &Candidate, grid_words: usize) -> usize {
+    let others = unstaged_bytes(product, candidate, grid_words);
+    let all = others + staged_bytes(product, candidate);
+    match candidate.value("inline") != 0 || all <= MOST_BYTES_WITH_COPY {
+        true => all,
+        false => others,
+    }
+}
+
+/// The same without any activations.
+fn unstaged_bytes(product: &Product, candidate: &Candidate, grid_words: usize) -> usize {
     let value = |name| candidate.value(name);
-    let staged = if value("inline") != 0 {
-        staged_bytes(product, candidate)
-    } else {
-        0
-    };
     let routing = (product.experts).map_or(0, |it| 16 * (it.count + 1) * product.tables() + 256);
     let partials = 4 * product.sources() * value("slices") * value("columns") * value("rows");
-    (staged + routing + value("core_bytes") + 4 * grid_words + partials + 32).next_multiple_of(16)
+    (routing + value("core_bytes") + 4 * grid_words + partials + 32).next_multiple_of(16)
 }

@@ -343,6 +343,7 @@ impl Product {
             planes: most(Layout::planes) as i64,
             sms: sms as i64,
             extra_registers: 0,
+            widens: self.widens.into(),
             gemm: GemmFacts {
                 factors: self.factors() as i64,
                 pool: self.pool() as i64,

@@ -140,6 +140,7 @@ impl Format {
             block_values: values,
             block_bytes: bytes,
             text: text.to_owned(),
+            is_expanded: false,
             decoder: Decoder::new(&fields, values, bytes, span),
             vectors: vectors.collect::<Result<_>>()?,
             fields,

@@ -42,6 +42,8 @@ pub struct Format {
     pub rotation: Option<Rotation>,
     /// The spec as written, for files that carry it.
     pub text: String,
+    /// See [`Self::expanded`].
+    pub is_expanded: bool,
     decoder: Decoder,
     vectors: Vec<Vector>,
 }
@@ -52,7 +54,8 @@ impl Format {
         format: &std::sync::Arc<Self>,
         to: S,
     ) -> Result<S::Ok, S::Error> {
-        to.serialize_str(&format.name)
+        let layout = if format.is_expanded { " expanded" } else { "" };
+        to.collect_str(&format_args!("{}{layout}", format.name))
     }
 
     /// Whether each weight is a float by itself, with no scale.
@@ -90,6 +93,28 @@ impl Format {
         };
         (&self.code, &self.scale, &self.offset) == (&other.code, &other.scale, &other.offset)
             && (self.rotation, fields(self)) == (other.rotation, fields(other))
+    }
+
+    /// The same format, but a card holds each code in four bits and so looks none up. That takes a grid
+    /// whose codes are the odd numbers from -15 to 15, and changes no result.
+    pub fn expanded(&self) -> Option<Self> {
+        let Code::Grid {
+            field,
+            points,
+            signs: Some(signs),
+        } = &self.code
+        else {
+            return None;
+        };
+        let (index, signs) = (&self.fields[*field], &self.fields[*signs]);
+        // A group's indices and signs must fit the words that its codes will take.
+        let fits = (index.per, signs.per) == (4, 1) && index.kind.width() <= 12;
+        let is_odd = points.iter().all(|it| it % 2 == 1 && *it < 16);
+        let copy = (fits && is_odd).then(|| Self::parse(&self.name, &self.text).ok())??;
+        Some(Self {
+            is_expanded: true,
+            ..copy
+        })
     }
 
     pub fn field_index(&self, name: &str) -> Option<usize> {
