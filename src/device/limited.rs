@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::{Address, Buffer, Device, DeviceInfo, Function, Launch, Peer, Recording};
 use crate::codegen::Source;
 use crate::error::{Error, Result};
+use crate::jit::Compiler;
 use crate::report::Report;
 
 /// What the driver keeps for a context, which it does not tell: mostly a stack for each thread that
@@ -134,6 +135,10 @@ impl Device for Limited {
 
     fn compile(&self, sources: &[&Source], report: &dyn Report) -> Vec<Result<Function>> {
         self.device.compile(sources, report)
+    }
+
+    fn compiler(&self) -> Option<&Compiler> {
+        self.device.compiler()
     }
 
     fn launch(&self, launches: &[Launch]) -> Result<()> {

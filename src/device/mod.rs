@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use crate::codegen::Source;
 use crate::error::Result;
-use crate::jit::Shipment;
+use crate::jit::{Compiler, Shipment};
 use crate::report::Report;
 use crate::spec::Arch;
 
@@ -164,6 +164,11 @@ pub trait Device {
 
     /// Compiles in parallel, through the cache. One source's failure does not fail the others.
     fn compile(&self, sources: &[&Source], report: &dyn Report) -> Vec<Result<Function>>;
+
+    /// What fills the cache for [`Self::compile`], if other threads may do that.
+    fn compiler(&self) -> Option<&Compiler> {
+        None
+    }
 
     /// Queues the launches.
     fn launch(&self, launches: &[Launch]) -> Result<()>;

@@ -25,6 +25,8 @@ pub struct Facts {
     pub pair_words: i64,
     /// The same, with floats counted.
     pub widest_words: i64,
+    /// `pair_words` of the first matrix, which is the routed one.
+    pub first_words: i64,
     /// Planes of the format that has most.
     pub planes: i64,
     /// Multiprocessors.
@@ -46,8 +48,6 @@ pub struct GemmFacts {
     pub pool: i64,
     /// Columns in all: `m` times the experts used.
     pub entries: i64,
-    /// `pair_words` of the first matrix, which is the routed one.
-    pub first_words: i64,
     /// Shared memory that the formats' grids take.
     pub table_bytes: i64,
     /// Shared memory that a block may have.

@@ -15,7 +15,7 @@ const MAX_COMBINATIONS: usize = 1 << 16;
 const MAX_STEPS: usize = 256;
 
 /// Facts that are younger than version 1, whose specs may give these names to values of their own.
-const YIELDING_FACTS: [&str; 2] = ["extra_registers", "widens"];
+const YIELDING_FACTS: [&str; 3] = ["extra_registers", "first_words", "widens"];
 
 const REQUIRED: [&str; 3] = ["threads", "rows", "slices"];
 /// What the kernel around a persistent core reads.

@@ -151,6 +151,18 @@ impl Variant {
         }
     }
 
+    /// The same without most configurations of another [`order`](Self::order), which makes it quicker
+    /// to search. `None` if it can have no configuration in that order.
+    pub fn narrowed_to(&self, order: &str) -> Option<Self> {
+        let (name, slices) = order.split_once(" slices=")?;
+        let (own, axis) =
+            (self.twin_of.as_ref()).map_or((&self.name, "slices"), |it| (it, "strands"));
+        let mut narrowed = (name == own).then(|| self.clone())?;
+        // The value need not be an axis.
+        _ = narrowed.rules.fix(own, axis, slices.parse().ok()?);
+        Some(narrowed)
+    }
+
     /// Every combination of the axes that meets the requirements. The last axis varies fastest.
     pub fn configurations(&self, facts: &Facts) -> Result<Vec<Configuration>> {
         let mut configurations = Vec::new();

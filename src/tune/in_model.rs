@@ -73,7 +73,7 @@ impl Tuner<'_> {
         }
         let before = model.time()?;
         set_common_pace(model, &mut unconfirmed, before)?;
-        for _ in 0..ROUNDS {
+        for round in 0..ROUNDS {
             for CloseRivals {
                 key,
                 entry,
@@ -83,7 +83,14 @@ impl Tuner<'_> {
             {
                 if *paced {
                     let (own, polls) = (finalists[0].kernel.pace, !finalists[0].kernel.pace.polls);
-                    let paces = own.and_others().chain([Pace { polls, ..own }]);
+                    // A later round changes one setting at a time.
+                    let is_near = |it: &Pace| {
+                        round == 0 || it.release == own.release || it.prefetch_mb == own.prefetch_mb
+                    };
+                    let paces = own
+                        .and_others()
+                        .filter(is_near)
+                        .chain([Pace { polls, ..own }]);
                     let mut paces: Vec<_> = paces.map(|pace| finalists[0].at(pace)).collect();
                     pick_fastest(model, key, entry, &mut paces)?;
                     // What suits one kernel in this place is likely to suit its rivals.

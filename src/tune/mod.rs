@@ -34,6 +34,7 @@ pub use synthetic::{
     Activations, make_subnormal, random_blocks, random_blocks_near, random_values, usual_size,
     weights_and_sizes,
 };
+pub use twins::Pair;
 
 /// Each problem once, in order of appearance.
 pub fn distinct<'p>(problems: impl Iterator<Item = &'p dyn Problem>) -> Vec<&'p dyn Problem> {

@@ -1,20 +1,20 @@
 //! Twins: kernels for other numbers of rows than a chosen one, which round exactly as it does. With
 //! them a step's kernels follow the load, and its results do not.
 
-use std::collections::hash_map::Entry::Vacant;
 use std::collections::{HashMap, HashSet};
 
 use super::profile::Entry;
 use super::{Contest, Effort, Entrant, FEW_ROWS, Problem, Profile, Tuner};
-use crate::codegen::Candidate;
+use crate::codegen::{Candidate, Source};
 use crate::error::Result;
 use crate::kernels::Compiled;
+use crate::report::{Report, Silent};
 
-/// How many of the cheapest are timed: for a step of a few rows, whose rivals also meet in the model,
-/// for most, and for a batch that is slow to time.
-const NARROW_CONTENDERS: usize = 12;
-const CONTENDERS: usize = 6;
-const WIDE_CONTENDERS: usize = 3;
+/// How many of the cheapest are timed, in all and of each variant: for a step of a few rows, whose
+/// rivals also meet in the model, for most, and for a batch that is slow to time.
+const NARROW_CONTENDERS: (usize, usize) = (8, 3);
+const CONTENDERS: (usize, usize) = (5, 1);
+const WIDE_CONTENDERS: (usize, usize) = (3, 1);
 const WIDE: usize = 64;
 
 /// A problem, and the chosen kernel whose order of summation its own must have.
@@ -40,18 +40,11 @@ impl Tuner<'_> {
     /// For each problem, the fastest twin of the kernel beside it, if it has any.
     pub fn twins(&mut self, pairs: &[Pair]) -> Result<Vec<Option<Compiled>>> {
         const TASK: &str = "tuning for other batches";
-        let (mut contests, mut indices, mut shipped) = (Vec::new(), HashMap::new(), None);
-        for &(problem, chosen) in pairs {
-            if let Vacant(index) = indices.entry((problem.key(), &chosen.order)) {
-                index.insert(contests.len());
-                let contenders = self.contenders((problem, chosen), &mut shipped)?;
-                contests.push((problem, chosen, contenders));
-            }
-        }
-        let kernels = self.compile(contests.iter().flat_map(|(_, _, it)| it.entrants()));
-        let (mut kernels, mut winners) = (kernels.into_iter(), Vec::new());
-        for (&(problem, chosen, ref contenders), done) in contests.iter().zip(0..) {
-            winners.push(match contenders {
+        let contests = self.contests(pairs, self.report)?;
+        let kernels = self.compile(contests.iter().flat_map(|(_, it)| it.entrants()));
+        let (mut kernels, mut winners) = (kernels.into_iter(), HashMap::new());
+        for (&((problem, chosen), ref contenders), done) in contests.iter().zip(0..) {
+            let winner = match contenders {
                 Contenders::Settled(None) => None,
                 Contenders::Settled(Some(_)) => kernels.next().transpose()?,
                 Contenders::Open(entrants) => {
@@ -67,14 +60,39 @@ impl Tuner<'_> {
                     }
                     Some(contest.finalists[0].1.clone())
                 }
-            });
+            };
+            winners.insert((problem.key(), &chosen.order), winner);
         }
-        if (contests.iter()).any(|(_, _, it)| matches!(it, Contenders::Open(_))) {
+        if (contests.iter()).any(|(_, it)| matches!(it, Contenders::Open(_))) {
             self.report.progress(TASK, 1, 1);
             self.keep();
         }
-        let winner = |(problem, chosen): &Pair| indices[&(problem.key(), &chosen.order)];
-        Ok(pairs.iter().map(|it| winners[winner(it)].clone()).collect())
+        let winner = |(problem, chosen): &Pair| winners[&(problem.key(), &chosen.order)].clone();
+        Ok(pairs.iter().map(winner).collect())
+    }
+
+    /// What [`Self::twins`] would compile.
+    pub fn twins_sources(&self, pairs: &[Pair]) -> Result<Vec<Source>> {
+        let contests = self.contests(pairs, &Silent)?;
+        let entrants = contests.iter().flat_map(|(_, it)| it.entrants());
+        Ok(entrants
+            .flat_map(|it| it.source.kernels())
+            .cloned()
+            .collect())
+    }
+
+    /// One for each distinct pair.
+    fn contests<'p>(
+        &self,
+        pairs: &[Pair<'p>],
+        report: &dyn Report,
+    ) -> Result<Vec<(Pair<'p>, Contenders)>> {
+        let (mut seen, mut shipped) = (HashSet::new(), None);
+        let distinct = pairs
+            .iter()
+            .filter(|it| seen.insert((it.0.key(), &it.1.order)));
+        let contest = |&pair| Ok((pair, self.contenders(pair, &mut shipped, report)?));
+        distinct.map(contest).collect()
     }
 
     /// They all have the order of `chosen`, so which of them wins changes no bit of a result.
@@ -83,6 +101,7 @@ impl Tuner<'_> {
         &self,
         (problem, chosen): Pair,
         shipped: &mut Option<Option<Profile>>,
+        report: &dyn Report,
     ) -> Result<Contenders> {
         let (space, options, order) = (&self.space, self.space.options, &*chosen.order);
         let candidates = space.at_hand(problem, problem.candidates_in_order(space, order)?)?;
@@ -96,7 +115,7 @@ impl Tuner<'_> {
         let pinned = pinned.and_then(|it| it.find(problem, Some(order)).or(it.find(problem, None)));
         let mut known = pinned.and_then(named);
         if let (Some(entry), None) = (pinned, &known) {
-            self.report.note(&format!(
+            report.note(&format!(
                 "the tuning file names {entry} for {problem}, which does not sum as its narrowest \
                  entry does ({order}); choosing again"
             ));
@@ -122,7 +141,7 @@ impl Tuner<'_> {
             };
             known = (profile.as_ref()).and_then(|it| named(it.find(problem, Some(order))?));
         }
-        let count = match problem.tokens() {
+        let (count, of_each) = match problem.tokens() {
             ..=FEW_ROWS => NARROW_CONTENDERS,
             WIDE.. => WIDE_CONTENDERS,
             _ => CONTENDERS,
@@ -133,11 +152,13 @@ impl Tuner<'_> {
             count
         };
         // Cost models compare their own variant's configurations better than those of another.
-        let mut seen = HashSet::new();
+        let mut seen = HashMap::new();
         let cost = |it: &Candidate| it.configuration.values.get("cost").copied();
         let is_taken = |&(rank, it): &(usize, &Candidate)| {
             let is_close = cost(it) <= cost(&candidates[0]).map(|least| 2 * least);
-            (seen.insert(it.name.clone()) && is_close) || rank < count
+            let own: &mut usize = seen.entry(it.name.clone()).or_default();
+            *own += 1;
+            (*own <= of_each && is_close) || rank < count
         };
         let cheapest = candidates
             .iter()

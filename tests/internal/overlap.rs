@@ -23,11 +23,21 @@ fn logits(
     logits
 }
 
+fn polling_changes_no_bit(rig: &Rig, size: [usize; 2]) {
+    let gguf = support::qwen35_moe();
+    let [waiting, polling] = [false, true].map(|polls| logits((rig, &gguf), polls, size));
+    assert!(waiting == polling);
+}
+
 #[test]
 fn polling_changes_no_bit_in_the_emulator() {
-    let (rig, gguf) = (Rig::emulated(), support::qwen35_moe());
-    let [waiting, polling] = [false, true].map(|polls| logits((&rig, &gguf), polls, [1, 2]));
-    assert!(waiting == polling);
+    polling_changes_no_bit(&Rig::emulated(), [1, 2]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_few_steps_poll_for_the_sanitizer_on_the_gpu() {
+    polling_changes_no_bit(&Rig::gpu(), [3, 4]);
 }
 
 /// A load on the wrong side of a wait shows here, however rarely it loses the race.

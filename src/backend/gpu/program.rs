@@ -11,7 +11,7 @@ use crate::ops::product::{as_product, note_lossy, pair_up};
 use crate::ops::sample::{Adjust, Logprobs, Sample};
 use crate::ops::{Node, ROUGH_STEPS, Target, rough_index};
 use crate::spec::{Arch, Lossy};
-use crate::tune::{Key, Problem, SearchSpace, Tuner};
+use crate::tune::{Key, Pair, Problem, SearchSpace, Tuner};
 
 /// The batches for which prefill's products are tuned. They all sum in one order, so a chunk may
 /// take whichever is nearer.
@@ -259,16 +259,18 @@ impl Programs {
         is_used
     }
 
+    /// Each problem of the wider steps that needs a twin, with the kernel that sets its order.
+    pub fn pairs(&self) -> Vec<Pair<'_>> {
+        let nodes = (self.wider.iter()).flat_map(|(_, it)| it.iter().zip(&self.decode[0].1));
+        let others = nodes.filter(|(problem, anchor)| problem.key() != anchor.key);
+        Vec::from_iter(others.map(|(problem, anchor)| (&**problem, &anchor.kernel)))
+    }
+
     /// Finds the kernels for wider steps, once those for one row are final. They round as those do,
     /// so an answer depends neither on the load nor on `--draft`.
     pub fn add_twins(&mut self, tuner: &mut Tuner) -> Result<()> {
+        let mut twins = tuner.twins(&self.pairs())?.into_iter();
         let (wider, anchors) = (std::mem::take(&mut self.wider), self.decode[0].1.clone());
-        let nodes = wider
-            .iter()
-            .flat_map(|(_, problems)| problems.iter().zip(&anchors));
-        let others = nodes.filter(|(problem, anchor)| problem.key() != anchor.key);
-        let pairs = Vec::from_iter(others.map(|(problem, anchor)| (&**problem, &anchor.kernel)));
-        let mut twins = tuner.twins(&pairs)?.into_iter();
         for (width, problems) in &wider {
             let mut choices = self.decode[self.decode.len() - 1].1.clone();
             for ((problem, anchor), choice) in problems.iter().zip(&anchors).zip(&mut choices) {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::thread;
 
 use super::host_nodes::HostNodes;
 use super::hosted::Hosted;
@@ -18,6 +19,7 @@ use crate::error::Result;
 use crate::ir::{DeviceRow, Room, Value};
 use crate::kernels::Arguments;
 use crate::ops::{Launcher, Node};
+use crate::report::Silent;
 use crate::tune::Tuner;
 
 /// Each takes memory on the device, and a step may have any of hundreds of widths.
@@ -115,14 +117,7 @@ impl Stage {
         // Tuning needs room for copies of the weights, so only its round in the model has that on the card.
         let mut programs = Programs::new(site.tuner, &part.schedule, plan.capacity, plan.chunk)?;
         if site.tuner.has_unconfirmed() {
-            let alone = Capacity {
-                kv: plan.capacity.kv,
-                ..Capacity::default()
-            };
-            let room = room(alone, plan.room.context.min(TIMED_CONTEXT));
-            let mut trial = Self::load(site, part, programs, room)?;
-            trial.confirm_one_row(site.tuner)?;
-            programs = trial.programs;
+            programs = Self::confirmed(site, part, programs)?;
         }
         programs.add_twins(site.tuner)?;
         let mut stage = Self::load(site, part, programs, plan.room)?;
@@ -137,6 +132,29 @@ impl Stage {
         stage.fills = true;
         stage.recording(stage.decode_step(Reach::Logits), 1)?;
         Ok(stage)
+    }
+
+    /// `programs` after the tuner's round in a step of one row. That seldom changes an order of
+    /// summation, so the wider steps' candidates are compiled meanwhile.
+    fn confirmed(site: &mut Site, part: &Part, programs: Programs) -> Result<Programs> {
+        let alone = Capacity {
+            kv: part.plan.capacity.kv,
+            ..Capacity::default()
+        };
+        let room = room(alone, part.plan.room.context.min(TIMED_CONTEXT));
+        let (device, sources) = (
+            site.device.clone(),
+            site.tuner.twins_sources(&programs.pairs())?,
+        );
+        let (sources, arch) = (Vec::from_iter(&sources), &device.info().arch);
+        thread::scope(|scope| {
+            if let Some(compiler) = device.compiler() {
+                scope.spawn(|| compiler.compile(&sources, arch, &Silent));
+            }
+            let mut trial = Self::load(site, part, programs, room)?;
+            trial.confirm_one_row(site.tuner)?;
+            Ok(trial.programs)
+        })
     }
 
     /// Uploads the weights, and allocates what the plan says, but states for `room`.

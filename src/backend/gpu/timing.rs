@@ -75,6 +75,7 @@ impl TimedModel for Step<'_> {
             .map(|_| graph.time())
             .collect::<Result<Vec<_>>>()?;
         times.sort_by(f64::total_cmp);
-        Ok(times[REPLAYS / 2])
+        // A host that is busy compiling only ever adds to a time.
+        Ok(times[REPLAYS / 4])
     }
 }

@@ -284,6 +284,10 @@ impl Device for Card {
             .collect()
     }
 
+    fn compiler(&self) -> Option<&Compiler> {
+        Some(&self.compiler)
+    }
+
     fn launch(&self, launches: &[Launch]) -> Result<()> {
         launch::queue(self.stream.enter()?, launches, self.overlaps())
     }

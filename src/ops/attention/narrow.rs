@@ -110,7 +110,7 @@ impl AttentionShape {
         context.extend(context_of(&json!({
             "splits": splits,
             "shared_blocks": shared_blocks,
-            "ahead": candidate.value("ahead"),
+            "ahead": candidate.value("ahead") != 0,
             // Two blocks on a multiprocessor let the next kernel start early. Large heads need more
             // than the 128 registers that 256 threads could then have.
             "resident": if warps * self.head_size <= 1024 { 2 } else { 1 },
@@ -193,10 +193,10 @@ impl AttentionShape {
         // Several rows share the blocks that a card holds at once.
         let shares = generator.dialect() == Dialect::Cuda && !self.appends;
         let shared = if shares { &[2, 1][..] } else { &[0] };
-        let ahead: &[usize] = match (generator.arch().has("bulk_copy"), shares) {
-            (true, true) => &[1, 2, 0],
-            (true, false) => &[1, 0],
-            (false, _) => &[0],
+        let ahead = if generator.arch().has("bulk_copy") {
+            &[1, 0][..]
+        } else {
+            &[0]
         };
         let mut candidates = Vec::new();
         for (&warps, &splits) in warps

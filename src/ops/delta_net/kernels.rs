@@ -124,7 +124,7 @@ impl DeltaNetProblem {
     }
 
     /// A block for each value head of each row that may be its sequence's first.
-    fn step(&self, generator: &Generator, candidate: &Candidate) -> Result<Pass> {
+    fn step(&self, generator: &Generator) -> Result<Pass> {
         let DeltaNetShape {
             value_heads,
             head_size,
@@ -141,9 +141,7 @@ impl DeltaNetProblem {
             .write("out", Type::F32);
         let shared = self.shape.pending_bytes() + 4 * (4 + MOST_DRAFTS) * head_size + 32;
         let head = Head::new("delta_net", 2 * head_size, signature).shared(shared);
-        let mut context = self.context()?;
-        context.insert("ahead", &candidate.value("ahead"));
-        let source = generator.kernel("delta_net/step", head, context)?;
+        let source = generator.kernel("delta_net/step", head, self.context()?)?;
         Ok(Pass::new(source, Extent::chunked(value_heads, 1)))
     }
 
@@ -249,28 +247,15 @@ impl Problem for DeltaNetProblem {
                  takes multiples of 16 up to 128, and 2 to 8 taps; use --device cpu"
             )));
         }
-        let arch = space.generator.arch();
-        if self.is_chunked(space.generator) {
-            return Ok(self.chunked_candidates(arch));
+        if !self.is_chunked(space.generator) {
+            return Ok(vec![Candidate::listed("step", &[], &[])]);
         }
-        // A block may fetch the state of one that starts so many blocks later. Two share a multiprocessor.
-        let is_wide = self.tokens() * self.shape.value_heads > 2 * space.sms;
-        let distances = [2 * space.sms, space.sms, 0];
-        let distances = &distances[if is_wide && arch.has("bulk_copy") {
-            0
-        } else {
-            2
-        }..];
-        let candidate = |&ahead: &usize| Candidate::listed("step", &[], &[("ahead", ahead)]);
-        Ok(distances.iter().map(candidate).collect())
+        Ok(self.chunked_candidates(space.generator.arch()))
     }
 
     fn render(&self, generator: &Generator, candidate: &Candidate) -> Result<Rendered> {
         if !self.is_chunked(generator) {
-            return Ok(Rendered::new(
-                candidate,
-                vec![self.step(generator, candidate)?],
-            ));
+            return Ok(Rendered::new(candidate, vec![self.step(generator)?]));
         }
         Ok(Rendered {
             main: 1,

@@ -33,10 +33,11 @@ impl Problem for Product {
 
     fn candidates_in_order(&self, space: &SearchSpace, order: &str) -> Result<Vec<Candidate>> {
         let all = space.specs.variants_for(space.generator.arch()).iter();
-        let is_kin = |it: &&Arc<Variant>| {
-            self.prefill || order.split(' ').next() == Some(it.twin_of.as_ref().unwrap_or(&it.name))
+        let narrowed = |it: &Arc<Variant>| match self.prefill {
+            true => Some(it.clone()),
+            false => it.narrowed_to(order).map(Arc::new),
         };
-        let variants = Vec::from_iter(all.filter(is_kin).cloned());
+        let variants = Vec::from_iter(all.filter_map(narrowed));
         let (mut candidates, _) = self.fitting(space.generator, &variants, space.sms)?;
         candidates.retain(|it| it.order == order);
         Ok(candidates)

@@ -52,6 +52,13 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
         "multiplies_offsets": generator.arch().has("mma_k16")
             && formats.iter().all(|it| it.offset.is_none() || it.span() == GROUP_VALUES),
     }))?);
+    // A twin serves steps of several widths, and is then compiled once.
+    if plan.strands.is_some() {
+        let title = product
+            .to_string()
+            .replacen(&format!(" m={}", product.m), "", 1);
+        context.insert("title", &title);
+    }
     let gemm = Gemm {
         generator,
         product,
