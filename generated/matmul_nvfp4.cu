@@ -25,7 +25,7 @@ template <class T> DEVICE T& shared_memory() {
 }
 
 // Between these two calls a kernel overlaps the one before it: it may read weights, but it may
-// neither read that kernel's results nor write anything.
+// write nothing, and read that kernel's results only by polling for them.
 DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
@@ -100,6 +100,12 @@ DEVICE float4 load_published(const float4* from) {
   return v;
 }
 
+DEVICE float load_published(const float* from) {
+  float value;
+  asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(value) : "l"(from) : "memory");
+  return value;
+}
+
 // Asks for whole 16-byte vectors to be brought into L2, and does not wait.
 DEVICE void prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
@@ -136,6 +142,10 @@ DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 
 // Keeps a constant in a register. The compiler would otherwise make it anew for each use.
 DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
+
+// Keeps the compiler from moving work on these registers past this point, and from doing it again later.
+DEVICE void settle(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
+DEVICE void settle(float (&c)[4]) { asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])); }
 
 // The low word of `high:low` shifted right by fewer than 32 bits.
 DEVICE u32 funnel_right(u32 low, u32 high, int shift) { return __funnelshift_r(low, high, shift); }
@@ -315,10 +325,6 @@ DEVICE void commit_wgmma() { WGMMA("wgmma.commit_group.sync.aligned;" ::: "memor
 
 // Waits for all batches but the last PENDING.
 template <int PENDING> DEVICE void await_wgmma() { WGMMA("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
-
-// Keeps the compiler from moving work on these registers in among the products.
-DEVICE void settle(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
-DEVICE void settle(float (&c)[4]) { asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])); }
 
 // A read of these registers that the assembler cannot remove. It is for a condition that never holds.
 DEVICE void pretend_to_read(const u32 (&a)[4]) { asm volatile("st.shared.v4.u32 [%0], {%0, %1, %2, %3};" ::"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); }
@@ -509,15 +515,16 @@ KERNEL(THREADS, 1) stage(
   release_successor();
   Quarter quarter;
   quarter.prepare(block_index() % BLOCKS * THREADS + thread_index());
+  auto fetch = [&] { quarter.fetch(x + u64(chunk) * COLUMNS * INPUTS * K, min(COLUMNS, int(tokens - chunk * COLUMNS))); };
   await_inputs();
-  quarter.fetch(x + u64(chunk) * COLUMNS * INPUTS * K, min(COLUMNS, int(tokens - chunk * COLUMNS)));
+  fetch();
   quarter.store(staged[chunk]);
 }
 
 }
 
 // matmul NVFP4 m=8 n=20480 k=4096
-// mma slices=8 teams=1 depth=6 waves=2 inline=0: 16-row tiles unpacked to f16, times up to 8 tokens on the tensor cores
+// mma slices=2 teams=5 depth=6 waves=2 inline=0: 16-row tiles unpacked to f16, times up to 8 tokens on the tensor cores
 
 // The layout of weights on the device.
 //
@@ -741,10 +748,10 @@ DEVICE float largest_size(float4 v) { return larger_size(larger_size(v.x, v.y), 
 DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
 
 
-constexpr int THREADS = 256, WARPS = THREADS / 32;
+constexpr int THREADS = 320, WARPS = THREADS / 32;
 constexpr int ROWS = 80;  // output rows of a block
 constexpr int SOURCES = 1;  // matrices that meet in one output
-constexpr int SLICES = 8;  // partial sums that a core leaves for each row of each source
+constexpr int SLICES = 2;  // partial sums that a core leaves for each row of each source
 
 using Partials = float[SOURCES][SLICES][COLUMNS][ROWS];
 
@@ -779,11 +786,11 @@ struct Core {
 
   // One step of one of this warp's tiles. Counting costs a fraction of dividing its number, except by a
   // power of two. There it also leads the assembler to put off loads.
-  static constexpr bool COUNTS = (OWN_STEPS & (OWN_STEPS - 1)) != 0;
+  static constexpr bool COUNTS = MOST_TILES > 1 && (OWN_STEPS & (OWN_STEPS - 1)) != 0;
   struct Item {
     u32 number, tile, turn;
 
-    DEVICE Item(u32 number) : number(number), tile(number / OWN_STEPS), turn(number % OWN_STEPS) {}
+    DEVICE Item(u32 number) : number(number), tile(MOST_TILES > 1 ? number / OWN_STEPS : 0), turn(number - tile * OWN_STEPS) {}
 
     // Says whether that has ended a tile.
     DEVICE bool advance() {
@@ -807,6 +814,13 @@ struct Core {
     item.advance();
   }
 
+  // The last lane takes what the step's blocks share.
+  template <class F> DEVICE void prefetch(Item item) const {
+    u32 step = step_of(item), at = step * F::STEP_BYTES + min(128 * lane, u32(F::STEP_BYTES - 1));
+    if (F::RECORD_BYTES > 0 && lane == 31) at = STEPS * F::STEP_BYTES + F::block_of(step, 0) * F::RECORD_BYTES;
+    if (exists(item) && within_row(item)) prefetch_line(tile<F>(item.tile) + at);
+  }
+
   template <class Matrices> DEVICE void request(Matrices matrix, u32 warm_steps) {
     own = matrix(source);
     with_format(own.format, [&](auto format) {
@@ -824,8 +838,8 @@ struct Core {
     });
   }
 
-  // Feeds each step to `add`, and each finished tile's first row to `finish`.
-  template <class F, class Add, class Finish> DEVICE void walk(Add add, Finish finish) {
+  // Feeds each step to `add`, and each finished tile's first row to `finish`, unless there is only one.
+  template <class F, class Add, class Finish> DEVICE void walk_tiles(Add add, Finish finish) {
     Item item(0), next(DEPTH<F>);
     // In a loop, the compiler would unpack in advance the slots that are never refilled, and spill them.
 #pragma unroll(MOST_ITEMS < 2 * DEPTH<F> ? 2 : 1)
@@ -834,12 +848,19 @@ struct Core {
       for (int i = 0; i < DEPTH<F>; ++i) {
         if constexpr (!COUNTS) item = Item(base + i), next = Item(base + i + DEPTH<F>);
         if (!exists(item)) return;
+        // A round begins by waiting for all loads, of which the last has only just left. So that should find its step in L2.
+        if (i == 0) prefetch<F>(base + 2 * DEPTH<F> - 1);
         const u32* pair = ring + i * F::PAIR_WORDS;
         if (within_row(item)) add(F::split(pair, 0), F::split(pair, 1), step_of(item));
         load<F>(i, next);
-        if (u32 own_tile = item.tile; item.advance()) finish((team + own_tile * TEAMS) * 16);
+        if (u32 own_tile = item.tile; item.advance() && MOST_TILES > 1) finish((team + own_tile * TEAMS) * 16);
       }
     }
+  }
+
+  template <class F, class Add, class Finish> DEVICE void walk(Add add, Finish finish) {
+    walk_tiles<F>(add, finish);
+    if (MOST_TILES == 1 && tiles > 0) finish(team * 16);
   }
 
   template <class F> DEVICE void multiply_in_tensor_cores(const Operands& x, Partials& partials) {
@@ -867,7 +888,7 @@ struct alignas(16) Shared {
   Partials partials;
   float inverse_rms[8];
 };
-static_assert(sizeof(Shared) <= 20512, "the host sized Shared differently");
+static_assert(sizeof(Shared) <= 5152, "the host sized Shared differently");
 
 KERNEL(THREADS, 2) matmul_nvfp4(
     const u8* weights0, u64 scale0, i64 release, i64 prefetch_mb, const Staged* staged, i64 tokens, float* out0) {

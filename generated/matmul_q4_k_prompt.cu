@@ -25,7 +25,7 @@ template <class T> DEVICE T& shared_memory() {
 }
 
 // Between these two calls a kernel overlaps the one before it: it may read weights, but it may
-// neither read that kernel's results nor write anything.
+// write nothing, and read that kernel's results only by polling for them.
 DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
@@ -100,6 +100,12 @@ DEVICE float4 load_published(const float4* from) {
   return v;
 }
 
+DEVICE float load_published(const float* from) {
+  float value;
+  asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(value) : "l"(from) : "memory");
+  return value;
+}
+
 // Asks for whole 16-byte vectors to be brought into L2, and does not wait.
 DEVICE void prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
@@ -136,6 +142,10 @@ DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 
 // Keeps a constant in a register. The compiler would otherwise make it anew for each use.
 DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
+
+// Keeps the compiler from moving work on these registers past this point, and from doing it again later.
+DEVICE void settle(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
+DEVICE void settle(float (&c)[4]) { asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])); }
 
 // The low word of `high:low` shifted right by fewer than 32 bits.
 DEVICE u32 funnel_right(u32 low, u32 high, int shift) { return __funnelshift_r(low, high, shift); }
@@ -315,10 +325,6 @@ DEVICE void commit_wgmma() { WGMMA("wgmma.commit_group.sync.aligned;" ::: "memor
 
 // Waits for all batches but the last PENDING.
 template <int PENDING> DEVICE void await_wgmma() { WGMMA("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
-
-// Keeps the compiler from moving work on these registers in among the products.
-DEVICE void settle(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
-DEVICE void settle(float (&c)[4]) { asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])); }
 
 // A read of these registers that the assembler cannot remove. It is for a condition that never holds.
 DEVICE void pretend_to_read(const u32 (&a)[4]) { asm volatile("st.shared.v4.u32 [%0], {%0, %1, %2, %3};" ::"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); }
@@ -531,9 +537,6 @@ KERNEL(THREADS, 1) arrange(
   await_inputs();
   float4 values[HELD][4] = {};
   each_quad([&](int h, int i, int quad) { values[h][i] = load_fresh(reinterpret_cast<const float4*>(x + u64(row) * K) + quad); });
-  u32 places[COPIES];
-#pragma unroll
-  for (int i = 0; i < COPIES; ++i) places[i] = row;
 
   float top = 1e-30f;
   each_quad([&](int h, int i, int) {
@@ -550,6 +553,9 @@ KERNEL(THREADS, 1) arrange(
   constexpr float TOP = 16384;
   top = as_float(as_bits(top) & 0x7F800000);
   float inverse = TOP / top, scale = top / TOP;
+  u32 places[COPIES];
+#pragma unroll
+  for (int i = 0; i < COPIES; ++i) places[i] = row;
 #pragma unroll
   for (int i = 0; i < COPIES; ++i)
     if (thread == 0) scratch.columns[places[i]] = {scale, row * COPIES + i};

@@ -25,7 +25,7 @@ template <class T> DEVICE T& shared_memory() {
 }
 
 // Between these two calls a kernel overlaps the one before it: it may read weights, but it may
-// neither read that kernel's results nor write anything.
+// write nothing, and read that kernel's results only by polling for them.
 DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
@@ -100,6 +100,12 @@ DEVICE float4 load_published(const float4* from) {
   return v;
 }
 
+DEVICE float load_published(const float* from) {
+  float value;
+  asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(value) : "l"(from) : "memory");
+  return value;
+}
+
 // Asks for whole 16-byte vectors to be brought into L2, and does not wait.
 DEVICE void prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
@@ -136,6 +142,10 @@ DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 
 // Keeps a constant in a register. The compiler would otherwise make it anew for each use.
 DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
+
+// Keeps the compiler from moving work on these registers past this point, and from doing it again later.
+DEVICE void settle(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
+DEVICE void settle(float (&c)[4]) { asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])); }
 
 // The low word of `high:low` shifted right by fewer than 32 bits.
 DEVICE u32 funnel_right(u32 low, u32 high, int shift) { return __funnelshift_r(low, high, shift); }
@@ -315,10 +325,6 @@ DEVICE void commit_wgmma() { WGMMA("wgmma.commit_group.sync.aligned;" ::: "memor
 
 // Waits for all batches but the last PENDING.
 template <int PENDING> DEVICE void await_wgmma() { WGMMA("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
-
-// Keeps the compiler from moving work on these registers in among the products.
-DEVICE void settle(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
-DEVICE void settle(float (&c)[4]) { asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])); }
 
 // A read of these registers that the assembler cannot remove. It is for a condition that never holds.
 DEVICE void pretend_to_read(const u32 (&a)[4]) { asm volatile("st.shared.v4.u32 [%0], {%0, %1, %2, %3};" ::"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); }
@@ -641,7 +647,7 @@ struct Int8Group {
   uint4 codes[2];
   float scale;
   int sums[2];  // of each 16 codes
-  int unused;
+  float total;  // of all 32
 };
 
 // The codes of four values, times `inverse`. Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
@@ -661,7 +667,7 @@ template <class F, class Group> DEVICE float dot(const Group& g, const Int8Group
 #pragma unroll
     for (int j = first / 4; F::SPAN < 16 && j < (first + F::SPAN) / 4; ++j) code_sum = dp4a(0x01010101, codes[j], code_sum);
     total = fmaf(F::scale(g, first), float(F::product(g, first, codes, code_sum, grids)), total);
-    if constexpr (F::OFFSET) total = fmaf(F::offset(g, first), float(code_sum), total);
+    if constexpr (F::OFFSET) total = fmaf(F::offset(g, first), F::SPAN == 32 ? a.total : float(code_sum), total);
   }
   return fmaf(a.scale, total, sum);
 }
@@ -724,7 +730,8 @@ struct Quarter {
       Int8Group& to = staged.int8[input()][column()][group()];
       u32* words = reinterpret_cast<u32*>(to.codes);
       words[q()] = codes[0], words[4 + q()] = codes[1];
-      if (q() == 0) to.scale = top * (1.0f / 127), to.sums[0] = short(sums), to.sums[1] = (sums + 32768) >> 16, to.unused = 0;
+      int low = short(sums), high = (sums + 32768) >> 16;
+      if (q() == 0) to.scale = top * (1.0f / 127), to.sums[0] = low, to.sums[1] = high, to.total = low + high;
     }
   }
 };
@@ -812,11 +819,11 @@ struct Core {
 
   // One step of one of this warp's tiles. Counting costs a fraction of dividing its number, except by a
   // power of two. There it also leads the assembler to put off loads.
-  static constexpr bool COUNTS = (OWN_STEPS & (OWN_STEPS - 1)) != 0;
+  static constexpr bool COUNTS = MOST_TILES > 1 && (OWN_STEPS & (OWN_STEPS - 1)) != 0;
   struct Item {
     u32 number, tile, turn;
 
-    DEVICE Item(u32 number) : number(number), tile(number / OWN_STEPS), turn(number % OWN_STEPS) {}
+    DEVICE Item(u32 number) : number(number), tile(MOST_TILES > 1 ? number / OWN_STEPS : 0), turn(number - tile * OWN_STEPS) {}
 
     // Says whether that has ended a tile.
     DEVICE bool advance() {
@@ -857,8 +864,8 @@ struct Core {
     });
   }
 
-  // Feeds each step to `add`, and each finished tile's first row to `finish`.
-  template <class F, class Add, class Finish> DEVICE void walk(Add add, Finish finish) {
+  // Feeds each step to `add`, and each finished tile's first row to `finish`, unless there is only one.
+  template <class F, class Add, class Finish> DEVICE void walk_tiles(Add add, Finish finish) {
     Item item(0), next(DEPTH<F>);
     // In a loop, the compiler would unpack in advance the slots that are never refilled, and spill them.
 #pragma unroll(MOST_ITEMS < 2 * DEPTH<F> ? 2 : 1)
@@ -870,9 +877,14 @@ struct Core {
         const u32* pair = ring + i * F::PAIR_WORDS;
         if (within_row(item)) add(F::split(pair, 0), F::split(pair, 1), step_of(item));
         load<F>(i, next);
-        if (u32 own_tile = item.tile; item.advance()) finish((team + own_tile * TEAMS) * 16);
+        if (u32 own_tile = item.tile; item.advance() && MOST_TILES > 1) finish((team + own_tile * TEAMS) * 16);
       }
     }
+  }
+
+  template <class F, class Add, class Finish> DEVICE void walk(Add add, Finish finish) {
+    walk_tiles<F>(add, finish);
+    if (MOST_TILES == 1 && tiles > 0) finish(team * 16);
   }
 
   template <class F> DEVICE void multiply_in_lanes(const Operands& x, Partials& partials) {
@@ -985,7 +997,7 @@ KERNEL(THREADS, 2) moe_gate_up_iq3_s(
   await_inputs();
   x += token * INPUTS * K;
 #pragma unroll
-  for (int i = 0; i < HELD; ++i) quarters[i].fetch(x, columns);
+  for (Quarter& quarter : quarters) quarter.fetch(x, columns);
   if (warp == WARPS - 1) route(shared.routing, ids + token * USED, fault);
   constexpr int OUTPUTS = (COLUMNS * ROWS + THREADS - 1) / THREADS;
   auto each_output = [&](auto body) {
@@ -996,7 +1008,7 @@ KERNEL(THREADS, 2) moe_gate_up_iq3_s(
     }
   };
 #pragma unroll
-  for (int i = 0; i < HELD; ++i) quarters[i].store(shared.staged);
+  for (const Quarter& quarter : quarters) quarter.store(shared.staged);
 #pragma unroll 1
   for (int done = HELD * THREADS; done < QUARTERS; done += HELD * THREADS) {
 #pragma unroll

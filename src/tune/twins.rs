@@ -9,13 +9,10 @@ use crate::codegen::{Candidate, Source};
 use crate::error::Result;
 use crate::kernels::Compiled;
 use crate::report::{Report, Silent};
+use crate::spec::Kind;
 
-/// How many of the cheapest are timed, in all and of each variant: for a step of a few rows, whose
-/// rivals also meet in the model, for most, and for a batch that is slow to time.
-const NARROW_CONTENDERS: (usize, usize) = (8, 3);
-const CONTENDERS: (usize, usize) = (5, 1);
-const WIDE_CONTENDERS: (usize, usize) = (3, 1);
-const WIDE: usize = 64;
+/// Beyond so many rows, a batch is slow to time.
+const WIDE: usize = 32;
 
 /// A problem, and the chosen kernel whose order of summation its own must have.
 pub type Pair<'a> = (&'a dyn Problem, &'a Compiled);
@@ -141,32 +138,37 @@ impl Tuner<'_> {
             };
             known = (profile.as_ref()).and_then(|it| named(it.find(problem, Some(order))?));
         }
-        let (count, of_each) = match problem.tokens() {
-            ..=FEW_ROWS => NARROW_CONTENDERS,
-            WIDE.. => WIDE_CONTENDERS,
-            _ => CONTENDERS,
-        };
-        let count = if options.effort == Effort::Full {
-            3 * count
-        } else {
-            count
-        };
-        // Cost models compare their own variant's configurations better than those of another.
-        let mut seen = HashMap::new();
-        let cost = |it: &Candidate| it.configuration.values.get("cost").copied();
-        let is_taken = |&(rank, it): &(usize, &Candidate)| {
-            let is_close = cost(it) <= cost(&candidates[0]).map(|least| 2 * least);
-            let own: &mut usize = seen.entry(it.name.clone()).or_default();
-            *own += 1;
-            (*own <= of_each && is_close) || rank < count
-        };
-        let cheapest = candidates
-            .iter()
-            .enumerate()
-            .filter(is_taken)
-            .map(|(_, it)| it.at(chosen.pace));
-        let wanted = known.map_or_else(|| cheapest.collect(), |it| vec![it]);
+        let likeliest = likeliest(&candidates, problem.tokens(), options.effort);
+        let likeliest = likeliest.map(|it| it.at(chosen.pace));
+        let wanted = known.map_or_else(|| likeliest.collect(), |it| vec![it]);
         let entrants = wanted.into_iter().map(|it| space.enter(problem, it));
         entrants.collect::<Result<_>>().map(Contenders::Open)
     }
+}
+
+/// Of `candidates`, which come cheapest first. Cost models compare their own variant's configurations
+/// better than those of another, so matvecs and gemms are counted apart.
+fn likeliest(
+    candidates: &[Candidate],
+    tokens: usize,
+    effort: Effort,
+) -> impl Iterator<Item = &Candidate> {
+    let counts: [usize; 2] = match tokens {
+        // Their rivals also meet in the model.
+        ..=FEW_ROWS => [7, 2],
+        ..=WIDE => [3, 3],
+        _ => [2, 3],
+    };
+    let mut left = counts.map(|it| if effort == Effort::Full { 3 * it } else { it });
+    let mut seen = HashSet::new();
+    candidates.iter().filter(move |candidate| {
+        let Some(spec) = &candidate.spec else {
+            return true;
+        };
+        let costs = (candidate.configuration.cost()).zip(candidates[0].configuration.cost());
+        let left = &mut left[usize::from(spec.kind == Kind::Gemm)];
+        let is_wanted = seen.insert(&candidate.name) | (*left > 0);
+        *left = left.saturating_sub(1);
+        is_wanted && costs.is_none_or(|(own, least)| 2 * own <= 3 * least)
+    })
 }
