@@ -11,8 +11,8 @@ use crate::kernels::Compiled;
 use crate::report::{Report, Silent};
 use crate::spec::Kind;
 
-/// Beyond so many rows, a batch is slow to time.
-const WIDE: usize = 32;
+/// From so many rows, a batch is slow to time.
+const WIDE: usize = 64;
 
 /// A problem, and the chosen kernel whose order of summation its own must have.
 pub type Pair<'a> = (&'a dyn Problem, &'a Compiled);
@@ -156,8 +156,8 @@ fn likeliest(
     let counts: [usize; 2] = match tokens {
         // Their rivals also meet in the model.
         ..=FEW_ROWS => [7, 2],
-        ..=WIDE => [3, 3],
-        _ => [2, 3],
+        WIDE.. => [2, 3],
+        _ => [3, 3],
     };
     let mut left = counts.map(|it| if effort == Effort::Full { 3 * it } else { it });
     let mut seen = HashSet::new();

@@ -13,7 +13,9 @@ KERNEL(128, 1) primitives(const uint4* input, u32* output, u32* counter) {
   const int t = thread_index() + 128 * block_index();
   Shared& shared = shared_memory<Shared>();
   release_successor();
-  prefetch_l2(input, in_register(16));
+  u32 sizes[4] = {in_register(16)};
+  settle(sizes);
+  prefetch_l2(input, sizes[0]);
   prefetch_line(input + t);
   await_inputs();
   output += 60 * t;
