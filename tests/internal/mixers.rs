@@ -229,6 +229,12 @@ fn deep_rows_are_the_same_in_any_batch(rig: &Rig, depth: usize) {
     assert!(gap < 4e-3, "{gap}");
 }
 
+/// Only a card with many multiprocessors gives a row so many splits that they merge in groups.
+#[test]
+fn splits_merge_in_groups_in_the_emulator() {
+    deep_rows_are_the_same_in_any_batch(&Rig::emulating_on("sm_90a", 30), 3500);
+}
+
 fn delta_net_plan(
     rig: &Rig,
     [key_heads, value_heads, head_size, taps]: [usize; 4],

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::ValueTree;
 
-use super::rig::{Rig, runner, shapes_to_draw};
+use super::rig::{Rig, for_each_variant, runner, shapes_to_draw};
 use crate::check::{Draw, ShapeChoices, Size, Subject, ValueChoices, Values};
 use crate::codegen::Candidate;
 use crate::ops::product::Product;
@@ -72,32 +72,31 @@ pub fn check_all(rig: &Rig, kernels: &[Kernel], cases: u32) {
     );
 }
 
-/// Of the matrix products `gemm` takes every format, and the others each `stride`th, from different starts.
-fn every_format_and_variant(rig: &Rig, stride: usize) {
-    rig.checker().prepare(rig.specs.formats()).unwrap();
-    let mut kernels = Vec::new();
-    for (index, variant) in rig.variants().enumerate() {
-        let before = kernels.len();
-        let is_special = variant.kind == Kind::Gemm && variant.name != "gemm";
-        let stride = if is_special { stride } else { 1 };
-        for format in rig.specs.formats()[index % stride..].iter().step_by(stride) {
-            kernels.extend(draw_kernels(
-                rig,
-                format,
-                variant,
-                &variant.operations,
-                shapes_to_draw(1),
-            ));
-        }
-        assert!(kernels.len() > before, "{} ran no shape", variant.name);
-    }
-    check_all(rig, &kernels, 3);
+/// Up to `count` kernels for each of `formats`, and at least one in all.
+pub fn draw_for_each<'f>(
+    rig: &Rig,
+    variant: &Arc<Variant>,
+    formats: impl Iterator<Item = &'f Arc<Format>>,
+    count: usize,
+) -> Vec<Kernel> {
+    let draw = |format| draw_kernels(rig, format, variant, &variant.operations, count);
+    let kernels = Vec::from_iter(formats.flat_map(draw));
+    assert!(!kernels.is_empty(), "{} ran no shape", variant.name);
+    kernels
 }
 
 #[test]
 fn every_format_and_variant_matches_the_reference_in_the_emulator() {
-    // Matrix products are slow to emulate, and share their decoders.
-    every_format_and_variant(&Rig::emulated(), 7);
+    let (rig, mut kernels) = (Rig::emulated(), Vec::new());
+    rig.checker().prepare(rig.specs.formats()).unwrap();
+    for (index, variant) in rig.variants().enumerate() {
+        // Matrix products are slow to emulate, and share their decoders. So only `gemm` takes every format.
+        let is_special = variant.kind == Kind::Gemm && variant.name != "gemm";
+        let stride = if is_special { 7 } else { 1 };
+        let formats = rig.specs.formats()[index % stride..].iter().step_by(stride);
+        kernels.extend(draw_for_each(&rig, variant, formats, shapes_to_draw(1)));
+    }
+    check_all(&rig, &kernels, 3);
 }
 
 /// Seven cases in a row have each size. The variants take different formats.
@@ -147,7 +146,11 @@ fn four_bit_activations_match_the_reference_in_the_emulator() {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_format_and_variant_matches_the_reference_on_the_gpu() {
-    every_format_and_variant(&Rig::gpu(), 1);
+    for_each_variant(Rig::gpu, |rig, variant| {
+        let formats = rig.specs.formats().iter();
+        let kernels = draw_for_each(rig, variant, formats, shapes_to_draw(1));
+        check_all(rig, &kernels, 3);
+    });
 }
 
 /// Small enough to run under `compute-sanitizer`.

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::models::{capacity_for, logits_of, open, plan_of};
-use super::products::draw_kernels;
-use super::rig::{Rig, options};
+use super::products::{Kernel, draw_for_each};
+use super::rig::{Rig, for_each_variant, options};
 use super::support::{self, Gguf, Kind};
 use crate::backend::cpu::{Activations, CpuBackend};
 use crate::backend::gpu::{GpuBackend, problems_of};
@@ -28,22 +28,8 @@ fn factors(format: &Format) -> [f32; 2] {
     .map(|exponent| 2f32.powi(exponent))
 }
 
-/// Each core meets every `stride`th of `formats`, starting with another.
-fn large_and_small_weights(rig: &Rig, formats: &[Arc<Format>], stride: usize) {
+fn large_and_small_weights(rig: &Rig, kernels: &[Kernel]) {
     let checker = rig.checker();
-    checker.prepare(formats).unwrap();
-    let mut kernels = Vec::new();
-    for (index, variant) in rig
-        .variants()
-        .filter(|it| takes_tensor_cores(it))
-        .enumerate()
-    {
-        let before = kernels.len();
-        for format in formats.iter().skip(index % stride).step_by(stride) {
-            kernels.extend(draw_kernels(rig, format, variant, &variant.operations, 1));
-        }
-        assert!(kernels.len() > before, "{} ran no shape", variant.name);
-    }
     let compiled = checker.compile(kernels.iter().map(|it| (&it.0, &it.1)));
     for ((product, candidate), kernel) in kernels.iter().zip(compiled.unwrap()) {
         let kernel = kernel.unwrap_or_else(|error| panic!("{product} as {candidate}: {error}"));
@@ -64,22 +50,35 @@ fn large_and_small_weights(rig: &Rig, formats: &[Arc<Format>], stride: usize) {
 fn large_and_small_weights_lose_nothing_in_the_emulator() {
     let rig = Rig::emulated();
     let names = ["Q4_K", "MXFP4", "IQ3_S", "Q8_K", "BF16", "NF4", "F32"];
-    large_and_small_weights(&rig, &names.map(|it| rig.specs.format(it).unwrap()), 3);
+    let formats = names.map(|it| rig.specs.format(it).unwrap());
+    rig.checker().prepare(&formats).unwrap();
+    // Each core meets every third format, starting with another.
+    let cores = rig.variants().filter(|it| takes_tensor_cores(it));
+    let kernels = cores.enumerate().flat_map(|(index, variant)| {
+        draw_for_each(&rig, variant, formats[index % 3..].iter().step_by(3), 1)
+    });
+    large_and_small_weights(&rig, &Vec::from_iter(kernels));
+}
+
+fn in_every_format(rig: &Rig, variant: &Arc<Variant>) {
+    if takes_tensor_cores(variant) {
+        let kernels = draw_for_each(rig, variant, rig.specs.formats().iter(), 1);
+        large_and_small_weights(rig, &kernels);
+    }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn large_and_small_weights_lose_nothing_on_the_gpu() {
-    let rig = Rig::gpu();
-    large_and_small_weights(&rig, rig.specs.formats(), 1);
+    for_each_variant(Rig::gpu, in_every_format);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn large_and_small_weights_lose_nothing_within_smaller_targets_on_the_gpu() {
     // sm_89 has the features and limits of sm_120a that another card can have.
-    for rig in ["sm_75", "sm_86", "sm_89"].map(Rig::gpu_as) {
-        large_and_small_weights(&rig, rig.specs.formats(), 1);
+    for arch in ["sm_75", "sm_86", "sm_89"] {
+        for_each_variant(|| Rig::gpu_as(arch), in_every_format);
     }
 }
 

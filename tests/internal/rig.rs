@@ -43,8 +43,12 @@ impl Rig {
     }
 
     pub fn emulating(arch: &str) -> Self {
+        Self::emulating_on(arch, 4)
+    }
+
+    pub fn emulating_on(arch: &str, sms: usize) -> Self {
         let specs = Specs::load(None).unwrap();
-        let emulator = Emulator::new(specs.arch(arch).unwrap(), 4);
+        let emulator = Emulator::new(specs.arch(arch).unwrap(), sms);
         Self::new(specs, Rc::new(emulator))
     }
 
@@ -108,6 +112,16 @@ impl Rig {
             report: &Silent,
         }
     }
+}
+
+/// Gives each variant a thread and a rig, since a card mostly waits for the reference.
+pub fn for_each_variant(open: impl Fn() -> Rig + Sync, check: impl Fn(&Rig, &Arc<Variant>) + Sync) {
+    let (first, open, check) = (open(), &open, &check);
+    std::thread::scope(|scope| {
+        for variant in first.variants() {
+            scope.spawn(move || check(&open(), variant));
+        }
+    });
 }
 
 pub fn options(effort: Effort) -> TuneOptions {

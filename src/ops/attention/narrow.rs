@@ -23,6 +23,9 @@ const BUNDLE: usize = 8;
 /// the other weighs. They may have all the registers that a thread can.
 const RESIDENT_WARPS: usize = 8;
 
+/// The parts that a block reads at once. Of many splits, each such group is merged by a block of its own.
+const GROUP: usize = 8;
+
 /// In WGSL, each thread of the merge holds a quarter of the splits' parts.
 const MOST_WGSL_SPLITS: usize = 32;
 
@@ -48,6 +51,12 @@ impl AttentionShape {
     /// `sizeof(Part)`: what one block leaves for the merge.
     fn part_bytes(&self) -> usize {
         4 * BUNDLE * (self.value_size() / self.bands() + 2)
+    }
+
+    /// `sizeof(Merge)`: the parts of the splits and of their groups, and then counters.
+    fn merge_bytes(&self, splits: usize) -> usize {
+        let groups = splits.div_ceil(GROUP);
+        (splits + groups) * self.part_bytes() + (4 * (1 + groups)).next_multiple_of(16)
     }
 
     fn decode_shared_bytes(&self, warps: usize) -> usize {
@@ -114,7 +123,9 @@ impl AttentionShape {
             // Two blocks on a multiprocessor let the next kernel start early. Large heads need more
             // than the 128 registers that 256 threads could then have.
             "resident": if warps * self.head_size <= 1024 { 2 } else { 1 },
+            "group": GROUP,
             "part_bytes": self.part_bytes(),
+            "merge_bytes": self.merge_bytes(splits),
             "queries": queries,
             "own_queries": queries.div_ceil(PAGE / (band / 4)),
             "band": band,
@@ -137,7 +148,7 @@ impl AttentionShape {
         Ok(Rendered {
             workspace: (splits > 1).then(|| Workspace {
                 name: "attention",
-                bytes: Extent::chunked(self.jobs() * (splits * self.part_bytes() + 16), 1),
+                bytes: Extent::chunked(self.jobs() * self.merge_bytes(splits), 1),
                 fill: 0xFF,
             }),
             ..Rendered::new(candidate, passes.collect())

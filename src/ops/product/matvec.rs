@@ -18,8 +18,10 @@ pub const STAGE_THREADS: usize = 128;
 /// Inline staging keeps this many loads of 32 bytes in flight in each thread.
 pub const MOST_HELD_QUARTERS: usize = 4;
 
-/// A block copies activations that a kernel before has converted, if it then has no more shared memory
-/// than this. Loads of them from global memory would wait for those of weights.
+/// A block copies activations that a kernel before has converted, since loads of them from global memory
+/// would wait for those of weights. Short rows do not repay the wait for the copy, and a large block
+/// leaves the next kernel no room.
+const LEAST_STEPS_FOR_COPY: usize = 64;
 const MOST_BYTES_WITH_COPY: usize = 48 << 10;
 
 /// The forms in which a kernel's formats take activations.
@@ -158,7 +160,8 @@ fn staged_bytes(product: &Product, candidate: &Candidate) -> usize {
 pub fn shared_bytes(product: &Product, candidate: &Candidate, grid_words: usize) -> usize {
     let others = unstaged_bytes(product, candidate, grid_words);
     let all = others + staged_bytes(product, candidate);
-    match candidate.value("inline") != 0 || all <= MOST_BYTES_WITH_COPY {
+    let copies = product.steps() >= LEAST_STEPS_FOR_COPY && all <= MOST_BYTES_WITH_COPY;
+    match candidate.value("inline") != 0 || copies {
         true => all,
         false => others,
     }
