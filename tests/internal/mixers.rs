@@ -294,13 +294,15 @@ fn delta_net_runs_as_on_the_cpu(rig: &Rig) {
     }
 }
 
-fn delta_net_takes_several_rows_of_a_sequence_in_one_step(rig: &Rig) {
-    let plan = delta_net_plan(rig, [1, 2, 16, 4], false);
-    let capacity = capacity_for(&[4; 5], 0);
+/// With enough `heads` for the card, a wide step's blocks take several sequences each.
+fn delta_net_takes_several_rows_of_a_sequence_in_one_step(rig: &Rig, heads: usize) {
+    const SLOTS: u32 = 13;
+    let plan = delta_net_plan(rig, [1, heads, 16, 4], false);
+    let capacity = capacity_for(&[16; SLOTS as usize], 0);
     let logits = |backend: &mut dyn Backend, batches: &[&[(u32, usize)]]| -> Vec<f32> {
         let run = |batch: &&[(u32, usize)]| {
             let row = |&(slot, position)| Row {
-                token: slot + 5 * position as u32,
+                token: (slot + 5 * position as u32) % 31,
                 position,
                 pages: &[0],
                 slot,
@@ -312,12 +314,29 @@ fn delta_net_takes_several_rows_of_a_sequence_in_one_step(rig: &Rig) {
         };
         batches.iter().flat_map(run).collect()
     };
-    let rows = [(3, 0), (3, 1), (3, 2), (1, 0), (1, 1), (1, 2), (3, 3)];
+    let mut steps = vec![
+        vec![(3, 0), (3, 1), (3, 2), (1, 0), (1, 1)],
+        vec![(1, 2), (3, 3)],
+    ];
+    let mut depths = [0; SLOTS as usize];
+    (depths[1], depths[3]) = (3, 4);
+    for step in 0..6 {
+        let slots = (0..SLOTS).flat_map(|it| vec![it; if it == 2 * step { 3 } else { 1 }]);
+        let mut next = |slot: u32| {
+            depths[slot as usize] += 1;
+            (slot, depths[slot as usize] - 1)
+        };
+        steps.push(slots.map(&mut next).collect());
+    }
+    let (rows, steps) = (
+        steps.concat(),
+        Vec::from_iter(steps.iter().map(Vec::as_slice)),
+    );
     let mut backend = open(rig, &plan, capacity).unwrap();
-    let together = logits(&mut backend, &[&rows[..5], &rows[5..]]);
-    assert!(together == logits(&mut backend, &rows.chunks(1).collect::<Vec<_>>()));
+    let together = logits(&mut backend, &steps);
+    assert!(together == logits(&mut backend, &Vec::from_iter(rows.chunks(1))));
     let mut reference = CpuBackend::new(plan, capacity, Activations::F32).unwrap();
-    assert!(largest_gap(&together, &logits(&mut reference, &[&rows])) < 1e-3);
+    assert!(largest_gap(&together, &logits(&mut reference, &steps)) < 1e-3);
 }
 
 /// In `f16` such a key is infinite, and could get no weight at all. Every product after attention
@@ -387,5 +406,5 @@ on_both! {
     attention: attends_as_the_cpu_does(530, 1500);
     deep_rows: deep_rows_are_the_same_in_any_batch(3500, 40_000);
     delta_net: delta_net_runs_as_on_the_cpu();
-    delta_net_batches: delta_net_takes_several_rows_of_a_sequence_in_one_step();
+    delta_net_batches: delta_net_takes_several_rows_of_a_sequence_in_one_step(2, 32);
 }

@@ -149,6 +149,40 @@ fn rolls_back_and_restores_on(rig: &Rig) {
     }
 }
 
+/// In a wide step a block of DeltaNet takes several sequences, which may be new, have drafts, or have kept some.
+fn a_crowd_leaves_the_digests_of_plain_decode(rig: &Rig) {
+    const CROWD: usize = 11;
+    let capacity = Capacity {
+        sequences: CROWD,
+        ..CAPACITY
+    };
+    let engine = &mut on_the_device(rig, &plan_of(rig, &support::qwen35_moe()), capacity);
+    let expected = {
+        let mut alone = engine.sequence();
+        plain(engine, &mut alone, 10)
+    };
+    let (text, digests) = (&expected.0, &expected.1);
+    let mut crowd = Vec::from_iter((0..CROWD).map(|_| (engine.sequence(), 0)));
+    for step in 0..4 {
+        let present = &mut crowd[..(CROWD - 2 + step).min(CROWD)];
+        let drafts = Vec::from_iter(present.iter().enumerate().map(|(index, (_, at))| {
+            let mut draft = text[at + 1..][..[0, 0, 2][(index + step / 2) % 3]].to_vec();
+            (draft.iter_mut().skip(1)).for_each(|it| *it = (*it + 1) % VOCABULARY as u32);
+            draft
+        }));
+        let mut turns = Vec::from_iter(present.iter_mut().map(|(it, at)| turn(it, text[*at])));
+        let drafts = Vec::from_iter(drafts.iter().map(Vec::as_slice));
+        let drawn = engine.verify(&mut turns, &drafts).unwrap();
+        for ((_, at), drawn) in present.iter_mut().zip(drawn) {
+            assert_eq!(drawn.tokens, text[*at + 1..][..drawn.tokens.len()]);
+            *at += drawn.tokens.len();
+        }
+    }
+    for (sequence, at) in &crowd {
+        assert_eq!(engine.digest(sequence).unwrap(), digests[at - 1]);
+    }
+}
+
 fn other_recurrences_roll_back_and_restore_on(rig: &Rig) {
     for graph in other_recurrences() {
         rolls_back_and_restores(on_the_device(rig, &graph, CAPACITY));
@@ -316,6 +350,7 @@ fn a_chat_with_recurrent_or_windowed_layers_goes_on_from_its_capture() {
 on_both! {
     forced_drafts: rolls_back_and_restores_on();
     other_recurrences: other_recurrences_roll_back_and_restore_on();
+    crowd: a_crowd_leaves_the_digests_of_plain_decode();
     flipped_bits: one_flipped_bit_changes_the_digest();
 }
 
