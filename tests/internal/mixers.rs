@@ -298,7 +298,7 @@ fn delta_net_runs_as_on_the_cpu(rig: &Rig) {
 fn delta_net_takes_several_rows_of_a_sequence_in_one_step(rig: &Rig, heads: usize) {
     const SLOTS: u32 = 13;
     let plan = delta_net_plan(rig, [1, heads, 16, 4], false);
-    let capacity = capacity_for(&[16; SLOTS as usize], 0);
+    let capacity = capacity_for(&[16; SLOTS as usize + 2], 0);
     let logits = |backend: &mut dyn Backend, batches: &[&[(u32, usize)]]| -> Vec<f32> {
         let run = |batch: &&[(u32, usize)]| {
             let row = |&(slot, position)| Row {

@@ -77,9 +77,11 @@ fn large_and_small_weights_lose_nothing_on_the_gpu() {
 #[ignore = "needs a GPU"]
 fn large_and_small_weights_lose_nothing_within_smaller_targets_on_the_gpu() {
     // sm_89 has the features and limits of sm_120a that another card can have.
-    for arch in ["sm_75", "sm_86", "sm_89"] {
-        for_each_variant(|| Rig::gpu_as(arch), in_every_format);
-    }
+    std::thread::scope(|scope| {
+        for arch in ["sm_75", "sm_86", "sm_89"] {
+            scope.spawn(move || for_each_variant(|| Rig::gpu_as(arch), in_every_format));
+        }
+    });
 }
 
 /// A model whose up projections are `factor` times as large, which its down projections undo.

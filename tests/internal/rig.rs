@@ -117,6 +117,7 @@ impl Rig {
 /// Gives each variant a thread and a rig, since a card mostly waits for the reference.
 pub fn for_each_variant(open: impl Fn() -> Rig + Sync, check: impl Fn(&Rig, &Arc<Variant>) + Sync) {
     let (first, open, check) = (open(), &open, &check);
+    first.checker().prepare(first.specs.formats()).unwrap();
     std::thread::scope(|scope| {
         for variant in first.variants() {
             scope.spawn(move || check(&open(), variant));

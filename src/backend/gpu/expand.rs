@@ -51,7 +51,7 @@ pub fn expanded(graph: &Graph, arch: &Arch) -> Option<Graph> {
     formats.values().any(Option::is_some).then_some(graph)
 }
 
-/// The same with its plan for `cards`, if that takes nothing from the plan without.
+/// The same with its plan for `cards`, if that costs no more than some of a pool's pages.
 pub fn affordably_expanded(
     (graph, plain): (&Graph, &Partition),
     arch: &Arch,

@@ -16,7 +16,7 @@ use crate::ir::{DeviceRow, Room};
 use crate::ops::Graph;
 use crate::ops::sample::{Adjust, Changes, Logprobs, LogprobsCall};
 
-/// Left free for modules, graphs, decode's scratch memory and the upload's staging.
+/// Left free for modules, graphs, decode's scratch memory and polled values, and the upload's staging.
 pub const RESERVED_BYTES: usize = 384 << 20;
 
 /// And for each row that a step may have beyond these: attention's parts, and the recordings.

@@ -16,6 +16,9 @@ use crate::tune::{FEW_ROWS, Testbed};
 
 const ALIGNMENT: usize = 256;
 
+/// Of the memory that every plan reserves. Kernels whose inputs find no place in it wait for them.
+const MOST_BYTES: usize = 32 << 20;
+
 pub struct Polling {
     /// What the trunk writes, and nothing else reads.
     inner: HashSet<Value>,
@@ -49,7 +52,7 @@ impl Polling {
             inner.remove(&value);
         }
         let sizes = inner.iter().map(|&it| bytes(schedule, it, FEW_ROWS));
-        let memory = testbed.device.allocate(sizes.sum::<usize>().max(16))?;
+        let memory = (testbed.device).allocate(sizes.sum::<usize>().clamp(16, MOST_BYTES))?;
         (testbed.device).fill(memory.address, UNWRITTEN, memory.bytes)?;
         let unwrite = Kernel::compile(testbed.device, &source, testbed.report)?;
         Ok(Some(Self {
@@ -66,7 +69,12 @@ impl Polling {
         for (index, (node, choice)) in nodes.filter(|_| rows <= FEW_ROWS) {
             let inner = |name: &&str| node.input(name).filter(|it| self.inner.contains(it));
             let values: Option<Vec<_>> = choice.kernel.polled().iter().map(inner).collect();
-            for value in values.unwrap_or_default() {
+            let values = values.unwrap_or_default();
+            let wanted: usize = values.iter().map(|&it| bytes(schedule, it, rows)).sum();
+            if used + wanted > self.memory.bytes {
+                continue;
+            }
+            for value in values {
                 polled.nodes.insert(index);
                 polled.places.entry(value).or_insert_with(|| {
                     let place = self.memory.address + used as u64;

@@ -136,11 +136,14 @@ impl DeltaNetProblem {
         past + shares.min(1) * ahead + 16 * size + 32
     }
 
+    fn sharing_resident(&self, arch: &Arch) -> usize {
+        (arch.blocks_held(self.step_shared_bytes(1))).min(STEP_RESIDENT)
+    }
+
     /// A wide step may divide its rows into as many `shares` as the card holds blocks for.
     fn step_candidates(&self, space: &SearchSpace) -> Vec<Candidate> {
         let (generator, heads) = (space.generator, self.shape.value_heads);
-        let resident = generator.arch().blocks_held(self.step_shared_bytes(1));
-        let shares = resident.min(STEP_RESIDENT) * space.sms / heads;
+        let shares = self.sharing_resident(generator.arch()) * space.sms / heads;
         let may_share =
             generator.dialect() == Dialect::Cuda && self.tokens() > shares.max(2 * FEW_ROWS);
         let candidate = |shares| Candidate::listed("step", &[], &[("shares", shares)]);
@@ -168,14 +171,12 @@ impl DeltaNetProblem {
             Head::new("delta_net", 2 * head_size, signature).shared(self.step_shared_bytes(shares));
         let mut context = self.context()?;
         context.insert("shares", &shares);
-        let blocks = match shares {
-            0 => Extent::chunked(value_heads, 1),
-            _ => Extent::fixed(value_heads * shares),
-        };
-        Ok(Pass::new(
-            generator.kernel("delta_net/step", head, context)?,
-            blocks,
-        ))
+        let mut source = generator.kernel("delta_net/step", head, context)?;
+        if shares == 0 {
+            return Ok(Pass::new(source, Extent::chunked(value_heads, 1)));
+        }
+        source.resident = self.sharing_resident(generator.arch());
+        Ok(Pass::new(source, Extent::fixed(value_heads * shares)))
     }
 
     fn chunked(&self, generator: &Generator, candidate: &Candidate) -> Result<Vec<Pass>> {

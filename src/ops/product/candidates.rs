@@ -80,7 +80,9 @@ impl Problem for Product {
             Pairing::TakesOver => "taken over".to_owned(),
         });
         let details = (!is_bare).then(|| self.epilogue.describe()).into_iter();
-        details.chain(pairing).reduce(|a, b| format!("{a}; {b}"))
+        let is_expanded = self.matrices.iter().any(|it| it.format.is_expanded);
+        let layout = is_expanded.then(|| "expanded".to_owned());
+        (details.chain(pairing).chain(layout)).reduce(|a, b| format!("{a}; {b}"))
     }
 
     /// The cheapest overall by the variants' cost models, and the cheapest of each variant.

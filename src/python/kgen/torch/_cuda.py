@@ -96,7 +96,8 @@ class CudaKernels(Kernels):
     def linear(self, x: Tensor) -> Tensor:
         shape = [*x.shape]
         shape[-1] = self._widths[0]
-        out = x.new_empty(shape)
+        # Separate numbers are parsed faster than a list.
+        out = x.new_empty(*shape)
         self._launch("matmul", x.numel() // self._k, 1, x, out, None)
         return out
 
