@@ -294,10 +294,9 @@ fn delta_net_runs_as_on_the_cpu(rig: &Rig) {
     }
 }
 
-/// With enough `heads` for the card, a wide step's blocks take several sequences each.
-fn delta_net_takes_several_rows_of_a_sequence_in_one_step(rig: &Rig, heads: usize) {
+fn delta_net_takes_several_rows_of_a_sequence_in_one_step(rig: &Rig) {
     const SLOTS: u32 = 13;
-    let plan = delta_net_plan(rig, [1, heads, 16, 4], false);
+    let plan = delta_net_plan(rig, [1, 2, 16, 4], false);
     let capacity = capacity_for(&[16; SLOTS as usize + 2], 0);
     let logits = |backend: &mut dyn Backend, batches: &[&[(u32, usize)]]| -> Vec<f32> {
         let run = |batch: &&[(u32, usize)]| {
@@ -406,5 +405,5 @@ on_both! {
     attention: attends_as_the_cpu_does(530, 1500);
     deep_rows: deep_rows_are_the_same_in_any_batch(3500, 40_000);
     delta_net: delta_net_runs_as_on_the_cpu();
-    delta_net_batches: delta_net_takes_several_rows_of_a_sequence_in_one_step(2, 32);
+    delta_net_batches: delta_net_takes_several_rows_of_a_sequence_in_one_step();
 }

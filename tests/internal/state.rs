@@ -149,7 +149,7 @@ fn rolls_back_and_restores_on(rig: &Rig) {
     }
 }
 
-/// In a wide step a block of DeltaNet takes several sequences, which may be new, have drafts, or have kept some.
+/// A wide step leaves DeltaNet's updates pending, unless a sequence is new, has drafts, or has kept some.
 fn a_crowd_leaves_the_digests_of_plain_decode(rig: &Rig) {
     const CROWD: usize = 11;
     let capacity = Capacity {
@@ -157,11 +157,11 @@ fn a_crowd_leaves_the_digests_of_plain_decode(rig: &Rig) {
         ..CAPACITY
     };
     let engine = &mut on_the_device(rig, &plan_of(rig, &support::qwen35_moe()), capacity);
-    let expected = {
+    let (text, digests) = {
         let mut alone = engine.sequence();
         plain(engine, &mut alone, 10)
     };
-    let (text, digests) = (&expected.0, &expected.1);
+    assert!(text[2..].iter().any(|&it| it != text[1]));
     let mut crowd = Vec::from_iter((0..CROWD).map(|_| (engine.sequence(), 0)));
     for step in 0..4 {
         let present = &mut crowd[..(CROWD - 2 + step).min(CROWD)];

@@ -8,16 +8,14 @@ use tera::Context;
 
 use super::{DeltaNet, DeltaNetShape};
 use crate::codegen::{
-    Access, Candidate, Dialect, Extent, Generator, Head, Pass, Rendered, Type, common, context_of,
+    Access, Candidate, Extent, Generator, Head, Pass, Rendered, Type, common, context_of,
 };
 use crate::error::{Error, Result};
 use crate::ir::{MOST_DRAFTS, Phase};
 use crate::kernels::Compiled;
 use crate::ops::{Example, random_norm};
 use crate::spec::Arch;
-use crate::tune::{
-    FEW_ROWS, Fixture, Key, Problem, SearchSpace, Testbed, random_values, write_name,
-};
+use crate::tune::{Fixture, Key, Problem, SearchSpace, Testbed, random_values, write_name};
 
 /// Rows that the chunked form takes at once. It divides a page.
 const CHUNK: usize = 32;
@@ -27,9 +25,6 @@ const COLUMN_BYTES: usize = 2 * CHUNK;
 
 /// Blocks of the solve on a multiprocessor. With more, its registers spill.
 const MOST_RESIDENT: usize = 3;
-
-/// The same for a step.
-const STEP_RESIDENT: usize = 2;
 
 const GATE_WARPS: usize = 8;
 
@@ -128,31 +123,8 @@ impl DeltaNetProblem {
             .fold(signature, |it, name| it.read(name, Type::F32))
     }
 
-    /// `sizeof(Shared)` of a step. With `shares`, it also holds the next sequence's state.
-    fn step_shared_bytes(&self, shares: usize) -> usize {
-        let (shape, size) = (self.shape, self.shape.head_size);
-        let past = shape.pending_bytes() + 4 * MOST_DRAFTS * size;
-        let ahead = past + 2 * (shape.head_bytes() - shape.pending_bytes()) - shape.matrix_bytes();
-        past + shares.min(1) * ahead + 16 * size + 32
-    }
-
-    fn sharing_resident(&self, arch: &Arch) -> usize {
-        (arch.blocks_held(self.step_shared_bytes(1))).min(STEP_RESIDENT)
-    }
-
-    /// A wide step may divide its rows into as many `shares` as the card holds blocks for.
-    fn step_candidates(&self, space: &SearchSpace) -> Vec<Candidate> {
-        let (generator, heads) = (space.generator, self.shape.value_heads);
-        let shares = self.sharing_resident(generator.arch()) * space.sms / heads;
-        let may_share =
-            generator.dialect() == Dialect::Cuda && self.tokens() > shares.max(2 * FEW_ROWS);
-        let candidate = |shares| Candidate::listed("step", &[], &[("shares", shares)]);
-        let shared = (may_share && shares > 0).then(|| candidate(shares));
-        shared.into_iter().chain([candidate(0)]).collect()
-    }
-
-    /// For each value head, a block for each share, or else for each row that may be its sequence's first.
-    fn step(&self, generator: &Generator, shares: usize) -> Result<Pass> {
+    /// A block for each value head of each row that may be its sequence's first.
+    fn step(&self, generator: &Generator) -> Result<Pass> {
         let DeltaNetShape {
             value_heads,
             head_size,
@@ -167,16 +139,10 @@ impl DeltaNetProblem {
                 Type::new("Stash", "vec2<f32>"),
             )
             .write("out", Type::F32);
-        let head =
-            Head::new("delta_net", 2 * head_size, signature).shared(self.step_shared_bytes(shares));
-        let mut context = self.context()?;
-        context.insert("shares", &shares);
-        let mut source = generator.kernel("delta_net/step", head, context)?;
-        if shares == 0 {
-            return Ok(Pass::new(source, Extent::chunked(value_heads, 1)));
-        }
-        source.resident = self.sharing_resident(generator.arch());
-        Ok(Pass::new(source, Extent::fixed(value_heads * shares)))
+        let shared = self.shape.pending_bytes() + 4 * (4 + MOST_DRAFTS) * head_size + 32;
+        let head = Head::new("delta_net", 2 * head_size, signature).shared(shared);
+        let source = generator.kernel("delta_net/step", head, self.context()?)?;
+        Ok(Pass::new(source, Extent::chunked(value_heads, 1)))
     }
 
     fn chunked(&self, generator: &Generator, candidate: &Candidate) -> Result<Vec<Pass>> {
@@ -282,15 +248,14 @@ impl Problem for DeltaNetProblem {
             )));
         }
         if !self.is_chunked(space.generator) {
-            return Ok(self.step_candidates(space));
+            return Ok(vec![Candidate::listed("step", &[], &[])]);
         }
         Ok(self.chunked_candidates(space.generator.arch()))
     }
 
     fn render(&self, generator: &Generator, candidate: &Candidate) -> Result<Rendered> {
         if !self.is_chunked(generator) {
-            let step = self.step(generator, candidate.value("shares"))?;
-            return Ok(Rendered::new(candidate, vec![step]));
+            return Ok(Rendered::new(candidate, vec![self.step(generator)?]));
         }
         Ok(Rendered {
             main: 1,
