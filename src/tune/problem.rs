@@ -85,7 +85,7 @@ pub trait Problem: Any + fmt::Display {
     /// Rivals within this factor of the winner's time get a second chance inside a model. That is
     /// at one depth only, so it must not undo what the fixture's mix of depths has found.
     fn close_factor(&self) -> f64 {
-        1.05
+        1.02
     }
 }
 
