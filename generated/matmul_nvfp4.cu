@@ -814,13 +814,6 @@ struct Core {
     item.advance();
   }
 
-  // The last lane takes what the step's blocks share.
-  template <class F> DEVICE void prefetch(Item item) const {
-    u32 step = step_of(item), at = step * F::STEP_BYTES + min(128 * lane, u32(F::STEP_BYTES - 1));
-    if (F::RECORD_BYTES > 0 && lane == 31) at = STEPS * F::STEP_BYTES + F::block_of(step, 0) * F::RECORD_BYTES;
-    if (exists(item) && within_row(item)) prefetch_line(tile<F>(item.tile) + at);
-  }
-
   template <class Matrices> DEVICE void request(Matrices matrix, u32 warm_steps) {
     own = matrix(source);
     with_format(own.format, [&](auto format) {
@@ -848,8 +841,6 @@ struct Core {
       for (int i = 0; i < DEPTH<F>; ++i) {
         if constexpr (!COUNTS) item = Item(base + i), next = Item(base + i + DEPTH<F>);
         if (!exists(item)) return;
-        // A round begins by waiting for all loads, of which the last has only just left. So that should find its step in L2.
-        if (i == 0) prefetch<F>(base + 2 * DEPTH<F> - 1);
         const u32* pair = ring + i * F::PAIR_WORDS;
         if (within_row(item)) add(F::split(pair, 0), F::split(pair, 1), step_of(item));
         load<F>(i, next);
