@@ -14,7 +14,7 @@ use crate::compile::fuse;
 use crate::device::{Device, Limited};
 use crate::ops::product::{Case, ProductFixture};
 use crate::ops::{Builder, Graph};
-use crate::tune::{Fixture, random_blocks};
+use crate::tune::{Fixture, Problem, random_blocks};
 
 /// Each kernel is also held to the reference.
 fn expansion_changes_no_bit(rig: &Rig, variants: &[&str]) {
@@ -29,6 +29,8 @@ fn expansion_changes_no_bit(rig: &Rig, variants: &[&str]) {
             for matrix in (narrow.matrices.iter_mut()).filter(|it| it.format.name == format.name) {
                 matrix.format = format.clone();
             }
+            // A profile keeps a winner for each.
+            assert_ne!(wide.detail(), narrow.detail());
             kernels.extend([(wide, candidate.clone()), (narrow, candidate)]);
         }
     }
