@@ -245,18 +245,22 @@ fn nothing_is_printed_into_an_output() {
         let line = format!("quantize tiny.gguf --format Q8_0 -o {out}");
         kgen(folder.path(), "", &line).output()
     };
+    // A link like /dev/stdout, which root could replace for the whole machine if this went wrong.
+    let link = folder.path().join("stdout");
+    std::os::unix::fs::symlink("/dev/fd/1", &link).unwrap();
     expect(write("plain"), 0);
-    let piped = write("/dev/stdout").unwrap();
+    let piped = write("stdout").unwrap();
     assert!(piped.stdout == read("plain"));
     assert!(String::from_utf8_lossy(&piped.stderr).contains("RMS error"));
-    for (out, file) in [("/dev/stdout >a", "a"), ("b >b", "b")] {
+    for (out, file) in [("stdout >a", "a"), ("b >b", "b")] {
         expect(write(out), 0);
         assert!(read(file) == read("plain"), "{out}");
     }
-    expect(write("/dev/stdout >>a"), 0);
+    expect(write("stdout >>a"), 0);
     assert!(read("a") == read("plain").repeat(2));
-    assert!(expect(write("/dev/stdout 2>&1"), 2).contains("would end up in the output"));
+    assert!(expect(write("stdout 2>&1"), 2).contains("would end up in the output"));
     expect(write("/dev/null >/dev/null 2>&1"), 0);
+    assert!(link.is_symlink());
 }
 
 #[test]
