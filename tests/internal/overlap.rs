@@ -6,27 +6,33 @@ use super::support;
 use crate::codegen::UNWRITTEN;
 use crate::spec::Specs;
 
-/// A polling back end has then polled, and left all that it polled for as it found it.
+/// The logits, and how many bytes a step polled for if it had so much `room` for them. It has left
+/// them as it found them.
 fn logits(
     (rig, gguf): (&Rig, &support::Gguf),
-    polls: bool,
+    room: Option<usize>,
     [sequences, steps]: [usize; 2],
-) -> Vec<Vec<f32>> {
+) -> (Vec<Vec<f32>>, usize) {
     let (plan, prompts) = (plan_of(rig, gguf), vec![1; sequences]);
     let mut backend = open(rig, &plan, capacity_for(&prompts, steps)).unwrap();
-    if polls {
+    if let Some(room) = room {
+        backend.limit_polled_bytes(room);
         backend.poll_everywhere();
     }
     let logits = logits_of(&mut backend, plan.vocabulary(), &prompts, steps);
     let polled = backend.polled_bytes(sequences).unwrap();
-    assert!(polled.is_empty() != polls && polled.iter().all(|&it| it == UNWRITTEN));
-    logits
+    assert!(polled.is_empty() == room.is_none() && polled.iter().all(|&it| it == UNWRITTEN));
+    (logits, polled.len())
 }
 
+/// Also where only some of the values find a place.
 fn polling_changes_no_bit(rig: &Rig, size: [usize; 2]) {
     let gguf = support::qwen35_moe();
-    let [waiting, polling] = [false, true].map(|polls| logits((rig, &gguf), polls, size));
+    let within = |room| logits((rig, &gguf), room, size);
+    let ((waiting, _), (polling, all)) = (within(None), within(Some(usize::MAX)));
     assert!(waiting == polling);
+    let (mixed, some) = within(Some(all / 2));
+    assert!(waiting == mixed && some <= all / 2);
 }
 
 #[test]
@@ -57,9 +63,9 @@ fn ten_thousand_steps_are_the_same_with_and_without_overlap_and_polling_on_the_g
     assert!(!serial.device.info().arch.has("dependent_launch"));
     for gguf in [support::qwen35_moe(), support::step35()] {
         for size in [[1, 10_000], [3, 10_000]] {
-            let in_turn = logits((&serial, &gguf), false, size);
-            for polls in [false, true] {
-                assert!(logits((&overlapping, &gguf), polls, size) == in_turn);
+            let in_turn = logits((&serial, &gguf), None, size).0;
+            for room in [None, Some(usize::MAX)] {
+                assert!(logits((&overlapping, &gguf), room, size).0 == in_turn);
             }
         }
     }

@@ -110,6 +110,12 @@ impl super::GpuBackend {
         }
     }
 
+    pub fn limit_polled_bytes(&mut self, bytes: usize) {
+        for polling in self.stages.iter_mut().flat_map(|it| &mut it.polling) {
+            polling.memory.bytes = polling.memory.bytes.min(bytes);
+        }
+    }
+
     /// What the places hold that the last stage polls in a step of so many `rows`.
     pub fn polled_bytes(&self, rows: usize) -> Result<Vec<u8>> {
         let (stage, mut held) = (self.last(), Vec::new());
