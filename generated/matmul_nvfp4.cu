@@ -58,6 +58,10 @@ DEVICE u32 warp_max(u32 value) {
   return __reduce_max_sync(~0u, value);
 }
 
+// A value that all lanes have. The assembler then keeps it in a register of the warp, and spares one in
+// each lane. Reading back a spilled register takes as long as the loads that are queued before it.
+DEVICE u32 warp_uniform(u32 value) { return warp_max(value); }
+
 // Memory. Addresses are aligned to the size of the access.
 
 // Reads 1, 2, 4, 8 or 16 bytes that no kernel in flight writes, without keeping them in L1.

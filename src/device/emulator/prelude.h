@@ -102,6 +102,7 @@ template <class T> inline T shuffle_xor(T value, int mask, int line = __builtin_
   return emulated::exchange(emulated::shuffle_xor, value, mask, line);
 }
 EXPORTED u32 warp_max(u32 value, int line = __builtin_LINE());
+inline u32 warp_uniform(u32 value) { return value; }
 
 // Memory.
 

@@ -62,7 +62,9 @@ impl AttentionShape {
     fn decode_shared_bytes(&self, warps: usize) -> usize {
         let size = self.head_size;
         let gate_bytes = usize::from(self.gate == Some(Gate::InQuery)) * BUNDLE * (4 * size + 16);
-        warps * self.part_bytes() + (BUNDLE + 2) * (2 * size + 64) + gate_bytes + 16
+        // A float4 of sums for each of a warp's tiles, and one of statistics.
+        let folded = usize::from(!self.appends) * 512 * warps * (size.div_ceil(16 * warps) + 1);
+        warps * self.part_bytes() + folded + (BUNDLE + 2) * (2 * size + 64) + gate_bytes + 16
     }
 
     fn prefill_shared_bytes(&self, [warps, tiles, keys]: [usize; 3]) -> usize {
