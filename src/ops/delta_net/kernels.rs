@@ -139,7 +139,8 @@ impl DeltaNetProblem {
                 Type::new("Stash", "vec2<f32>"),
             )
             .write("out", Type::F32);
-        let shared = self.shape.pending_bytes() + 4 * (4 + MOST_DRAFTS) * head_size + 32;
+        let vectors = 4 + MOST_DRAFTS + 4 * self.shape.taps;
+        let shared = self.shape.pending_bytes() + 4 * vectors * head_size + 32;
         let head = Head::new("delta_net", 2 * head_size, signature).shared(shared);
         let source = generator.kernel("delta_net/step", head, self.context()?)?;
         Ok(Pass::new(source, Extent::chunked(value_heads, 1)))
