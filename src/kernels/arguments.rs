@@ -1,6 +1,10 @@
 //! What a call passes to its kernels, by name.
 
+use std::borrow::Cow;
+
 use crate::device::Address;
+
+type Name = Cow<'static, str>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Argument {
@@ -10,22 +14,22 @@ pub enum Argument {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Arguments(Vec<(String, Argument)>);
+pub struct Arguments(Vec<(Name, Argument)>);
 
 impl Arguments {
-    pub fn address(&mut self, name: impl Into<String>, address: Address) -> &mut Self {
+    pub fn address(&mut self, name: impl Into<Name>, address: Address) -> &mut Self {
         self.set(name, Argument::Address(address))
     }
 
-    pub fn integer(&mut self, name: impl Into<String>, value: usize) -> &mut Self {
+    pub fn integer(&mut self, name: impl Into<Name>, value: usize) -> &mut Self {
         self.set(name, Argument::Integer(value as u64))
     }
 
-    pub fn float(&mut self, name: impl Into<String>, value: f32) -> &mut Self {
+    pub fn float(&mut self, name: impl Into<Name>, value: f32) -> &mut Self {
         self.set(name, Argument::Float(value))
     }
 
-    fn set(&mut self, name: impl Into<String>, argument: Argument) -> &mut Self {
+    fn set(&mut self, name: impl Into<Name>, argument: Argument) -> &mut Self {
         self.0.push((name.into(), argument));
         self
     }

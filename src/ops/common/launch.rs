@@ -60,7 +60,7 @@ impl Launcher {
             let ports = self.ports.inputs.iter().chain(&self.ports.outputs);
             for (Port { name, width }, address) in ports.zip(call.inputs.iter().chain(call.outputs))
             {
-                arguments.address(name, address + (4 * first * width) as u64);
+                arguments.address(name.clone(), address + (4 * first * width) as u64);
             }
             (arguments.address(
                 common::ROWS,

@@ -5,6 +5,7 @@ wrap them would take longer than a launch.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -21,6 +22,19 @@ _BATCH_OF = [next(it for it in BATCHES if it >= tokens) for tokens in range(BATC
 
 # Cards are kept for good: closing one waits for it, which would spoil any capture at that moment.
 _open_card = functools.cache(_native.Card)
+
+_empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+# A result's tokens, shape and strides.
+_Layout = tuple[int, tuple[int, ...], tuple[int, ...]]
+
+
+@functools.lru_cache(1024)
+def _layout(shape: tuple[int, ...], *row: int) -> _Layout:
+    """Of a result that has a `row` for each token in an input of `shape`."""
+    result = (*shape[:-1], *row)
+    strides = (math.prod(max(it, 1) for it in result[axis + 1 :]) for axis in range(len(result)))
+    return math.prod(shape[:-1]), result, tuple(strides)
 
 
 def _refuse_capture(action: str, remedy: str) -> None:
@@ -44,7 +58,7 @@ class CudaKernels(Kernels):
             self._card = _open_card(self._index, weights[0].specs, tune)
             starts = [self.memory.data_ptr() + sum(sizes[:index]) for index in range(len(sizes))]
             self._matrices = [self._card.place(it.stack, start) for it, start in zip(weights, starts)]
-        self._k, self._widths = weights[0].k, [it.n for it in weights]
+        self._widths = [it.n for it in weights]
         self._operators: dict[tuple[str, int, int, torch.dtype], _native.Operator] = {}
         self._streams: set[int] = set()
 
@@ -67,49 +81,43 @@ class CudaKernels(Kernels):
             self._streams.add(stream)
 
     def _launch(
-        self, operation: str, tokens: int, used: int, x: Tensor, out: Tensor, routes: tuple[int, int, int] | None
-    ) -> None:
-        if not tokens:
-            return
+        self, operation: str, used: int, x: Tensor, layout: _Layout, routes: tuple[int, int, int] | None
+    ) -> Tensor:
         if torch._C._cuda_getDevice() != self._index:
             with torch.cuda.device(self._index):
-                return self._launch(operation, tokens, used, x, out, routes)
+                return self._launch(operation, used, x, layout, routes)
+        (tokens, shape, strides), dtype = layout, x.dtype
+        out: Tensor = _empty_strided(shape, strides, dtype)
+        if not tokens:
+            return out
         address = x.data_ptr()
         if address % 16 or not x.is_contiguous():
             x = x.clone(memory_format=torch.contiguous_format)
             address = x.data_ptr()
-        key = (operation, _BATCH_OF[tokens if tokens < len(_BATCH_OF) else -1], used, x.dtype)
+        key = (operation, _BATCH_OF[tokens if tokens < len(_BATCH_OF) else -1], used, dtype)
         operator = self._operators.get(key) or self._make_operator(*key)
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         if stream not in self._streams:
             self._admit(stream)
         size = operator.scratch_bytes(tokens)
-        if not size:
-            return operator.launch(stream, tokens, address, out.data_ptr(), 0, routes)
         # The allocator gives it next to work that follows on this stream, or in this graph.
-        scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+        scratch = size and torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
         try:
             operator.launch(stream, tokens, address, out.data_ptr(), scratch, routes)
         finally:
-            torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+            if scratch:
+                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+        return out
 
     def linear(self, x: Tensor) -> Tensor:
-        shape = [*x.shape]
-        shape[-1] = self._widths[0]
-        # Separate numbers are parsed faster than a list.
-        out = x.new_empty(*shape)
-        self._launch("matmul", x.numel() // self._k, 1, x, out, None)
-        return out
+        return self._launch("matmul", 1, x, _layout(x.shape, self._widths[0]), None)
 
     def experts(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
-        tokens, used = x.numel() // self._k, ids.shape[-1]
+        shape, used = x.shape, ids.shape[-1]
         ids, shares = ids.int().contiguous(), shares.float().contiguous()
         routes = (ids.data_ptr(), shares.data_ptr(), self._fault.data_ptr())
-        hidden = x.new_empty((tokens, used, self._widths[0]))
-        out = x.new_empty((*x.shape[:-1], self._widths[2]))
-        self._launch("moe_gate_up", tokens, used, x, hidden, routes)
-        self._launch("moe_down", tokens, used, hidden, out, routes)
-        return out
+        hidden = self._launch("moe_gate_up", used, x, _layout(shape, used, self._widths[0]), routes)
+        return self._launch("moe_down", used, hidden, _layout(shape, self._widths[2]), routes)
 
     def take_id_fault(self) -> bool:
         torch.cuda.synchronize(self._index)
