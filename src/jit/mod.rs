@@ -1,5 +1,6 @@
 //! Compiles rendered sources to cubins with NVRTC, in parallel and through a cache on disk.
 
+mod backlog;
 mod cache;
 mod contents;
 mod disassemble;
@@ -22,6 +23,7 @@ use crate::codegen::Source;
 use crate::error::{Error, Result};
 use crate::report::{Report, Silent, counted};
 use crate::spec::Arch;
+use backlog::{Backlog, Job};
 use cache::Entry;
 
 pub use disassemble::disassemble;
@@ -32,9 +34,6 @@ pub use locate::{HOME_VARIABLE, find_or_install, install_pinned};
 pub use nvrtc::Nvrtc;
 pub use shipment::Shipment;
 pub use usage::{CachePart, cache_limit, trim_cache};
-
-/// NVRTC recurses over unrolled code and expects the stack of a main thread, not rayon's 2 MiB.
-const COMPILER_STACK_BYTES: usize = 64 << 20;
 
 const TASK: &str = "compiling kernels";
 
@@ -66,7 +65,8 @@ type Outcome = Result<Cubin, String>;
 
 pub struct Compiler {
     /// Without NVRTC, it only loads what was compiled elsewhere.
-    nvrtc: Result<Nvrtc, Arc<Shipment>>,
+    nvrtc: Result<Arc<Nvrtc>, Arc<Shipment>>,
+    backlog: Backlog,
     cache: PathBuf,
     limit: u64,
     has_written: AtomicBool,
@@ -128,7 +128,8 @@ impl Compiler {
 
     pub fn of(nvrtc: Result<Nvrtc, Arc<Shipment>>, cache: &Path, limit: u64) -> Self {
         Self {
-            nvrtc,
+            nvrtc: nvrtc.map(Arc::new),
+            backlog: Backlog::default(),
             limit,
             has_written: AtomicBool::new(false),
             cache: cache.to_owned(),
@@ -152,22 +153,34 @@ impl Compiler {
     }
 
     fn nvrtc_for(&self, source: &Source) -> Result<&Nvrtc> {
-        (self.nvrtc.as_ref()).map_err(|shipment| shipment.lacks(&source.name))
+        (self.nvrtc.as_deref()).map_err(|shipment| shipment.lacks(&source.name))
     }
 
-    /// Gives one result for each source, in order. Says nothing if all are in the cache.
+    fn entries(&self, sources: &[&Source], arch: &Arch) -> Vec<Entry> {
+        let (version, options) = (self.version(), nvrtc::options(self.nvrtc_version(), arch));
+        let folder = self.cache.join("cubins").join(&arch.name);
+        let entry = |source: &&Source| Entry::new(&folder, source, &version, &options);
+        sources.par_iter().map(entry).collect()
+    }
+
+    /// Begins on those that the cache lacks, in their order, for [`Self::compile`] to take later.
+    pub fn start(&self, sources: &[&Source], arch: &Arch) {
+        let Ok(nvrtc) = &self.nvrtc else { return };
+        for (entry, source) in self.entries(sources, arch).into_iter().zip(sources) {
+            if !entry.path.exists() {
+                self.backlog.add(entry, nvrtc, source, arch);
+            }
+        }
+    }
+
+    /// Gives one result for each source, in order. Says nothing if all are in the cache, or were started.
     pub fn compile(
         &self,
         sources: &[&Source],
         arch: &Arch,
         report: &dyn Report,
     ) -> Vec<Result<Cubin>> {
-        let (version, options) = (self.version(), nvrtc::options(self.nvrtc_version(), arch));
-        let folder = self.cache.join("cubins").join(&arch.name);
-        let entries: Vec<Entry> = sources
-            .par_iter()
-            .map(|source| Entry::new(&folder, source, &version, &options))
-            .collect();
+        let entries = self.entries(sources, arch);
         let distinct: HashMap<&Entry, &Source> =
             entries.iter().zip(sources.iter().copied()).collect();
 
@@ -207,41 +220,50 @@ impl Compiler {
         arch: &Arch,
         report: &dyn Report,
     ) -> Vec<Outcome> {
-        let pool = rayon::ThreadPoolBuilder::new().stack_size(COMPILER_STACK_BYTES);
-        let pool = match pool.build() {
+        let pool = match nvrtc::threads().build() {
             Ok(pool) => pool,
             Err(error) => {
                 return vec![Err(format!("cannot start threads to compile: {error}")); jobs.len()];
             }
         };
+        let begun = Vec::from_iter(jobs.iter().map(|it| self.backlog.take(it.0)));
+        let is_news = begun.iter().any(Option::is_none);
+        let progress = if is_news { report } else { &Silent };
         let started = Instant::now();
         let total = jobs.len() as u64;
         // A lock, not an atomic, so that the counts are reported in order.
         let done = Mutex::new(0);
-        report.progress(TASK, 0, total);
-        let build = |&(entry, source): &(&Entry, &Source)| {
-            let outcome = self.build(entry, source, arch, report);
+        progress.progress(TASK, 0, total);
+        let build = |(&(entry, source), job): (&(&Entry, &Source), Option<Job>)| {
+            let outcome = self.build(entry, source, arch, &job.unwrap_or_default(), report);
             let mut done = done.lock().expect("reporting does not panic");
             *done += 1;
-            report.progress(TASK, *done, total);
+            progress.progress(TASK, *done, total);
             outcome
         };
-        let outcomes: Vec<_> =
-            pool.install(|| jobs.par_iter().with_max_len(1).map(build).collect());
+        let jobs = jobs.par_iter().zip(begun).with_max_len(1);
+        let outcomes: Vec<_> = pool.install(|| jobs.map(build).collect());
 
         let compiled = outcomes.iter().flatten().count();
         if compiled > 0 {
             let kernels = counted(compiled, "kernel");
             let seconds = started.elapsed().as_secs_f64();
-            report.note(&format!("compiled {kernels} in {seconds:.1} s"));
+            progress.note(&format!("compiled {kernels} in {seconds:.1} s"));
         }
         outcomes
     }
 
-    fn build(&self, entry: &Entry, source: &Source, arch: &Arch, report: &dyn Report) -> Outcome {
+    fn build(
+        &self,
+        entry: &Entry,
+        source: &Source,
+        arch: &Arch,
+        job: &Job,
+        report: &dyn Report,
+    ) -> Outcome {
         let nvrtc = self.nvrtc_for(source).map_err(|error| error.to_string())?;
-        let output =
-            (nvrtc.compile(source, arch)).map_err(|log| self.complaint(source, arch, &log))?;
+        let output = job.get_or_init(|| nvrtc.compile(source, arch)).clone();
+        let output = output.map_err(|log| self.complaint(source, arch, &log))?;
         let cubin = Cubin {
             image: output.image,
             path: entry.path.clone(),

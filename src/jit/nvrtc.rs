@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::{fmt, mem, ptr};
 
 use libloading::Library;
+use rayon::ThreadPoolBuilder;
 
 use crate::codegen::Source;
 use crate::spec::Arch;
@@ -17,6 +18,11 @@ type Texts = *const *const c_char;
 type Status = c_int;
 
 const SUCCESS: Status = 0;
+
+/// NVRTC recurses over unrolled code and expects the stack of a main thread, not rayon's 2 MiB.
+pub fn threads() -> ThreadPoolBuilder {
+    ThreadPoolBuilder::new().stack_size(64 << 20)
+}
 
 pub struct Nvrtc {
     /// Major and minor.
@@ -46,6 +52,7 @@ struct Getter {
     bytes: unsafe extern "C" fn(Program, *mut u8) -> Status,
 }
 
+#[derive(Clone)]
 pub struct Output {
     pub image: Vec<u8>,
     pub registers: usize,

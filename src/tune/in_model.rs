@@ -63,6 +63,11 @@ impl Tuner<'_> {
         !self.store.unconfirmed.is_empty()
     }
 
+    /// Lets the winners stand, for problems that no timed step has.
+    pub fn confirm_as_they_are(&mut self) {
+        self.store.unconfirmed.clear();
+    }
+
     /// Leaves in `model` the finalists with which it runs fastest, and stores them as the winners.
     pub fn confirm(&mut self, model: &mut dyn TimedModel) -> Result<()> {
         let mut unconfirmed = Vec::new();

@@ -20,7 +20,7 @@ use crate::codegen::Candidate;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernels::Compiled;
-use crate::report::{Report, counted};
+use crate::report::{Report, Silent, counted};
 
 pub use contest::{Contest, TrialResult, needless_spills, time_cold};
 use in_model::{CloseRivals, Finalist};
@@ -116,6 +116,30 @@ impl<'a> Tuner<'a> {
         Compiled::all(self.device, &sources, self.report)
     }
 
+    /// Has them compiled in the background.
+    fn start<'e>(&self, entrants: impl Iterator<Item = &'e Entrant>) {
+        if let Some(compiler) = self.device.compiler() {
+            let sources = Vec::from_iter(entrants.flat_map(|it| it.source.kernels()));
+            compiler.start(&sources, &self.device.info().arch);
+        }
+    }
+
+    /// Starts to compile the candidates of those problems for which no profile has a winner.
+    pub fn expect(&self, problems: &[&dyn Problem]) -> Result<()> {
+        let (options, shipped) = (self.space.options, self.shipped()?);
+        for problem in distinct(problems.iter().copied()) {
+            let restriction = problem.restriction(options);
+            let forced = restriction.as_deref();
+            let mut profiles = options.standing().into_iter().chain(&shipped);
+            if self.store.find(problem, forced, options).is_none()
+                && profiles.all(|it| it.find(problem, forced).is_none())
+            {
+                self.start(self.space.shortlist(problem, &Silent)?.iter());
+            }
+        }
+        Ok(())
+    }
+
     /// Runs `kernel` once against the reference.
     fn check(
         &self,
@@ -175,16 +199,17 @@ impl<'a> Tuner<'a> {
             return Ok(());
         }
         let (started, total) = (std::time::Instant::now(), problems.len() as u64);
-        let shortlists = problems
-            .iter()
-            .map(|&it| self.space.shortlist(it, self.report));
-        let shortlists = shortlists.collect::<Result<Vec<_>>>()?;
-        let mut kernels = self.compile(shortlists.iter().flatten()).into_iter();
+        let mut shortlists = Vec::new();
+        for &problem in problems {
+            let shortlist = self.space.shortlist(problem, self.report)?;
+            self.start(shortlist.iter());
+            shortlists.push(shortlist);
+        }
 
         for ((&problem, shortlist), done) in problems.iter().zip(&shortlists).zip(0..) {
             self.report.progress("tuning", done, total);
             let candidates = shortlist.iter().map(|entrant| entrant.candidate.clone());
-            let entries = candidates.zip(&mut kernels).collect();
+            let entries = candidates.zip(self.compile(shortlist.iter())).collect();
             let contest = Contest::run(self.testbed(), problem, entries)?;
             let forced = problem.restriction(self.space.options);
             let rivals = self.store_winner(problem, &contest, shortlist, forced);

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::profile::Entry;
 use super::{Contest, Effort, Entrant, FEW_ROWS, Problem, Profile, Tuner};
-use crate::codegen::{Candidate, Source};
+use crate::codegen::Candidate;
 use crate::error::Result;
 use crate::kernels::Compiled;
 use crate::report::{Report, Silent};
@@ -38,16 +38,21 @@ impl Tuner<'_> {
     pub fn twins(&mut self, pairs: &[Pair]) -> Result<Vec<Option<Compiled>>> {
         const TASK: &str = "tuning for other batches";
         let contests = self.contests(pairs, self.report)?;
-        let kernels = self.compile(contests.iter().flat_map(|(_, it)| it.entrants()));
-        let (mut kernels, mut winners) = (kernels.into_iter(), HashMap::new());
+        let lists = || contests.iter().map(|(_, it)| it.entrants());
+        let lone = self.compile(lists().filter(|it| it.len() == 1).flatten());
+        self.start(lists().flatten());
+        let (mut lone, mut winners) = (lone.into_iter(), HashMap::new());
         for (&((problem, chosen), ref contenders), done) in contests.iter().zip(0..) {
+            let mut kernels = match contenders.entrants() {
+                [_] => Vec::from_iter(lone.next()),
+                entrants => self.compile(entrants.iter()),
+            };
             let winner = match contenders {
-                Contenders::Settled(None) => None,
-                Contenders::Settled(Some(_)) => kernels.next().transpose()?,
+                Contenders::Settled(_) => kernels.pop().transpose()?,
                 Contenders::Open(entrants) => {
                     self.report.progress(TASK, done, contests.len() as u64);
                     let candidates = entrants.iter().map(|it| it.candidate.clone());
-                    let entries = candidates.zip(&mut kernels).collect();
+                    let entries = candidates.zip(kernels).collect();
                     let contest = Contest::run(self.testbed(), problem, entries)?;
                     let order = Some(chosen.order.clone());
                     let rivals = self.store_winner(problem, &contest, entrants, order);
@@ -68,14 +73,11 @@ impl Tuner<'_> {
         Ok(pairs.iter().map(winner).collect())
     }
 
-    /// What [`Self::twins`] would compile.
-    pub fn twins_sources(&self, pairs: &[Pair]) -> Result<Vec<Source>> {
+    /// Starts to compile what [`Self::twins`] will need.
+    pub fn expect_twins(&self, pairs: &[Pair]) -> Result<()> {
         let contests = self.contests(pairs, &Silent)?;
-        let entrants = contests.iter().flat_map(|(_, it)| it.entrants());
-        Ok(entrants
-            .flat_map(|it| it.source.kernels())
-            .cloned()
-            .collect())
+        self.start(contests.iter().flat_map(|(_, it)| it.entrants()));
+        Ok(())
     }
 
     /// One for each distinct pair.

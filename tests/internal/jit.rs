@@ -106,6 +106,28 @@ fn a_batch_compiles_equal_sources_once_and_survives_a_bad_one() {
 }
 
 #[test]
+fn started_sources_give_the_same_results_and_only_those_taken_are_stored() {
+    let (cache, other, hopper) = (tempdir().unwrap(), tempdir().unwrap(), arch((9, 0)));
+    let (good, bad) = (source("data[0] = N;"), source("undeclared_name();"));
+    let left = Vec::from_iter((0..50).map(|it| source(&format!("data[1] = {it};"))));
+    let (ahead, told) = (compiler(cache.path()), Transcript::default());
+    let all = left.iter().chain([&good, &bad, &good]);
+    ahead.start(&Vec::from_iter(all), &hopper);
+    let results = ahead.compile(&[&bad, &good], &hopper, &told);
+    drop(ahead);
+
+    let [Err(Error::Compile(log)), Ok(cubin)] = &results[..] else {
+        panic!("{results:?}");
+    };
+    assert!(log.contains("undeclared_name"), "{log}");
+    assert!(told.notes.into_inner().unwrap().is_empty());
+    let (direct, _) = fetch(&compiler(other.path()), &good, &hopper);
+    assert_eq!(cubin.image, direct.image);
+    let later = compiler(cache.path());
+    assert!(!fetch(&later, &good, &hopper).1 && fetch(&later, &left[0], &hopper).1);
+}
+
+#[test]
 fn the_key_is_the_source_and_the_arch_but_not_the_folder() {
     let root = tempdir().unwrap();
     let (before, after) = (root.path().join("before"), root.path().join("after"));

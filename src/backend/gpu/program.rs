@@ -184,6 +184,23 @@ pub struct Choice {
     takes_batches: bool,
 }
 
+fn flattened(lists: &[Problems]) -> Vec<&dyn Problem> {
+    lists.iter().flatten().map(|it| &**it).collect()
+}
+
+/// A list of choices for each of `lists`.
+fn choose(tuner: &mut Tuner, lists: &[Problems]) -> Result<Vec<Vec<Choice>>> {
+    let all = flattened(lists);
+    let chosen = all.iter().zip(tuner.choose(&all)?);
+    let mut chosen = chosen.map(|(problem, (_, kernel))| Choice {
+        key: problem.key(),
+        kernel,
+        takes_batches: problem.tokens() > 1,
+    });
+    let own = |problems: &Problems| Vec::from_iter(chosen.by_ref().take(problems.len()));
+    Ok(lists.iter().map(own).collect())
+}
+
 /// Where the products for `long` chunks round otherwise than those for `short` ones, they give way.
 fn round_alike(
     tuner: &mut Tuner,
@@ -212,38 +229,46 @@ pub struct Programs {
     decode: Vec<(usize, Vec<Choice>)>,
     /// The problems of the wider steps, until [`Self::add_twins`].
     wider: Steps,
+    /// Those of each bucket, until [`Self::add_prefill`].
+    prompts: Vec<Problems>,
     /// For each bucket that is needed.
     pub prefill: Vec<Vec<Choice>>,
 }
 
 impl Programs {
+    /// With the kernels for a step of one row only.
     pub fn new(
         tuner: &mut Tuner,
         schedule: &Schedule,
         capacity: Capacity,
         chunk: usize,
     ) -> Result<Self> {
-        let (lists, wider) = wanted(&tuner.space, schedule, capacity, chunk)?;
-        let all = Vec::from_iter(lists.iter().flatten().map(|it| &**it));
-        note_lossy(&all, tuner.space.options.lossy, tuner.report);
-        let chosen = all.iter().zip(tuner.choose(&all)?);
-        let mut chosen = chosen.map(|(problem, (_, kernel))| Choice {
-            key: problem.key(),
-            kernel,
-            takes_batches: problem.tokens() > 1,
-        });
-        let own = |problems: &Problems| Vec::from_iter(chosen.by_ref().take(problems.len()));
-        let mut choices = Vec::from_iter(lists.iter().map(own));
-        if let ([_, _, _, problems], [_, _, short, long]) = (&lists[..], &mut choices[..]) {
-            round_alike(tuner, problems, short, long)?;
-        }
+        let (mut lists, wider) = wanted(&tuner.space, schedule, capacity, chunk)?;
+        note_lossy(&flattened(&lists), tuner.space.options.lossy, tuner.report);
+        let prompts = lists.split_off(2);
+        let mut choices = choose(tuner, &lists)?;
         Ok(Self {
             draws: choices.remove(0),
             samplers: 1 + rough_index(capacity.width()),
             decode: vec![(1, choices.remove(0))],
             wider,
-            prefill: choices,
+            prompts,
+            prefill: Vec::new(),
         })
+    }
+
+    pub fn prompts(&self) -> Vec<&dyn Problem> {
+        flattened(&self.prompts)
+    }
+
+    pub fn add_prefill(&mut self, tuner: &mut Tuner) -> Result<()> {
+        let lists = std::mem::take(&mut self.prompts);
+        self.prefill = choose(tuner, &lists)?;
+        if let ([_, problems], [short, long]) = (&lists[..], &mut self.prefill[..]) {
+            round_alike(tuner, problems, short, long)?;
+        }
+        tuner.confirm_as_they_are();
+        Ok(())
     }
 
     /// Gives `kernel` to every choice with this `key`, if a step of so many `rows` has any, and says so.

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::thread;
 
 use super::host_nodes::HostNodes;
 use super::hosted::Hosted;
@@ -19,7 +18,6 @@ use crate::error::Result;
 use crate::ir::{DeviceRow, Room, Value};
 use crate::kernels::Arguments;
 use crate::ops::{Launcher, Node};
-use crate::report::Silent;
 use crate::tune::Tuner;
 
 /// Each takes memory on the device, and a step may have any of hundreds of widths.
@@ -119,6 +117,7 @@ impl Stage {
         if site.tuner.has_unconfirmed() {
             programs = Self::confirmed(site, part, programs)?;
         }
+        programs.add_prefill(site.tuner)?;
         programs.add_twins(site.tuner)?;
         let mut stage = Self::load(site, part, programs, plan.room)?;
         if site.tuner.has_unconfirmed() {
@@ -134,27 +133,19 @@ impl Stage {
         Ok(stage)
     }
 
-    /// `programs` after the tuner's round in a step of one row. That seldom changes an order of
-    /// summation, so the wider steps' candidates are compiled meanwhile.
+    /// `programs` after the tuner's round in a step of one row. The prompts' candidates are compiled
+    /// meanwhile. Those for wider steps follow, since the round may change any order of summation.
     fn confirmed(site: &mut Site, part: &Part, programs: Programs) -> Result<Programs> {
         let alone = Capacity {
             kv: part.plan.capacity.kv,
             ..Capacity::default()
         };
         let room = room(alone, part.plan.room.context.min(TIMED_CONTEXT));
-        let (device, sources) = (
-            site.device.clone(),
-            site.tuner.twins_sources(&programs.pairs())?,
-        );
-        let (sources, arch) = (Vec::from_iter(&sources), &device.info().arch);
-        thread::scope(|scope| {
-            if let Some(compiler) = device.compiler() {
-                scope.spawn(|| compiler.compile(&sources, arch, &Silent));
-            }
-            let mut trial = Self::load(site, part, programs, room)?;
-            trial.confirm_one_row(site.tuner)?;
-            Ok(trial.programs)
-        })
+        site.tuner.expect(&programs.prompts())?;
+        let mut trial = Self::load(site, part, programs, room)?;
+        trial.confirm_one_row(site.tuner)?;
+        site.tuner.expect_twins(&trial.programs.pairs())?;
+        Ok(trial.programs)
     }
 
     /// Uploads the weights, and allocates what the plan says, but states for `room`.
