@@ -166,7 +166,7 @@ fn attends_as_the_cpu_does(rig: &Rig, long: usize) {
 
 /// A deep row has several splits, and the fewer rows a step has, the more blocks share them. Tables
 /// that repeat a short prompt's pages give such rows at little cost.
-fn deep_rows_are_the_same_in_any_batch(rig: &Rig, depth: usize) {
+fn deep_rows_are_the_same_in_any_batch(rig: &Rig, (depth, head_size): (usize, usize)) {
     let rng = &mut Rng::with_seed(0);
     let attention = Attention {
         cap: None,
@@ -176,8 +176,8 @@ fn deep_rows_are_the_same_in_any_batch(rig: &Rig, depth: usize) {
         sparse: None,
         heads: 2,
         kv_heads: 1,
-        head_size: 32,
-        scale: 32f32.sqrt().recip(),
+        head_size,
+        scale: (head_size as f32).sqrt().recip(),
         head_norms: None,
         rope: Rope {
             pairing: Pairing::Halves,
@@ -232,7 +232,13 @@ fn deep_rows_are_the_same_in_any_batch(rig: &Rig, depth: usize) {
 /// Only a card with many multiprocessors gives a row so many splits that they merge in groups.
 #[test]
 fn splits_merge_in_groups_in_the_emulator() {
-    deep_rows_are_the_same_in_any_batch(&Rig::emulating_on("sm_90a", 30), 3500);
+    deep_rows_are_the_same_in_any_batch(&Rig::emulating_on("sm_90a", 30), (3500, 32));
+}
+
+/// There a block that has all of a row's splits lacks the shared memory to merge them in.
+#[test]
+fn large_heads_merge_alike_with_64_kb_in_the_emulator() {
+    deep_rows_are_the_same_in_any_batch(&Rig::emulating("sm_75"), (400, 192));
 }
 
 fn delta_net_plan(
@@ -403,7 +409,7 @@ fn a_key_or_value_beyond_f16_gives_an_error_or_the_right_value(rig: &Rig) {
 on_both! {
     large_keys: a_key_or_value_beyond_f16_gives_an_error_or_the_right_value();
     attention: attends_as_the_cpu_does(530, 1500);
-    deep_rows: deep_rows_are_the_same_in_any_batch(3500, 40_000);
+    deep_rows: deep_rows_are_the_same_in_any_batch((3500, 32), (40_000, 32));
     delta_net: delta_net_runs_as_on_the_cpu();
     delta_net_batches: delta_net_takes_several_rows_of_a_sequence_in_one_step();
 }

@@ -2,7 +2,7 @@
 
 use super::models::on_both;
 use super::operations::{PLAIN, delta_net, entrants, failures_among};
-use super::rig::Rig;
+use super::rig::{Rig, options};
 use crate::ir::Phase;
 use crate::ops::Example;
 use crate::ops::attention::{Attention, AttentionShape, Keys, Rope};
@@ -101,5 +101,25 @@ fn attention_keeps_eight_warps_on_a_multiprocessor_with_100_kb() {
             shape.fixture(rig.testbed(), kernels, 0)
         });
         assert!(failures.is_empty(), "{}", failures.join("\n"));
+    }
+}
+
+#[test]
+fn with_64_kb_every_order_of_attention_has_a_kernel_for_wide_steps() {
+    let (rig, options) = (Rig::emulating("sm_75"), options(Effort::Full));
+    let space = rig.space(&options);
+    for head_size in (16..=256).step_by(16) {
+        let [alone, wide] = [1, 32].map(|sequences| AttentionShape {
+            head_size,
+            sequences: Some(sequences),
+            appends: sequences == 1,
+            ..PLAIN
+        });
+        for own in alone.candidates(&space).unwrap() {
+            let twins = wide.candidates_in_order(&space, &own.order).unwrap();
+            let twin = twins.first().unwrap_or_else(|| panic!("{own} for {alone}"));
+            let source = wide.render(&rig.generator, twin).unwrap();
+            assert!(source.main().shared_bytes <= 64 << 10, "{twin} for {wide}");
+        }
     }
 }

@@ -23,6 +23,9 @@ const BUNDLE: usize = 8;
 /// the other weighs. They may have all the registers that a thread can.
 const RESIDENT_WARPS: usize = 8;
 
+/// Of a multiprocessor. Decode's kernels overlap only while they leave the rest to L1.
+const USUAL_SHARED_BYTES: usize = 96 << 10;
+
 /// The parts that a block reads at once. Of many splits, each such group is merged by a block of its own.
 const GROUP: usize = 8;
 
@@ -62,9 +65,24 @@ impl AttentionShape {
     fn decode_shared_bytes(&self, warps: usize) -> usize {
         let size = self.head_size;
         let gate_bytes = usize::from(self.gate == Some(Gate::InQuery)) * BUNDLE * (4 * size + 16);
+        warps * self.part_bytes() + (BUNDLE + 2) * (2 * size + 64) + gate_bytes + 16
+    }
+
+    /// Two blocks on a multiprocessor let the next kernel start early. Large heads need more than
+    /// the 128 registers that 256 threads could then have.
+    fn resident(&self, warps: usize) -> usize {
+        if warps * self.head_size <= 1024 { 2 } else { 1 }
+    }
+
+    /// The further shared memory in which a block merges a row's splits, if that displaces no block.
+    fn folding_bytes(&self, warps: usize, arch: &Arch) -> Option<usize> {
         // A float4 of sums for each of a warp's tiles, and one of statistics.
-        let folded = usize::from(!self.appends) * 512 * warps * (size.div_ceil(16 * warps) + 1);
-        warps * self.part_bytes() + folded + (BUNDLE + 2) * (2 * size + 64) + gate_bytes + 16
+        let more = 512 * warps * (self.head_size.div_ceil(16 * warps) + 1);
+        let held = |bytes: usize| {
+            (arch.blocks_held(bytes).min(USUAL_SHARED_BYTES / bytes)).min(self.resident(warps))
+        };
+        let own = self.decode_shared_bytes(warps);
+        (held(own + more) == held(own)).then_some(more)
     }
 
     fn prefill_shared_bytes(&self, [warps, tiles, keys]: [usize; 3]) -> usize {
@@ -117,14 +135,14 @@ impl AttentionShape {
         let signature = signature.when(shared_blocks.is_some(), Signature::count);
         let queries = (self.heads / self.kv_heads).div_ceil(self.bundles());
         let band = self.value_size() / self.bands();
+        let folding_bytes = shared_blocks.and_then(|_| self.folding_bytes(warps, generator.arch()));
         let mut context = self.context()?;
         context.extend(context_of(&json!({
             "splits": splits,
             "shared_blocks": shared_blocks,
             "ahead": candidate.value("ahead") != 0,
-            // Two blocks on a multiprocessor let the next kernel start early. Large heads need more
-            // than the 128 registers that 256 threads could then have.
-            "resident": if warps * self.head_size <= 1024 { 2 } else { 1 },
+            "resident": self.resident(warps),
+            "folds": folding_bytes.is_some(),
             "group": GROUP,
             "part_bytes": self.part_bytes(),
             "merge_bytes": self.merge_bytes(splits),
@@ -133,8 +151,8 @@ impl AttentionShape {
             "band": band,
             "used_splits": splits.min(MOST_WGSL_SPLITS),
         }))?);
-        let head =
-            Head::new("attend", 32 * warps, signature).shared(self.decode_shared_bytes(warps));
+        let shared_bytes = self.decode_shared_bytes(warps) + folding_bytes.unwrap_or(0);
+        let head = Head::new("attend", 32 * warps, signature).shared(shared_bytes);
         let mut source = generator.kernel("attention/attend", head, context)?;
         source
             .entry_points
