@@ -21,6 +21,17 @@ impl Report for Silent {
     fn progress(&self, _: &str, _: u64, _: u64) {}
 }
 
+/// For a part of a task that has its own progress.
+pub struct OnlyNotes<'a>(pub &'a dyn Report);
+
+impl Report for OnlyNotes<'_> {
+    fn note(&self, message: &str) {
+        self.0.note(message);
+    }
+
+    fn progress(&self, _: &str, _: u64, _: u64) {}
+}
+
 /// "1 kernel", or "2 kernels".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

@@ -20,7 +20,7 @@ use crate::codegen::Candidate;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernels::Compiled;
-use crate::report::{Report, Silent, counted};
+use crate::report::{OnlyNotes, Report, Silent, counted};
 
 pub use contest::{Contest, TrialResult, needless_spills, time_cold};
 use in_model::{CloseRivals, Finalist};
@@ -124,6 +124,12 @@ impl<'a> Tuner<'a> {
         }
     }
 
+    /// The kernels for one contest of several, whose progress it does not interrupt.
+    fn finish(&self, entrants: &[Entrant]) -> Vec<Result<Compiled>> {
+        let sources = Vec::from_iter(entrants.iter().map(|entrant| &entrant.source));
+        Compiled::all(self.device, &sources, &OnlyNotes(self.report))
+    }
+
     /// Starts to compile the candidates of those problems for which no profile has a winner.
     pub fn expect(&self, problems: &[&dyn Problem]) -> Result<()> {
         let (options, shipped) = (self.space.options, self.shipped()?);
@@ -209,7 +215,7 @@ impl<'a> Tuner<'a> {
         for ((&problem, shortlist), done) in problems.iter().zip(&shortlists).zip(0..) {
             self.report.progress("tuning", done, total);
             let candidates = shortlist.iter().map(|entrant| entrant.candidate.clone());
-            let entries = candidates.zip(self.compile(shortlist.iter())).collect();
+            let entries = candidates.zip(self.finish(shortlist)).collect();
             let contest = Contest::run(self.testbed(), problem, entries)?;
             let forced = problem.restriction(self.space.options);
             let rivals = self.store_winner(problem, &contest, shortlist, forced);

@@ -40,12 +40,12 @@ impl Tuner<'_> {
         let contests = self.contests(pairs, self.report)?;
         let lists = || contests.iter().map(|(_, it)| it.entrants());
         let lone = self.compile(lists().filter(|it| it.len() == 1).flatten());
-        self.start(lists().flatten());
+        self.start(lists().filter(|it| it.len() > 1).flatten());
         let (mut lone, mut winners) = (lone.into_iter(), HashMap::new());
         for (&((problem, chosen), ref contenders), done) in contests.iter().zip(0..) {
             let mut kernels = match contenders.entrants() {
                 [_] => Vec::from_iter(lone.next()),
-                entrants => self.compile(entrants.iter()),
+                entrants => self.finish(entrants),
             };
             let winner = match contenders {
                 Contenders::Settled(_) => kernels.pop().transpose()?,

@@ -274,9 +274,7 @@ impl Programs {
     /// Gives `kernel` to every choice with this `key`, if a step of so many `rows` has any, and says so.
     pub fn replace(&mut self, rows: usize, key: &Key, kernel: &Compiled) -> bool {
         let is_used = self.decode_for(rows).iter().any(|it| it.key == *key);
-        // A prompt's problem may be the very same, and a later start would give it this kernel.
-        let lists = self.decode.iter_mut().map(|it| &mut it.1);
-        for choice in lists.chain(&mut self.prefill).flatten() {
+        for choice in self.decode.iter_mut().flat_map(|it| &mut it.1) {
             if is_used && choice.key == *key {
                 choice.kernel = kernel.clone();
             }
