@@ -63,9 +63,12 @@ impl Tuner<'_> {
         !self.store.unconfirmed.is_empty()
     }
 
-    /// Lets the winners stand, for problems that no timed step has.
-    pub fn confirm_as_they_are(&mut self) {
-        self.store.unconfirmed.clear();
+    /// For problems that no timed step has: the winners that `tune` finds are final.
+    pub fn without_a_round<T>(&mut self, tune: impl FnOnce(&mut Self) -> T) -> T {
+        let others = self.store.unconfirmed.len();
+        let result = tune(self);
+        self.store.unconfirmed.truncate(others);
+        result
     }
 
     /// Leaves in `model` the finalists with which it runs fastest, and stores them as the winners.

@@ -8,7 +8,6 @@ use super::{Contest, Effort, Entrant, FEW_ROWS, Problem, Profile, Tuner};
 use crate::codegen::Candidate;
 use crate::error::Result;
 use crate::kernels::Compiled;
-use crate::report::{Report, Silent};
 use crate::spec::Kind;
 
 /// From so many rows, a batch is slow to time.
@@ -37,7 +36,7 @@ impl Tuner<'_> {
     /// For each problem, the fastest twin of the kernel beside it, if it has any.
     pub fn twins(&mut self, pairs: &[Pair]) -> Result<Vec<Option<Compiled>>> {
         const TASK: &str = "tuning for other batches";
-        let contests = self.contests(pairs, self.report)?;
+        let contests = self.contests(pairs)?;
         let lists = || contests.iter().map(|(_, it)| it.entrants());
         let lone = self.compile(lists().filter(|it| it.len() == 1).flatten());
         self.start(lists().filter(|it| it.len() > 1).flatten());
@@ -73,24 +72,13 @@ impl Tuner<'_> {
         Ok(pairs.iter().map(winner).collect())
     }
 
-    /// Starts to compile what [`Self::twins`] will need.
-    pub fn expect_twins(&self, pairs: &[Pair]) -> Result<()> {
-        let contests = self.contests(pairs, &Silent)?;
-        self.start(contests.iter().flat_map(|(_, it)| it.entrants()));
-        Ok(())
-    }
-
     /// One for each distinct pair.
-    fn contests<'p>(
-        &self,
-        pairs: &[Pair<'p>],
-        report: &dyn Report,
-    ) -> Result<Vec<(Pair<'p>, Contenders)>> {
+    fn contests<'p>(&self, pairs: &[Pair<'p>]) -> Result<Vec<(Pair<'p>, Contenders)>> {
         let (mut seen, mut shipped) = (HashSet::new(), None);
         let distinct = pairs
             .iter()
             .filter(|it| seen.insert((it.0.key(), &it.1.order)));
-        let contest = |&pair| Ok((pair, self.contenders(pair, &mut shipped, report)?));
+        let contest = |&pair| Ok((pair, self.contenders(pair, &mut shipped)?));
         distinct.map(contest).collect()
     }
 
@@ -100,7 +88,6 @@ impl Tuner<'_> {
         &self,
         (problem, chosen): Pair,
         shipped: &mut Option<Option<Profile>>,
-        report: &dyn Report,
     ) -> Result<Contenders> {
         let (space, options, order) = (&self.space, self.space.options, &*chosen.order);
         let candidates = space.at_hand(problem, problem.candidates_in_order(space, order)?)?;
@@ -114,7 +101,7 @@ impl Tuner<'_> {
         let pinned = pinned.and_then(|it| it.find(problem, Some(order)).or(it.find(problem, None)));
         let mut known = pinned.and_then(named);
         if let (Some(entry), None) = (pinned, &known) {
-            report.note(&format!(
+            self.report.note(&format!(
                 "the tuning file names {entry} for {problem}, which does not sum as its narrowest \
                  entry does ({order}); choosing again"
             ));

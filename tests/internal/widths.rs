@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::clocked::Clocked;
 use super::models::{logits_of, plan_of, quantized_llama};
@@ -11,10 +12,12 @@ use super::operations::entrants;
 use super::rig::{Rig, options};
 use crate::backend::Capacity;
 use crate::backend::gpu::{GpuBackend, problems_of};
+use crate::device::Limited;
 use crate::ops::Graph;
 use crate::ops::product::as_product;
+use crate::report::Report;
 use crate::spec::{Operation, Specs};
-use crate::tune::{Effort, Profile, TuneOptions};
+use crate::tune::{Effort, Problem, Profile, TuneOptions};
 
 fn capacity(sequences: usize) -> Capacity {
     Capacity {
@@ -74,6 +77,55 @@ fn crowded_clock(candidates: &[&str]) -> f64 {
     candidates.iter().map(time).sum()
 }
 
+fn pinning_defaults(rig: &Rig, problems: &[Box<dyn Problem>], folder: &Path) -> TuneOptions {
+    let defaults = (problems.iter()).map(|it| (&**it, entrants(rig, &**it, Effort::Off).remove(0)));
+    let (path, defaults) = (folder.join("narrow.toml"), Vec::from_iter(defaults));
+    let profile = Profile::untimed(&rig.space(&options(Effort::Off)), String::new(), &defaults);
+    profile.write(&path).unwrap();
+    let text = fs::read_to_string(&path).unwrap();
+    fs::write(&path, text.replace("\"off\"", "\"quick\"")).unwrap();
+    TuneOptions {
+        pinned: Some(Profile::read(&path).unwrap()),
+        ..options(Effort::Quick)
+    }
+}
+
+#[derive(Default)]
+struct Uploads(AtomicUsize);
+
+impl Report for Uploads {
+    fn note(&self, _: &str) {}
+
+    fn progress(&self, task: &str, done: u64, total: u64) {
+        let ends_one = task == "loading weights" && done == total;
+        self.0.fetch_add(ends_one.into(), Ordering::Relaxed);
+    }
+}
+
+#[test]
+fn weights_stay_on_the_card_after_the_round_in_the_model_if_there_is_room() {
+    let (rig, off) = (Rig::emulated(), options(Effort::Off));
+    let (graph, folder) = (
+        plan_of(&rig, &quantized_llama()),
+        tempfile::tempdir().unwrap(),
+    );
+    let untuned = logits((&rig, &graph), (&off, folder.path()), [1, 0]);
+    let mut problems = problems_of(&graph, rig.generator.arch(), capacity(1), None).unwrap();
+    problems.retain(|it| !it.to_string().ends_with("appends"));
+    let quick = pinning_defaults(&rig, &problems, folder.path());
+
+    for (bytes, expected) in [(4 << 30, 1), (2 << 30, 2)] {
+        let device = Limited::new(Rc::new(Clocked::new(|_| 10.0)), bytes);
+        let rig = Rig::new(Specs::load(None).unwrap(), Rc::new(device));
+        let (cache, uploads) = (tempfile::tempdir().unwrap(), Uploads::default());
+        let mut tuner = rig.tuner(&quick, cache.path());
+        tuner.report = &uploads;
+        let backend = GpuBackend::new(rig.device.clone(), &mut tuner, &graph, capacity(1));
+        assert!(logits_of(&mut backend.unwrap(), graph.vocabulary(), &[0], 2)[1] == untuned);
+        assert_eq!(uploads.0.load(Ordering::Relaxed), expected);
+    }
+}
+
 #[test]
 fn products_for_a_few_rows_are_chosen_inside_the_model() {
     let (clocked, folder) = (Clocked::new(crowded_clock), tempfile::tempdir().unwrap());
@@ -83,17 +135,7 @@ fn products_for_a_few_rows_are_chosen_inside_the_model() {
 
     // Only the twins are left to tune.
     let problems = problems_of(&graph, rig.generator.arch(), capacity(4), None).unwrap();
-    let defaults =
-        (problems.iter()).map(|it| (&**it, entrants(&rig, &**it, Effort::Off).remove(0)));
-    let (path, defaults) = (folder.path().join("narrow.toml"), Vec::from_iter(defaults));
-    let profile = Profile::untimed(&rig.space(&off), String::new(), &defaults);
-    profile.write(&path).unwrap();
-    let text = fs::read_to_string(&path).unwrap();
-    fs::write(&path, text.replace("\"off\"", "\"quick\"")).unwrap();
-    let quick = TuneOptions {
-        pinned: Some(Profile::read(&path).unwrap()),
-        ..options(Effort::Quick)
-    };
+    let quick = pinning_defaults(&rig, &problems, folder.path());
     let tuned = logits((&rig, &graph), (&quick, folder.path()), [4, 3]);
     assert!(tuned == logits((&rig, &graph), (&off, folder.path()), [1, 0]));
 

@@ -263,12 +263,13 @@ impl Programs {
 
     pub fn add_prefill(&mut self, tuner: &mut Tuner) -> Result<()> {
         let lists = std::mem::take(&mut self.prompts);
-        self.prefill = choose(tuner, &lists)?;
-        if let ([_, problems], [short, long]) = (&lists[..], &mut self.prefill[..]) {
-            round_alike(tuner, problems, short, long)?;
-        }
-        tuner.confirm_as_they_are();
-        Ok(())
+        tuner.without_a_round(|tuner| {
+            self.prefill = choose(tuner, &lists)?;
+            match (&lists[..], &mut self.prefill[..]) {
+                ([_, problems], [short, long]) => round_alike(tuner, problems, short, long),
+                _ => Ok(()),
+            }
+        })
     }
 
     /// Gives `kernel` to every choice with this `key`, if a step of so many `rows` has any, and says so.
@@ -283,7 +284,7 @@ impl Programs {
     }
 
     /// Each problem of the wider steps that needs a twin, with the kernel that sets its order.
-    pub fn pairs(&self) -> Vec<Pair<'_>> {
+    fn pairs(&self) -> Vec<Pair<'_>> {
         let nodes = (self.wider.iter()).flat_map(|(_, it)| it.iter().zip(&self.decode[0].1));
         let others = nodes.filter(|(problem, anchor)| problem.key() != anchor.key);
         Vec::from_iter(others.map(|(problem, anchor)| (&**problem, &anchor.kernel)))

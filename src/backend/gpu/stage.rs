@@ -9,7 +9,7 @@ use super::memory::{aside_bytes, change_bytes, drawn_bytes, room, row_bytes};
 use super::partition::Part;
 use super::polling::Polling;
 use super::program::Programs;
-use super::weights;
+use super::weights::{self, Uploaded};
 use crate::backend::{Capacity, MOST_DRAFTING_SEQUENCES};
 use crate::codegen::Workspace;
 use crate::compile::{Buffers, Schedule};
@@ -28,6 +28,9 @@ const RECORDED_ROWS: usize = 32;
 
 /// The tuner times a step at the last position of this context, or of a shorter one.
 const TIMED_CONTEXT: usize = 513;
+
+/// A contest takes a copy of some of the weights, and less than this for its other operands.
+const TUNING_BYTES: usize = 2 << 30;
 
 /// Where a stage runs.
 pub struct Site<'a, 'b> {
@@ -70,7 +73,7 @@ pub struct Stage {
 }
 
 pub struct Memory {
-    _weights: Buffer,
+    weights: Buffer,
     values: Buffer,
     pub states: Buffer,
     /// The rows of a batch, then their page tables, and then `drawn`.
@@ -109,17 +112,23 @@ pub(super) enum Step {
     Draft(DraftPass, Reach),
 }
 
+fn upload(site: &Site, part: &Part) -> Result<Uploaded> {
+    weights::upload(site.tuner.testbed(), &part.schedule, &part.plan.split)
+}
+
 impl Stage {
     pub fn open(site: &mut Site, part: &Part) -> Result<Self> {
         let plan = &part.plan;
-        // Tuning needs room for copies of the weights, so only its round in the model has that on the card.
         let mut programs = Programs::new(site.tuner, &part.schedule, plan.capacity, plan.chunk)?;
+        let mut kept = None;
         if site.tuner.has_unconfirmed() {
-            programs = Self::confirmed(site, part, programs)?;
+            (programs, kept) = Self::confirmed(site, part, programs)?;
         }
-        programs.add_prefill(site.tuner)?;
+        // Twins are timed while later ones compile, and by then the prompts' kernels are ready.
         programs.add_twins(site.tuner)?;
-        let mut stage = Self::load(site, part, programs, plan.room)?;
+        programs.add_prefill(site.tuner)?;
+        let uploaded = kept.map_or_else(|| upload(site, part), Ok)?;
+        let mut stage = Self::load(site, part, programs, uploaded, plan.room)?;
         if site.tuner.has_unconfirmed() {
             stage.confirm_few_rows(site.tuner)?;
         }
@@ -133,26 +142,44 @@ impl Stage {
         Ok(stage)
     }
 
-    /// `programs` after the tuner's round in a step of one row. The prompts' candidates are compiled
-    /// meanwhile. Those for wider steps follow, since the round may change any order of summation.
-    fn confirmed(site: &mut Site, part: &Part, programs: Programs) -> Result<Programs> {
+    /// `programs` after the tuner's round in a step of one row, and the weights if they leave room
+    /// for the rest of the tuning. The round may change any order of summation, so what is compiled
+    /// meanwhile is for prompts.
+    fn confirmed(
+        site: &mut Site,
+        part: &Part,
+        programs: Programs,
+    ) -> Result<(Programs, Option<Uploaded>)> {
         let alone = Capacity {
             kv: part.plan.capacity.kv,
             ..Capacity::default()
         };
         let room = room(alone, part.plan.room.context.min(TIMED_CONTEXT));
         site.tuner.expect(&programs.prompts())?;
-        let mut trial = Self::load(site, part, programs, room)?;
+        let uploaded = upload(site, part)?;
+        let constants = uploaded.constants.clone();
+        let mut trial = Self::load(site, part, programs, uploaded, room)?;
         trial.confirm_one_row(site.tuner)?;
-        site.tuner.expect_twins(&trial.programs.pairs())?;
-        Ok(trial.programs)
+        let memory = trial.memory.weights;
+        let has_room = site.device.free_bytes()? >= memory.bytes + TUNING_BYTES;
+        let kept = (has_room && trial.hosted.is_none()).then_some(Uploaded {
+            memory,
+            constants,
+            host: None,
+        });
+        Ok((trial.programs, kept))
     }
 
-    /// Uploads the weights, and allocates what the plan says, but states for `room`.
-    fn load(site: &Site, part: &Part, programs: Programs, room: Room) -> Result<Self> {
+    /// Allocates what the plan says beside the weights, but states for `room`.
+    fn load(
+        site: &Site,
+        part: &Part,
+        programs: Programs,
+        uploaded: Uploaded,
+        room: Room,
+    ) -> Result<Self> {
         let (device, schedule, plan) = (site.device.clone(), &part.schedule, &part.plan);
         let (capacity, context) = (plan.capacity, plan.room.context);
-        let uploaded = weights::upload(site.tuner.testbed(), schedule, &plan.split)?;
         let sizes = Vec::from_iter(
             schedule
                 .graph
@@ -163,7 +190,7 @@ impl Stage {
         let row_bytes = row_bytes(capacity, context).next_multiple_of(256);
         let rows = device.allocate_parts(&[row_bytes, drawn_bytes(capacity)])?;
         let memory = Memory {
-            _weights: uploaded.memory,
+            weights: uploaded.memory,
             values: device.allocate_parts(&plan.buffers.sizes)?,
             states: device.allocate_parts(&sizes)?,
             scratch: device.allocate(plan.scratch.max(16))?,
