@@ -325,8 +325,8 @@ fn the_check_finds_a_fault_planted_in_each_kind_of_kernel() {
         (
             &PLAIN,
             "attention/attend.cu",
-            "fmaf(theirs[p].z, a, statistics.z)",
-            "(theirs[p].z + statistics.z)",
+            "fmaf(other.statistics.z, a, statistics.z)",
+            "(other.statistics.z + statistics.z)",
         ),
         (
             &PLAIN,

@@ -45,7 +45,7 @@ KERNEL(128, 1) primitives(const uint4* input, u32* output, u32* counter) {
 
   put(shuffle(w[0], w[1] % 32));
   put(shuffle_xor(w[0], 5));
-  put(warp_max(w[1]));
+  put(warp_uniform(warp_max(w[1])));
   put(funnel_right(w[0], w[1], t % 32));
   put(prmt(w[0], w[1], t < 4 ? SELECTORS[t] : w[2]));
   put(dp4a(w[0], w[1], w[2]));
