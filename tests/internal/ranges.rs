@@ -76,7 +76,7 @@ fn large_and_small_weights_lose_nothing_on_the_gpu() {
 #[test]
 #[ignore = "needs a GPU"]
 fn large_and_small_weights_lose_nothing_within_smaller_targets_on_the_gpu() {
-    // sm_89 has the features and limits of sm_120a that another card can have.
+    // sm_89 has the shared memory of sm_120a, whose own kernels no other card can run.
     std::thread::scope(|scope| {
         for arch in ["sm_75", "sm_86", "sm_89"] {
             scope.spawn(move || for_each_variant(|| Rig::gpu_as(arch), in_every_format));
