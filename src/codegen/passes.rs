@@ -29,13 +29,20 @@ impl Extent {
         }
     }
 
+    /// For a segment of any length.
     pub fn fixed(size: usize) -> Self {
         Self::chunked(size, i32::MAX as usize)
     }
 
     pub fn of(&self, tokens: usize) -> usize {
-        let entries = tokens * self.entries;
-        self.base + self.per_chunk * (entries.div_ceil(self.chunk) + self.spare.min(entries))
+        self.of_segments(&[tokens])
+    }
+
+    /// Each of the segments with these `lengths` starts a chunk.
+    pub fn of_segments(&self, lengths: &[usize]) -> usize {
+        let entries = lengths.iter().map(|it| it * self.entries);
+        let chunks = entries.map(|it| it.div_ceil(self.chunk) + self.spare.min(it));
+        self.base + self.per_chunk * chunks.sum::<usize>()
     }
 }
 
@@ -84,6 +91,8 @@ pub struct Rendered {
     pub workspace: Option<Workspace>,
     /// The inputs that it reads before the kernel before has ended, at a [`Pace`] that polls.
     pub polled: &'static [&'static str],
+    /// One call can take the segments of several prompts, though the operation has a state.
+    pub packs: bool,
 }
 
 impl Rendered {
@@ -97,6 +106,7 @@ impl Rendered {
             scratch: Extent::NONE,
             workspace: None,
             polled: &[],
+            packs: false,
         }
     }
 

@@ -59,8 +59,8 @@ pub fn segments<'r, 'a>(rows: &'r [Row<'a>]) -> impl Iterator<Item = Range<usize
 pub struct DeviceRow {
     pub token: u32,
     pub position: u32,
-    /// Where its page table starts, in words from the first row of a kernel's call: that of the
-    /// step, or in prefill that of its segment.
+    /// Where its page table starts, in words from the first row of the step, or in prefill from
+    /// that of its segment.
     pub pages: u32,
     pub top_k: u32,
     pub temperature: f32,
@@ -73,7 +73,8 @@ pub struct DeviceRow {
     pub kept_drafts: u32,
     pub drafts: u32,
     pub is_long: u32,
-    pub padding: u32,
+    /// The rows from this one to the end of its segment.
+    pub rest: u32,
 }
 
 impl DeviceRow {
@@ -91,12 +92,13 @@ impl DeviceRow {
                 0
             };
             let pages = (WORDS * (rows.len() - first) + tables.len()) as u32;
-            described.extend(rows[segment.clone()].iter().map(|row| Self {
-                token: row.token,
-                position: row.position as u32,
+            described.extend(segment.clone().map(|index| Self {
+                token: rows[index].token,
+                position: rows[index].position as u32,
                 pages,
-                slot: row.slot,
-                is_long: row.is_long.into(),
+                slot: rows[index].slot,
+                is_long: rows[index].is_long.into(),
+                rest: (segment.end - index) as u32,
                 ..Self::default()
             }));
             let last = &rows[segment.end - 1];

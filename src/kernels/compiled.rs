@@ -16,6 +16,8 @@ pub struct Compiled {
     pub order: String,
     pub scratch: Extent,
     pub workspace: Option<Workspace>,
+    /// See [`Rendered::packs`].
+    pub packs: bool,
     polled: &'static [&'static str],
     is_apart: bool,
     may_poll: bool,
@@ -53,6 +55,7 @@ impl Compiled {
                 order: rendered.order.clone(),
                 scratch: rendered.scratch,
                 workspace: rendered.workspace,
+                packs: rendered.packs,
                 polled: rendered.polled,
                 is_apart: true,
                 may_poll: false,
@@ -98,6 +101,17 @@ impl Compiled {
 
     /// A call on `tokens` rows. With 0, it has the blocks of one row, to work on its state alone.
     pub fn launches(&self, tokens: usize, arguments: &[&Arguments]) -> Result<Vec<Launch>> {
+        self.packed_launches(&[tokens], arguments)
+    }
+
+    /// A call on segments of these `lengths`. There may be several if it [packs](Self::packs).
+    pub fn packed_launches(
+        &self,
+        lengths: &[usize],
+        arguments: &[&Arguments],
+    ) -> Result<Vec<Launch>> {
+        let tokens = lengths.iter().sum();
+        let lengths = if tokens == 0 { &[1] } else { lengths };
         let mut own = Arguments::default();
         (own.integer(common::TOKENS, tokens))
             .integer("polls", self.may_poll.into())
@@ -106,7 +120,7 @@ impl Compiled {
         let launch = |pass: &Pass| {
             let arguments = [&[&pass.arguments, &own], arguments].concat();
             pass.kernel
-                .launch(pass.blocks.of(tokens.max(1)), &arguments)
+                .launch(pass.blocks.of_segments(lengths), &arguments)
         };
         let passes = (self.passes.iter()).filter(|it| self.is_apart || !it.only_apart);
         passes.map(launch).collect()

@@ -126,7 +126,7 @@ impl Stage {
         for (index, (node, choice)) in
             nodes.filter(|(_, (it, _))| it.outputs.iter().any(|it| reference.contains_key(it)))
         {
-            (self.device).launch(&self.node_launches(index, &choice.kernel, 0..rows.len())?)?;
+            (self.device).launch(&self.node_launches(index, &choice.kernel, rows.len())?)?;
             let problem = node.op.problem(&target)?;
             let constants = node.op.constants().0;
             let step = match constants.iter().find_map(|(_, it)| it.matrices()) {

@@ -1,16 +1,14 @@
 //! Turns nodes into launches, with the addresses of their operands.
 
-use std::ops::Range;
-
 use super::polling::Polled;
 use super::stage::DraftPass;
 use super::{Reach, Stage};
 use crate::backend::Phase;
 use crate::device::{Address, Launch};
 use crate::error::Result;
-use crate::ir::{DeviceRow, Row, Value, segments};
+use crate::ir::{Row, Value, segments};
 use crate::kernels::Compiled;
-use crate::ops::Addresses;
+use crate::ops::{Addresses, Launcher};
 
 impl Stage {
     /// A decode step of `count` rows. With `fills`, the draft blocks follow the trunk.
@@ -81,7 +79,9 @@ impl Stage {
                 true => &choices[index].kernel.polling(),
                 false => &choices[index].kernel,
             };
-            launches.extend(self.launches_at(index, kernel, 0..count, &place)?);
+            launches.extend(self.call(index, kernel, place, |it, call| {
+                it.launches(kernel, call, count)
+            })?);
         }
         launches.extend(polled.unwrite);
         if reach == Reach::Tokens {
@@ -105,21 +105,17 @@ impl Stage {
         })
     }
 
-    /// Queues a chunk's trunk piece by piece, so that the card need not wait for the whole list. A
-    /// node with a state takes one sequence at a time.
+    /// Queues a chunk's trunk piece by piece, so that the card need not wait for the whole list.
     pub(super) fn launch_prefill(&self, rows: &[Row]) -> Result<()> {
         const AT_ONCE: usize = 24;
-        let (segments, whole) = (Vec::from_iter(segments(rows)), 0..rows.len());
+        let lengths = Vec::from_iter(segments(rows).map(|it| it.len()));
         let mut launches = Vec::new();
         for (index, choice) in self.programs.prefill_for(rows.len()).iter().enumerate() {
-            let parts = match self.schedule.nodes[index].state {
-                Some(_) => &segments[..],
-                None => std::slice::from_ref(&whole),
-            };
             let kernel = choice.kernel.joined();
-            for part in parts {
-                launches.extend(self.node_launches(index, &kernel, part.clone())?);
-            }
+            let place = |value| self.address(value);
+            launches.extend(self.call(index, &kernel, place, |launcher, call| {
+                launcher.prompt_launches(&kernel, call, &lengths, self.memory.scratch.bytes)
+            })?);
             if launches.len() >= AT_ONCE {
                 self.device.launch(&std::mem::take(&mut launches))?;
             }
@@ -127,35 +123,37 @@ impl Stage {
         self.device.launch(&launches)
     }
 
-    /// A node on `rows` of the batch.
+    /// A node on the first `count` rows of the batch.
     pub(super) fn node_launches(
         &self,
         index: usize,
         kernel: &Compiled,
-        rows: Range<usize>,
+        count: usize,
     ) -> Result<Vec<Launch>> {
-        let first = rows.start;
-        self.launches_at(index, kernel, rows, &|value| self.row_of(value, first))
+        let place = |value| self.address(value);
+        self.call(index, kernel, place, |it, call| {
+            it.launches(kernel, call, count)
+        })
     }
 
-    /// The same, with each value's first row at its `place`.
-    fn launches_at(
+    /// Gives `launch` a node's launcher and operands, with each value at its `place`.
+    fn call(
         &self,
         index: usize,
         kernel: &Compiled,
-        rows: Range<usize>,
-        place: &dyn Fn(Value) -> Address,
+        place: impl Fn(Value) -> Address,
+        launch: impl FnOnce(&Launcher, Addresses) -> Result<Vec<Launch>>,
     ) -> Result<Vec<Launch>> {
         let node = &self.schedule.nodes[index];
         let at = |&value: &Value| place(value);
         let addresses = Addresses {
-            rows: self.memory.rows.address + (rows.start * size_of::<DeviceRow>()) as u64,
+            rows: self.memory.rows.address,
             inputs: &Vec::from_iter(node.inputs.iter().map(at)),
             outputs: &Vec::from_iter(node.outputs.iter().map(at)),
             scratch: self.memory.scratch.address,
             workspace: self.workspace(kernel),
         };
-        self.launchers[index].launches(kernel, addresses, rows.len())
+        launch(&self.launchers[index], addresses)
     }
 
     pub(super) fn row_of(&self, value: Value, row: usize) -> Address {

@@ -25,7 +25,7 @@ impl GpuBackend {
 impl Stage {
     fn run_observed(&self, rows: &[Row], wanted: &[Value], observer: Observer) -> Result<()> {
         for (index, choice) in self.programs.prefill_for(rows.len()).iter().enumerate() {
-            (self.device).launch(&self.node_launches(index, &choice.kernel, 0..rows.len())?)?;
+            (self.device).launch(&self.node_launches(index, &choice.kernel, rows.len())?)?;
             let outputs = self.schedule.nodes[index].outputs.iter();
             for &value in outputs.filter(|it| wanted.contains(it)) {
                 let count = rows.len() * self.schedule.width(value);

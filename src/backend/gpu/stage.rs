@@ -13,7 +13,7 @@ use super::weights::{self, Uploaded};
 use crate::backend::{Capacity, MOST_DRAFTING_SEQUENCES};
 use crate::codegen::Workspace;
 use crate::compile::{Buffers, Schedule};
-use crate::device::{Address, Buffer, Device, Recording};
+use crate::device::{Address, Buffer, Device, Launch, Recording};
 use crate::error::Result;
 use crate::ir::{DeviceRow, Room, Value};
 use crate::kernels::Arguments;
@@ -23,7 +23,7 @@ use crate::tune::Tuner;
 /// Each takes memory on the device, and a step may have any of hundreds of widths.
 const MOST_RECORDINGS: usize = 256;
 
-/// Recording takes as long as several steps, so steps of up to so many rows are recorded at the start.
+/// Steps of up to so many rows are recorded at the start, since that takes longer than they run.
 const RECORDED_ROWS: usize = 32;
 
 /// The tuner times a step at the last position of this context, or of a shorter one.
@@ -135,10 +135,10 @@ impl Stage {
         for rows in 1..=plan.capacity.width().min(RECORDED_ROWS) {
             // Wider steps of a pool are of too many sequences to draft.
             stage.fills = rows <= MOST_DRAFTING_SEQUENCES;
-            stage.recording(stage.decode_step(Reach::Tokens), rows)?;
+            stage.record_decode(rows, Reach::Tokens)?;
         }
         stage.fills = true;
-        stage.recording(stage.decode_step(Reach::Logits), 1)?;
+        stage.record_decode(1, Reach::Logits)?;
         Ok(stage)
     }
 
@@ -263,21 +263,31 @@ impl Stage {
         Ok(())
     }
 
-    /// A step is recorded on first use.
-    fn recording(&mut self, step: Step, rows: usize) -> Result<&dyn Recording> {
-        if !self.recordings.contains_key(&(step, rows)) {
-            // Draft steps have few launches, and few widths.
-            let is_small = |(step, _): &(Step, usize)| matches!(step, Step::Draft(..));
-            if self.recordings.keys().filter(|it| !is_small(it)).count() == MOST_RECORDINGS {
-                self.recordings.retain(|it, _| is_small(it));
-            }
-            let launches = match step {
-                Step::Decode { reach, fills } => self.decode_launches(rows, reach, fills)?,
-                Step::Draft(pass, reach) => self.draft_launches(pass, rows, reach)?,
-            };
-            (self.recordings).insert((step, rows), self.device.record(&launches)?);
+    fn launches(&self, step: Step, rows: usize) -> Result<Vec<Launch>> {
+        match step {
+            Step::Decode { reach, fills } => self.decode_launches(rows, reach, fills),
+            Step::Draft(pass, reach) => self.draft_launches(pass, rows, reach),
         }
-        Ok(&*self.recordings[&(step, rows)])
+    }
+
+    fn record(&mut self, step: Step, rows: usize, launches: &[Launch]) -> Result<()> {
+        // Draft steps have few launches, and few widths.
+        let is_small = |(step, _): &(Step, usize)| matches!(step, Step::Draft(..));
+        if self.recordings.keys().filter(|it| !is_small(it)).count() == MOST_RECORDINGS {
+            self.recordings.retain(|it, _| is_small(it));
+        }
+        (self.recordings).insert((step, rows), self.device.record(launches)?);
+        Ok(())
+    }
+
+    /// The first time, its kernels are launched one by one, and recorded while the card runs them.
+    fn queue(&mut self, step: Step, rows: usize) -> Result<()> {
+        if let Some(recording) = self.recordings.get(&(step, rows)) {
+            return recording.replay();
+        }
+        let launches = self.launches(step, rows)?;
+        self.device.launch(&launches)?;
+        self.record(step, rows, &launches)
     }
 
     pub fn address(&self, value: Value) -> Address {
@@ -310,16 +320,21 @@ impl Stage {
         }
     }
 
+    fn record_decode(&mut self, rows: usize, reach: Reach) -> Result<()> {
+        let step = self.decode_step(reach);
+        self.record(step, rows, &self.launches(step, rows)?)
+    }
+
     /// Queues a step on the rows that have been written.
     pub fn replay_decode(&mut self, rows: usize, reach: Reach) -> Result<()> {
         (self.reach, self.drafted) = (self.own(reach), None);
         self.outputs = if self.reach == Reach::Trunk { 0 } else { rows };
-        self.recording(self.decode_step(reach), rows)?.replay()
+        self.queue(self.decode_step(reach), rows)
     }
 
     /// The same for a draft step.
     pub fn replay_draft(&mut self, pass: DraftPass, rows: usize, reach: Reach) -> Result<()> {
         (self.reach, self.drafted, self.outputs) = (reach, Some(pass), rows);
-        self.recording(Step::Draft(pass, reach), rows)?.replay()
+        self.queue(Step::Draft(pass, reach), rows)
     }
 }

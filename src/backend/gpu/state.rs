@@ -53,7 +53,7 @@ impl Stage {
                 launches.extend(self.node_launches(
                     index,
                     &self.programs.decode_for(1)[index].kernel,
-                    0..0,
+                    0,
                 )?);
             }
         }

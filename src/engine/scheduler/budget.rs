@@ -9,6 +9,9 @@ use crate::backend::{PAGE, TimeSharing};
 const GAP: Duration = Duration::from_millis(48);
 const GAP_STEPS: u32 = 8;
 
+/// Where more requests read their prompts than answer, the gap grows with their ratio, up to this.
+const MOST_CROWDING: f64 = 2.0;
+
 /// About the depth at which attention doubles the cost of a prompt's row.
 const DOUBLING_DEPTH: f64 = 24576.0;
 
@@ -21,6 +24,13 @@ const FIRST_BUDGET: f64 = 8.0 * PAGE as f64;
 /// The cost of a row at `position`, where that of a prompt's first is 1.
 pub fn row_cost(position: usize) -> f64 {
     1.0 + position as f64 / DOUBLING_DEPTH
+}
+
+/// The running requests, by what they wait for.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub prompts: usize,
+    pub answers: usize,
 }
 
 pub struct ChunkBudget {
@@ -42,12 +52,16 @@ impl ChunkBudget {
         }
     }
 
-    /// The rows that a chunk beside answers may still take at `position`, if it has `rows` of this `cost`.
-    pub fn rows_left(&self, position: usize, rows: usize, cost: f64) -> usize {
+    /// The rows that a chunk may still take at `position`, if it has `rows` of this `cost`.
+    pub fn rows_left(&self, load: Load, position: usize, rows: usize, cost: f64) -> usize {
+        if load.answers == 0 {
+            return usize::MAX;
+        }
         if !self.owed.is_zero() {
             return 0;
         }
-        let affordable = ((self.budget - cost) / row_cost(position)) as usize;
+        let crowding = (load.prompts as f64 / load.answers as f64).clamp(1.0, MOST_CROWDING);
+        let affordable = ((self.budget * crowding - cost) / row_cost(position)) as usize;
         let tiled = Some((rows + affordable) / WHOLE_TILES * WHOLE_TILES).filter(|&it| it > 0);
         let affordable = tiled.map_or(affordable, |it| it.saturating_sub(rows));
         affordable.max(self.sharing.least_rows.saturating_sub(rows))
@@ -75,6 +89,11 @@ impl ChunkBudget {
 mod tests {
     use super::*;
 
+    const EVEN: Load = Load {
+        prompts: 1,
+        answers: 1,
+    };
+
     fn milliseconds(count: f64) -> Duration {
         Duration::from_secs_f64(count / 1e3)
     }
@@ -83,15 +102,17 @@ mod tests {
     fn chunks_come_to_fill_the_gap_and_shrink_with_depth() {
         let mut budget = ChunkBudget::new(TimeSharing::ON_A_GPU);
         for _ in 0..10 {
-            let rows = budget.rows_left(0, 0, 0.0) as f64;
+            let rows = budget.rows_left(EVEN, 0, 0, 0.0) as f64;
             budget.record_chunk(rows, milliseconds(10.0 + 0.02 * rows), true);
             budget.record_step(milliseconds(2.0));
         }
         budget.record_chunk(10.0, milliseconds(5.0), true);
-        assert_eq!(budget.rows_left(0, 0, 0.0), 1536);
-        assert_eq!(budget.rows_left(24576, 0, 0.0), 512);
-        assert_eq!(budget.rows_left(0, 1000, 1000.0), 536);
-        assert_eq!(budget.rows_left(1 << 20, 0, 0.0), 256);
+        assert_eq!(budget.rows_left(EVEN, 0, 0, 0.0), 1536);
+        assert_eq!(budget.rows_left(EVEN, 24576, 0, 0.0), 512);
+        assert_eq!(budget.rows_left(EVEN, 0, 1000, 1000.0), 536);
+        assert_eq!(budget.rows_left(EVEN, 1 << 20, 0, 0.0), 256);
+        let rows = |prompts, answers| budget.rows_left(Load { prompts, answers }, 0, 0, 0.0);
+        assert_eq!([rows(1, 9), rows(3, 2), rows(9, 1)], [1536, 2560, 3584]);
     }
 
     #[test]
@@ -99,10 +120,10 @@ mod tests {
         let mut budget = ChunkBudget::new(TimeSharing::ON_THE_CPU);
         budget.record_chunk(64.0, milliseconds(1000.0), true);
         let mut steps = 0;
-        while budget.rows_left(0, 0, 0.0) == 0 {
+        while budget.rows_left(EVEN, 0, 0, 0.0) == 0 {
             budget.record_step(milliseconds(30.0));
             steps += 1;
         }
-        assert_eq!((steps, budget.rows_left(0, 0, 0.0)), (17, PAGE));
+        assert_eq!((steps, budget.rows_left(EVEN, 0, 0, 0.0)), (17, PAGE));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::budget::row_cost;
+use super::budget::{Load, row_cost};
 use super::{Running, Scheduler, Status};
 use crate::backend::{Output, PAGE, Phase};
 use crate::engine::speculate::Drawn;
@@ -27,8 +27,11 @@ impl Scheduler {
             let left = |it: &Running| it.job.prompt.len() - it.sequence.tokens.len();
             order.sort_by_key(|&index| left(&self.running[index]));
         }
-        let has_answers = self.running.iter().any(|it| it.next_token().is_some());
-        let (parts, cost) = self.plan_chunk(&order, has_answers);
+        let load = Load {
+            prompts: order.len(),
+            answers: self.running.iter().filter_map(Running::next_token).count(),
+        };
+        let (parts, cost) = self.plan_chunk(&order, load);
         let Some(first) = parts.first() else {
             return Ok(false);
         };
@@ -39,12 +42,12 @@ impl Scheduler {
         }
         self.chunks += 1;
         self.chunk_budget
-            .record_chunk(cost, start.elapsed(), has_answers);
+            .record_chunk(cost, start.elapsed(), load.answers > 0);
         Ok(true)
     }
 
     /// The parts, and their cost. Each ends a page or its prompt. A scored prompt is read alone.
-    fn plan_chunk(&self, order: &[usize], has_answers: bool) -> (Vec<Part>, f64) {
+    fn plan_chunk(&self, order: &[usize], load: Load) -> (Vec<Part>, f64) {
         let most = self.engine.backend.prompt_rows();
         let (mut parts, mut rows, mut cost) = (Vec::new(), 0, 0.0);
         for &index in order {
@@ -59,10 +62,8 @@ impl Scheduler {
             }
             let start = sequence.tokens.len();
             // A page's logits take as much memory as a job may hold.
-            let mut left = if job.scores_prompt { PAGE } else { most - rows };
-            if has_answers {
-                left = left.min(self.chunk_budget.rows_left(start, rows, cost));
-            }
+            let left = if job.scores_prompt { PAGE } else { most - rows };
+            let left = left.min(self.chunk_budget.rows_left(load, start, rows, cost));
             let mark = marks.iter().copied().find(|&mark| mark > start);
             let goal = mark.unwrap_or(job.prompt.len());
             let end = match goal - start <= left {

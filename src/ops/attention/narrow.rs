@@ -175,7 +175,7 @@ impl AttentionShape {
         })
     }
 
-    /// For consecutive rows of one sequence.
+    /// For segments of prompts.
     fn render_prefill(&self, generator: &Generator, candidate: &Candidate) -> Result<Rendered> {
         let tiling @ [warps, tiles, keys] =
             ["warps", "tiles", "keys"].map(|it| candidate.value(it));
@@ -192,6 +192,7 @@ impl AttentionShape {
         let attend = Pass::new(source, Extent::chunked(self.heads, 16 * warps * tiles));
         Ok(Rendered {
             scratch: self.prefill_scratch(),
+            packs: true,
             ..Rendered::new(candidate, vec![self.append(generator, true)?, attend])
         })
     }

@@ -110,9 +110,16 @@ impl AttentionShape {
         let head = Head::new(NAME, 128 * (groups + 1), self.prompt_signature(generator))
             .shared(self.warpgroup_shared_bytes(tiling, stages));
         let source = generator.kernel("attention/warpgroups", head, context)?;
-        let attend = Pass::new(source, Extent::fixed(blocks));
+        let attend = Pass::new(
+            source,
+            Extent {
+                base: blocks,
+                ..Extent::NONE
+            },
+        );
         Ok(Rendered {
             scratch: self.prefill_scratch(),
+            packs: true,
             ..Rendered::new(candidate, vec![self.append(generator, true)?, attend])
         })
     }

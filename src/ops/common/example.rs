@@ -20,6 +20,9 @@ const CHECKED_DEPTHS: [usize; 3] = [5 * PAGE + 13, 0, PAGE - 1];
 /// The rows of a checked chunk: a whole page, and a ragged rest.
 const CHUNK_ROWS: usize = PAGE + 5;
 
+/// Those of other prompts in that chunk, where a kernel takes several at once.
+const PACKED_ROWS: [usize; 2] = [37, 3];
+
 /// Timed sequences keep at most this many bytes of keys and values together.
 const MOST_TIMED_BYTES: usize = 256 << 20;
 
@@ -187,9 +190,12 @@ impl Example {
         let has_history = declared.as_ref().is_some_and(|it| it.heads().is_some());
         let mut depths = CHECKED_DEPTHS.map(|depth| if has_history { depth } else { 0 });
         depths[0] += self.extra_depth;
-        let depths = &depths[..self.sequences.min(depths.len())];
+        let runs = match kernels.iter().any(|it| it.packs) {
+            true => [&[self.run], &PACKED_ROWS[..]].concat(),
+            false => vec![self.run; self.sequences.min(depths.len())],
+        };
         let steps = if self.run > 2 { 2 } else { 5 };
-        let mut depths = depths.to_vec();
+        let mut depths = depths[..runs.len()].to_vec();
         depths[0] += if has_history { stretch.depth } else { 0 };
         let (room, tables) = self.room(depths.len(), depths[0] + steps * self.run);
         let row = |slot: usize, position: usize| Row {
@@ -221,10 +227,11 @@ impl Example {
         };
         let mut calls = Vec::new();
         for step in 0..steps {
-            let own = |(slot, depth)| {
-                (0..self.run).map(move |at| row(slot, depth + step * self.run + at))
+            let own = |slot: usize| {
+                let start = depths[slot] + step * runs[slot];
+                (start..start + runs[slot]).map(move |position| row(slot, position))
             };
-            let rows = Vec::from_iter(depths.iter().enumerate().flat_map(own));
+            let rows = Vec::from_iter((0..runs.len()).rev().flat_map(own));
             let draw = |port: &Port| {
                 (self.special_input(port, &rows, rng))
                     .unwrap_or_else(|| random_values(rows.len() * port.width, -1.0..1.0, rng))

@@ -6,7 +6,7 @@ use super::{Addresses, Constant, Launcher, Op};
 use crate::codegen::{Candidate, Layout};
 use crate::device::{Address, Buffer, Device, Launch};
 use crate::error::Result;
-use crate::ir::{Bounded, DeviceRow, Matrix, Phase, Row};
+use crate::ir::{Bounded, DeviceRow, Matrix, Phase, Row, segments};
 use crate::kernels::{Arguments, Compiled, Uploader, from_device, to_device};
 use crate::tune::{Fixture, Testbed, Verdict};
 
@@ -77,14 +77,21 @@ impl Memory<'_> {
         let (count, (described, tables)) = (rows.len(), DeviceRow::describe(phase, rows));
         let workspaces = || kernels.iter().filter_map(|it| it.workspace);
         let workspace_bytes = workspaces().map(|it| it.bytes.of(count)).max().unwrap_or(0);
-        let scratch_bytes = kernels.iter().map(|it| it.scratch.of(count)).max();
+        let lengths = match phase {
+            Phase::Prefill => Vec::from_iter(segments(rows).map(|it| it.len())),
+            Phase::Decode => vec![count],
+        };
+        let scratch_bytes = kernels
+            .iter()
+            .map(|it| it.scratch.of_segments(&lengths))
+            .max();
         let outputs = launcher
             .ports
             .outputs
             .iter()
             .map(|port| self.allocate(4 * count * port.width));
         Ok(Call {
-            count,
+            lengths,
             outputs: outputs.collect::<Result<_>>()?,
             inputs: inputs
                 .iter()
@@ -99,7 +106,8 @@ impl Memory<'_> {
 
 #[derive(Clone)]
 pub struct Call {
-    count: usize,
+    /// Of a chunk's segments, or of a whole step.
+    lengths: Vec<usize>,
     rows: Address,
     inputs: Vec<Address>,
     outputs: Vec<Address>,
@@ -119,7 +127,7 @@ impl Call {
             device.fill(
                 self.workspace,
                 workspace.fill,
-                workspace.bytes.of(self.count),
+                workspace.bytes.of(self.lengths.iter().sum()),
             )?;
         }
         let addresses = Addresses {
@@ -129,7 +137,7 @@ impl Call {
             scratch: self.scratch,
             workspace: self.workspace,
         };
-        launcher.launches(kernel, addresses, self.count)
+        launcher.prompt_launches(kernel, addresses, &self.lengths, usize::MAX)
     }
 }
 

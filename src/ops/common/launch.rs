@@ -12,7 +12,8 @@ pub struct Launcher {
     pub ports: Ports,
     /// The same in every call.
     fixed: Arguments,
-    /// The most rows in one launch.
+    has_state: bool,
+    /// The most rows of a sequence in one launch.
     at_once: usize,
 }
 
@@ -43,6 +44,7 @@ impl Launcher {
         Self {
             ports: op.ports(),
             fixed: constants,
+            has_state: op.state().is_some(),
             at_once,
         }
     }
@@ -54,23 +56,64 @@ impl Launcher {
         call: Addresses,
         count: usize,
     ) -> Result<Vec<Launch>> {
-        let mut launches = Vec::new();
-        for first in (0..count.max(1)).step_by(self.at_once) {
-            let mut arguments = Arguments::default();
-            let ports = self.ports.inputs.iter().chain(&self.ports.outputs);
-            for (Port { name, width }, address) in ports.zip(call.inputs.iter().chain(call.outputs))
-            {
-                arguments.address(name.clone(), address + (4 * first * width) as u64);
-            }
-            (arguments.address(
-                common::ROWS,
-                call.rows + (first * size_of::<DeviceRow>()) as u64,
-            ))
-            .address(common::SCRATCH, call.scratch)
-            .address(common::WORKSPACE, call.workspace);
-            let tokens = self.at_once.min(count - first);
-            launches.extend(kernel.launches(tokens, &[&arguments, &self.fixed])?);
+        self.segment_launches(kernel, call, &[count], 0)
+    }
+
+    /// For a chunk of prompts, whose segments have these `lengths`. An operation with a state takes
+    /// them one by one, or if its kernel packs, as many at once as `scratch_bytes` are enough for.
+    pub fn prompt_launches(
+        &self,
+        kernel: &Compiled,
+        call: Addresses,
+        lengths: &[usize],
+        scratch_bytes: usize,
+    ) -> Result<Vec<Launch>> {
+        match self.has_state {
+            true => self.segment_launches(kernel, call, lengths, scratch_bytes),
+            false => self.launches(kernel, call, lengths.iter().sum()),
+        }
+    }
+
+    fn segment_launches(
+        &self,
+        kernel: &Compiled,
+        call: Addresses,
+        lengths: &[usize],
+        scratch_bytes: usize,
+    ) -> Result<Vec<Launch>> {
+        let cut = |&length: &usize| {
+            let firsts = (0..length.max(1)).step_by(self.at_once);
+            firsts.map(move |first| self.at_once.min(length - first))
+        };
+        let pieces = Vec::from_iter(lengths.iter().flat_map(cut));
+        let (mut left, mut first, mut launches) = (&pieces[..], 0, Vec::new());
+        while !left.is_empty() {
+            // A piece that fills a ring may be followed by more of its sequence.
+            let joins = |&next: &usize| {
+                kernel.packs
+                    && left[next - 1] < self.at_once
+                    && kernel.scratch.of_segments(&left[..=next]) <= scratch_bytes
+            };
+            let own;
+            (own, left) = left.split_at(1 + (1..left.len()).take_while(joins).count());
+            let arguments = self.operands(call, first);
+            launches.extend(kernel.packed_launches(own, &[&arguments, &self.fixed])?);
+            first += own.iter().sum::<usize>();
         }
         Ok(launches)
+    }
+
+    /// Of the rows of `call` from `first` on.
+    fn operands(&self, call: Addresses, first: usize) -> Arguments {
+        let mut arguments = Arguments::default();
+        let ports = self.ports.inputs.iter().chain(&self.ports.outputs);
+        for (Port { name, width }, address) in ports.zip(call.inputs.iter().chain(call.outputs)) {
+            arguments.address(name.clone(), address + (4 * first * width) as u64);
+        }
+        let rows = call.rows + (first * size_of::<DeviceRow>()) as u64;
+        (arguments.address(common::ROWS, rows))
+            .address(common::SCRATCH, call.scratch)
+            .address(common::WORKSPACE, call.workspace);
+        arguments
     }
 }

@@ -261,6 +261,7 @@ impl Problem for DeltaNetProblem {
         Ok(Rendered {
             main: 1,
             scratch: self.prefill_scratch(),
+            packs: true,
             ..Rendered::new(candidate, self.chunked(generator, candidate)?)
         })
     }
