@@ -31,7 +31,7 @@ pub use fp4::{block_scale_field, round_to_fp4};
 pub use fp8::{fp8_row_factor, fp8_unit, round_to_e4m3};
 pub use layout::{GROUP_VALUES, Layout, STEP_VALUES, TILE_ROWS};
 pub use pace::Pace;
-pub use passes::{Extent, Pass, Rendered, Workspace};
+pub use passes::{Extent, Pass, Rendered, Sorting, Workspace};
 pub use signature::{Access, Parameter, Signature, Type, common};
 pub use source::Source;
 pub use support::{READ_BLOCK_BYTES, UNWRITTEN, repack_threads};

@@ -76,6 +76,13 @@ pub struct Workspace {
     pub fill: u8,
 }
 
+/// How a twin sorts its tokens by expert. Two that agree on this leave the same in the scratch memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Sorting {
+    pub slots: usize,
+    pub columns: usize,
+}
+
 /// The source of a candidate.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Rendered {
@@ -93,6 +100,7 @@ pub struct Rendered {
     pub polled: &'static [&'static str],
     /// One call can take the segments of several prompts, though the operation has a state.
     pub packs: bool,
+    pub sorting: Option<Sorting>,
 }
 
 impl Rendered {
@@ -107,6 +115,7 @@ impl Rendered {
             workspace: None,
             polled: &[],
             packs: false,
+            sorting: None,
         }
     }
 

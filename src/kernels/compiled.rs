@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Arguments, Kernel};
-use crate::codegen::{Extent, Pace, Rendered, Workspace, common};
+use crate::codegen::{Extent, Pace, Rendered, Sorting, Workspace, common};
 use crate::device::{Device, Launch};
 use crate::error::Result;
 use crate::report::Report;
@@ -18,6 +18,7 @@ pub struct Compiled {
     pub workspace: Option<Workspace>,
     /// See [`Rendered::packs`].
     pub packs: bool,
+    pub sorting: Option<Sorting>,
     polled: &'static [&'static str],
     is_apart: bool,
     may_poll: bool,
@@ -56,6 +57,7 @@ impl Compiled {
                 scratch: rendered.scratch,
                 workspace: rendered.workspace,
                 packs: rendered.packs,
+                sorting: rendered.sorting,
                 polled: rendered.polled,
                 is_apart: true,
                 may_poll: false,
@@ -92,6 +94,10 @@ impl Compiled {
             may_poll: true,
             ..self.clone()
         }
+    }
+
+    pub fn passes(&self) -> usize {
+        self.passes.len()
     }
 
     pub fn spilled_bytes(&self) -> usize {

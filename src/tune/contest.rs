@@ -178,19 +178,30 @@ impl Contest {
                 false => Error::Miscompiled(message),
             }
         })?;
-        let is_close =
-            |it: &&Runner| it.trial != winner.trial && it.median() < close * winner.median();
-        let mut rivals: Vec<&Runner> = runners.iter().filter(is_close).collect();
-        rivals.sort_by(|a, b| a.median().total_cmp(&b.median()));
-        let finalists = [winner].into_iter().chain(rivals);
+        let finalists = finalists(winner, &runners, close, is_paced(device, problem));
         Ok(Self {
             trials,
-            finalists: finalists
-                .take(MOST_FINALISTS)
-                .map(|it| (it.trial, it.kernel.clone()))
-                .collect(),
+            finalists: Vec::from_iter(finalists.iter().map(|it| (it.trial, it.kernel.clone()))),
         })
     }
+}
+
+/// The winner, and those within the factor `close` of it. Where kernels overlap, a further pass costs
+/// much less in a step than alone, and lets weights load earlier. So the fastest with one is among them.
+fn finalists<'a>(
+    winner: &'a Runner,
+    runners: &'a [Runner],
+    close: f64,
+    overlaps: bool,
+) -> Vec<&'a Runner> {
+    let mut rivals = Vec::from_iter(runners.iter().filter(|it| it.trial != winner.trial));
+    rivals.sort_by(|a, b| a.median().total_cmp(&b.median()));
+    let longer =
+        (rivals.iter()).position(|it| overlaps && it.kernel.passes() == winner.kernel.passes() + 1);
+    let longer = longer.map(|index| rivals.remove(index));
+    rivals.retain(|it| it.median() < close * winner.median());
+    let finalists = [winner].into_iter().chain(longer).chain(rivals);
+    finalists.take(MOST_FINALISTS).collect()
 }
 
 /// Which candidates are dropped for the bytes that they spill, if they compiled. A spill costs far less

@@ -1,4 +1,4 @@
-//! The emulator with a scripted clock.
+//! A device with a scripted clock, and a log of what it launches.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -12,21 +12,28 @@ use crate::error::Result;
 use crate::report::Report;
 
 pub struct Clocked {
-    emulator: Rc<dyn Device>,
+    device: Rc<dyn Device>,
     /// The microseconds of a graph, from the candidate of each of its launches.
     clock: fn(&[&str]) -> f64,
     /// By the address of the function's handle, which is kept so that no other takes it.
-    candidates: RefCell<HashMap<*const (), (Function, String)>>,
+    sources: RefCell<HashMap<*const (), (Function, Source)>>,
     /// How often a graph was timed.
     pub timings: Rc<Cell<usize>>,
+    /// The kernels that were launched outside of graphs.
+    pub launched: RefCell<Vec<String>>,
 }
 
 impl Clocked {
     pub fn new(clock: fn(&[&str]) -> f64) -> Self {
+        Self::around(Rig::emulated().device, clock)
+    }
+
+    pub fn around(device: Rc<dyn Device>, clock: fn(&[&str]) -> f64) -> Self {
         Self {
-            emulator: Rig::emulated().device,
+            device,
+            launched: RefCell::default(),
             clock,
-            candidates: RefCell::default(),
+            sources: RefCell::default(),
             timings: Rc::default(),
         }
     }
@@ -60,35 +67,38 @@ impl Recording for Scripted {
 
 impl Device for Clocked {
     fn info(&self) -> &DeviceInfo {
-        self.emulator.info()
+        self.device.info()
     }
     fn free_bytes(&self) -> Result<usize> {
-        self.emulator.free_bytes()
+        self.device.free_bytes()
     }
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.emulator.allocate(bytes)
+        self.device.allocate(bytes)
     }
     fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()> {
-        self.emulator.fill(to, byte, bytes)
+        self.device.fill(to, byte, bytes)
     }
     fn write(&self, to: Address, data: &[u8]) -> Result<()> {
-        self.emulator.write(to, data)
+        self.device.write(to, data)
     }
     fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
-        self.emulator.copy(to, from, bytes)
+        self.device.copy(to, from, bytes)
     }
     fn read(&self, from: Address, data: &mut [u8]) -> Result<()> {
-        self.emulator.read(from, data)
+        self.device.read(from, data)
     }
     fn wait(&self) -> Result<()> {
-        self.emulator.wait()
+        self.device.wait()
     }
     fn launch(&self, launches: &[Launch]) -> Result<()> {
-        self.emulator.launch(launches)
+        let sources = self.sources.borrow();
+        let name = |it: &Launch| sources[&address(&it.function)].1.name.clone();
+        (self.launched.borrow_mut()).extend(launches.iter().map(name));
+        self.device.launch(launches)
     }
 
     fn compile(&self, sources: &[&Source], report: &dyn Report) -> Vec<Result<Function>> {
-        let mut functions = self.emulator.compile(sources, report);
+        let mut functions = self.device.compile(sources, report);
         for (source, function) in sources.iter().zip(&mut functions) {
             let (Ok(function), (_, candidate)) = (function, source.title()) else {
                 continue;
@@ -96,19 +106,19 @@ impl Device for Clocked {
             if candidate.starts_with("spills") {
                 function.spilled_bytes = 128;
             }
-            let known = (function.clone(), candidate.to_owned());
-            (self.candidates.borrow_mut()).insert(address(function), known);
+            let known = (function.clone(), (*source).clone());
+            (self.sources.borrow_mut()).insert(address(function), known);
         }
         functions
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
-        let candidates = self.candidates.borrow();
+        let sources = self.sources.borrow();
         let names = launches
             .iter()
-            .map(|it| &*candidates[&address(&it.function)].1);
+            .map(|it| sources[&address(&it.function)].1.title().1);
         Ok(Box::new(Scripted {
-            graph: self.emulator.record(launches)?,
+            graph: self.device.record(launches)?,
             has_run: Cell::default(),
             microseconds: (self.clock)(&Vec::from_iter(names)),
             timings: self.timings.clone(),

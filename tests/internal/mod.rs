@@ -32,6 +32,7 @@ mod hostile;
 mod hub;
 mod invocations;
 mod jit;
+mod launches;
 mod library;
 mod load;
 mod long_rope;

@@ -33,7 +33,9 @@ fn bench(variants: &[(&str, (&str, &str))]) -> Bench {
     let spec = |name: &str, operation: &str, core: &str, cost: usize| {
         format!(
             "version = 1\nname = '{name}'\nsummary = 'a test'\noperations = ['{operation}']\ncore = '{core}'\n\
-             input = 'int8'\n[derived]\nthreads = 64\nrows = 2\nslices = 1\nstages = 0\nahead = 1\ncost = {cost}\n"
+             input = 'int8'\n[derived]\nthreads = 64\nrows = 2\nslices = 1\nstages = 0\nahead = 1\ncost = {cost}\n\
+             inline = {}\n",
+            usize::from(!name.starts_with("apart"))
         )
     };
     let row = "cores/row.cu.tera";
@@ -56,8 +58,8 @@ fn bench(variants: &[(&str, (&str, &str))]) -> Bench {
     }
     // A variant's time is the number after `us` in its name.
     let clocked = Clocked::new(|titles| {
-        let time = |title: &&str| title.split_once("_us").unwrap().1.parse::<f64>().unwrap();
-        titles.iter().map(time).sum()
+        let time = |title: &&str| Some(title.split_once("_us")?.1.parse::<f64>().unwrap());
+        titles.iter().filter_map(time).sum()
     });
     let timings = clocked.timings.clone();
     Bench {
@@ -312,6 +314,28 @@ fn a_close_rival_and_another_pace_can_win_inside_the_model() {
         .choose(&erased(&products))
         .unwrap();
     assert_eq!(stored[0].0.to_string(), "f_us950 release=start");
+}
+
+#[test]
+fn the_fastest_with_a_further_pass_goes_into_the_model_however_slow_it_is_alone() {
+    let names = [
+        "a_us900",
+        "g_us5000",
+        "apart_us4000",
+        "apart_us3000",
+        "f_us950",
+    ];
+    let bench = bench(&names.map(|it| (it, SOUND)));
+    let (cache, options) = (TempDir::new().unwrap(), options(Effort::Quick));
+    let mut finalists = Vec::new();
+    let mut tuner = bench.rig.tuner(&options, cache.path());
+    let tuned = tuner.tune(&[&bench.product(768)], &mut |_, contest| {
+        let name = |&(trial, _): &(usize, _)| contest.trials[trial].candidate.name.clone();
+        finalists.extend(contest.finalists.iter().map(name));
+        Ok(())
+    });
+    tuned.unwrap();
+    assert_eq!(finalists, ["a_us900", "apart_us3000", "f_us950"]);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use crate::device::{Address, Launch};
 use crate::error::Result;
 use crate::ir::{Row, Value, segments};
 use crate::kernels::Compiled;
+use crate::ops::product::finds_sorted;
 use crate::ops::{Addresses, Launcher};
 
 impl Stage {
@@ -74,10 +75,14 @@ impl Stage {
     ) -> Result<Vec<Launch>> {
         let (choices, mut launches) = (self.programs.decode_for(count), Vec::new());
         let place = |value| (polled.places.get(&value).copied()).unwrap_or(self.address(value));
+        let mut before = None;
         for index in nodes {
+            let own = (&self.schedule.nodes[index], &choices[index].kernel);
+            let is_joined = before.replace(own).is_some_and(|it| finds_sorted(it, own));
             let kernel = match polled.nodes.contains(&index) {
-                true => &choices[index].kernel.polling(),
-                false => &choices[index].kernel,
+                true => &own.1.polling(),
+                false if is_joined => &own.1.joined(),
+                false => own.1,
             };
             launches.extend(self.call(index, kernel, place, |it, call| {
                 it.launches(kernel, call, count)

@@ -114,9 +114,18 @@ impl Problem for Product {
         if self.m > 64 && is_gemm(&candidates[0]) && space.generator.dialect() == Dialect::Cuda {
             candidates.retain(is_gemm);
         }
+        // Cost models judge a kernel alone. In a model, converting activations apart may still pay.
+        let may_overlap =
+            self.in_model && self.m == 1 && space.generator.arch().has("dependent_launch");
+        let likeliest = candidates[0].name.clone();
         let (mut rank, mut taken) = (0, HashMap::new());
         candidates.retain(|candidate| {
-            let count: &mut usize = taken.entry(candidate.name.clone()).or_default();
+            let tells_apart = may_overlap && candidate.name == likeliest;
+            let kind = (
+                candidate.name.clone(),
+                tells_apart.then(|| candidate.value("inline")),
+            );
+            let count: &mut usize = taken.entry(kind).or_default();
             (rank, *count) = (rank + 1, *count + 1);
             rank <= overall || *count <= of_each
         });

@@ -48,7 +48,7 @@ pub use stage::StageKernel;
 #[cfg(feature = "engine")]
 pub use {
     multiply::Multiply,
-    pairs::pair_up,
+    pairs::{finds_sorted, pair_up},
     routing::{Routing, Scoring},
 };
 

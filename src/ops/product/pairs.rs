@@ -1,10 +1,25 @@
-//! Finds the products of a prompt that can hand their results to the next one as its kernel takes them.
+//! Finds the products that can leave some of their work to the next one: in a prompt their results as
+//! its kernel takes them, and in a wide step their tokens sorted by expert.
 
 use super::{Multiply, Pairing, Product, as_product};
 use crate::ir::Value;
+use crate::kernels::Compiled;
 use crate::ops::Node;
 use crate::spec::Operation;
 use crate::tune::Problem;
+
+fn route_alike(first: &Node, second: &Node) -> bool {
+    let routing = |node: &Node| node.as_a::<Multiply>().map(|it| it.routing.clone());
+    first.input("logits") == second.input("logits") && routing(first) == routing(second)
+}
+
+/// Whether the second of two nodes of a step, each with its kernel, can be [joined](Compiled::joined)
+/// to the first.
+pub fn finds_sorted(first: (&Node, &Compiled), second: (&Node, &Compiled)) -> bool {
+    second.1.sorting.is_some()
+        && first.1.sorting == second.1.sorting
+        && route_alike(first.0, second.0)
+}
 
 /// `problems` are those of `nodes`, which run one right after the other.
 pub fn pair_up(
@@ -14,14 +29,12 @@ pub fn pair_up(
 ) {
     for (index, [first, second]) in nodes.array_windows().enumerate() {
         let product = |index: usize| as_product(&*problems[index]).cloned();
-        let routing = |node: &Node| node.as_a::<Multiply>().map(|it| it.routing.clone());
         let (Some(gate_up), Some(down)) = (product(index), product(index + 1)) else {
             continue;
         };
         if first.outputs[..] == second.inputs[..1]
             && is_read_once(first.outputs[0])
-            && first.input("logits") == second.input("logits")
-            && routing(first) == routing(second)
+            && route_alike(first, second)
             && gate_up.used() == down.used()
             && gate_up.can_take_part(Pairing::HandsOn)
             && down.can_take_part(Pairing::TakesOver)

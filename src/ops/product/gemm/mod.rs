@@ -9,8 +9,8 @@ use tera::Context;
 use super::context::{insert_core, parts};
 use super::{MatrixShape, Product};
 use crate::codegen::{
-    Candidate, Extent, GROUP_VALUES, Generator, Head, Pass, Rendered, STEP_VALUES, Signature, Type,
-    common, context_of, fp8_unit, grid_words,
+    Candidate, Extent, GROUP_VALUES, Generator, Head, Pass, Rendered, STEP_VALUES, Signature,
+    Sorting, Type, common, context_of, fp8_unit, grid_words,
 };
 use crate::error::Result;
 pub use plan::prefill_scratch;
@@ -79,8 +79,13 @@ pub fn render(generator: &Generator, product: &Product, candidate: &Candidate) -
     if gemm.plan.hands_on {
         passes.push(gemm.apart()?);
     }
+    let is_sorting_twin = gemm.plan.strands.is_some() && product.experts.is_some();
     Ok(Rendered {
         main,
+        sorting: is_sorting_twin.then(|| Sorting {
+            slots: product.used(),
+            columns: candidate.value("columns"),
+        }),
         scratch: gemm.plan.scratch(product),
         ..Rendered::new(candidate, passes)
     })
@@ -143,7 +148,7 @@ impl Gemm<'_> {
             context.insert("sorts", &sorts);
             let head = Head::new(name, threads, signature).shared(shared);
             Ok(Pass {
-                only_apart: sorts && self.plan.takes_over,
+                only_apart: !routes && (self.plan.takes_over || self.plan.may_find_sorted),
                 ..self.pass("sort", head, context, blocks)?
             })
         };

@@ -33,6 +33,8 @@ pub struct Plan {
     pub parted: bool,
     pub hands_on: bool,
     pub takes_over: bool,
+    /// The product before may have sorted its tokens.
+    pub may_find_sorted: bool,
     /// Of the image between a pair of products, or else 0.
     handed_length: usize,
     handed_steps: usize,
@@ -58,6 +60,7 @@ impl Plan {
                 && variant.features.iter().any(|it| it == "wgmma"),
             parted: product.factors() == 2
                 && candidate.value("threads") == 4 * candidate.value("rows"),
+            may_find_sorted: strands.is_some() && product.operation == Operation::MoeDown,
             persistent: variant.persistent,
             gathers: variant.persistent && product.slots() > 1,
             vectors: plain.hands_on || variant.persistent || is_wide,
@@ -86,6 +89,7 @@ impl Plan {
             gathers: false,
             vectors: false,
             parted: false,
+            may_find_sorted: false,
             hands_on: product.pairing == Some(Pairing::HandsOn),
             takes_over: product.pairing == Some(Pairing::TakesOver),
             handed_length,
