@@ -5,13 +5,15 @@ use std::rc::Rc;
 use super::clocked::Clocked;
 use super::models::{capacity_for, logits_of, open, plan_of};
 use super::plans::GREEDY;
-use super::rig::Rig;
+use super::rig::{Rig, options};
 use super::support::{self, VOCABULARY};
+use crate::backend::gpu::GpuBackend;
 use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row};
 use crate::ir::segments;
 use crate::sampling::Draw;
 use crate::spec::Specs;
 use crate::state_digest::StateDigest;
+use crate::tune::Effort;
 
 fn logged(rig: &Rig) -> (Rig, Rc<Clocked>) {
     let device = Rc::new(Clocked::around(rig.device.clone(), |_| 0.0));
@@ -75,7 +77,11 @@ fn a_wide_step_sorts_its_tokens_once_for_each_layer(rig: &Rig) {
         ..capacity_for(&PROMPTS, 2)
     };
     let plan = plan_of(&rig, &support::qwen3_moe());
-    let mut backend = open(&rig, &plan, capacity).unwrap();
+    let (cache, options) = (tempfile::tempdir().unwrap(), options(Effort::Off));
+    let mut tuner = rig.tuner(&options, cache.path());
+    // On a whole card, the defaults for so small a model would be matvecs.
+    tuner.space.sms = 4;
+    let mut backend = GpuBackend::new(rig.device.clone(), &mut tuner, &plan, capacity).unwrap();
     let alone = logits_of(&mut backend, VOCABULARY, &PROMPTS[..1], 2);
     let all = logits_of(&mut backend, VOCABULARY, &PROMPTS, 2);
     assert!(all.iter().step_by(PROMPTS.len()).eq(&alone));
