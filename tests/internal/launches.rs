@@ -6,7 +6,7 @@ use super::clocked::Clocked;
 use super::models::{capacity_for, logits_of, open, plan_of};
 use super::plans::GREEDY;
 use super::rig::{Rig, options};
-use super::support::{self, VOCABULARY};
+use super::support::{self, Gguf, VOCABULARY};
 use crate::backend::gpu::GpuBackend;
 use crate::backend::{Backend, Capacity, Output, PAGE, Phase, Row};
 use crate::ir::segments;
@@ -24,48 +24,60 @@ fn count(launched: &[String], kernel: &str) -> usize {
     launched.iter().filter(|it| *it == kernel).count()
 }
 
-/// One model has DeltaNet and attention, and the other attention with and without a window.
-fn prompts_of_one_chunk_share_their_launches(rig: &Rig) {
-    const LENGTHS: [usize; 4] = [37, 1, 2 * PAGE + 5, PAGE];
+/// Reads prompts of these `lengths` in one chunk and then one by one, which must give the same. Gives
+/// what the chunk launched.
+fn read_together(rig: &Rig, gguf: &Gguf, lengths: &[usize]) -> Vec<String> {
     let (rig, device) = logged(rig);
-    for (gguf, kernel, layers) in [
-        (support::qwen35(), "delta_net_scan", 1),
-        (support::step35(), "append_heads", 2),
-    ] {
-        let capacity = capacity_for(&LENGTHS, 8 * PAGE);
-        let mut backend = open(&rig, &plan_of(&rig, &gguf), capacity).unwrap();
-        let tables = [0, 1, 2, 3].map(|it| [it, 4 + it, 8 + it]);
-        let prompts = [0, 1, 2, 3].map(|slot: usize| {
-            Vec::from_iter((0..LENGTHS[slot]).map(|position| Row {
-                token: ((7 * position + slot) % VOCABULARY) as u32,
-                position,
-                pages: &tables[slot],
-                slot: slot as u32,
-                is_long: false,
-            }))
-        });
-        let mut read = |rows: &[Row]| {
-            device.launched.take();
-            let lasts = Vec::from_iter(segments(rows).map(|it| rows[it.end - 1]));
-            let draws = vec![Draw::from(GREEDY); lasts.len()];
-            (backend.run(Phase::Prefill, rows, Output::Tokens(&draws))).unwrap();
-            let digest = |last: &Row| {
-                let mut digest = StateDigest::new(0);
-                backend.digest(last, None, &mut digest).unwrap();
-                digest.finish()
-            };
-            let digests = Vec::from_iter(lasts.iter().map(digest));
-            (backend.logits().unwrap(), digests)
+    let capacity = capacity_for(lengths, lengths.iter().sum());
+    let mut backend = open(&rig, &plan_of(&rig, gguf), capacity).unwrap();
+    let pages = backend.room().context.div_ceil(PAGE);
+    let pages = Vec::from_iter(0..(pages * lengths.len()) as u32);
+    let tables = pages.chunks(pages.len() / lengths.len());
+    let prompts = Vec::from_iter(
+        tables
+            .zip(lengths)
+            .zip(0..)
+            .map(|((pages, &length), slot)| {
+                Vec::from_iter((0..length).map(|position| Row {
+                    token: (7 * position as u32 + slot) % VOCABULARY as u32,
+                    position,
+                    pages,
+                    slot,
+                    is_long: false,
+                }))
+            }),
+    );
+    let mut read = |rows: &[Row]| {
+        let lasts = Vec::from_iter(segments(rows).map(|it| rows[it.end - 1]));
+        let draws = vec![Draw::from(GREEDY); lasts.len()];
+        (backend.run(Phase::Prefill, rows, Output::Tokens(&draws))).unwrap();
+        let logits = backend.logits().unwrap();
+        let result = |(last, logits): (&Row, &[f32])| {
+            let mut digest = StateDigest::new(0);
+            backend.digest(last, None, &mut digest).unwrap();
+            (logits.to_vec(), digest.finish())
         };
-        let (logits, digests) = read(&prompts.concat());
-        assert_eq!(count(&device.launched.take(), kernel), layers);
-        for (index, prompt) in prompts.iter().enumerate() {
-            let own = logits[index * VOCABULARY..][..VOCABULARY].to_vec();
-            let alone = read(prompt);
-            assert!(alone.0 == own, "{kernel}, prompt {index}");
-            assert_eq!(alone.1, digests[index..=index], "{kernel}");
-        }
-    }
+        Vec::from_iter(lasts.iter().zip(logits.chunks(VOCABULARY)).map(result))
+    };
+    let together = read(&prompts.concat());
+    let launched = device.launched.take();
+    assert!(together == Vec::from_iter(prompts.iter().flat_map(|it| read(it))));
+    launched
+}
+
+fn prompts_of_one_chunk_share_their_launches(rig: &Rig) {
+    let scans = |lengths| {
+        count(
+            &read_together(rig, &support::qwen35(), lengths),
+            "delta_net_scan",
+        )
+    };
+    assert_eq!(scans(&[37, 1, 2 * PAGE + 5, PAGE]), 1);
+    // Each takes the scratch memory of 32 rows.
+    assert!((2..30).contains(&scans(&[1; 30])));
+    // The layer with a window needs a second launch for what its ring cannot take at once.
+    let launched = read_together(rig, &support::step35(), &[37, 8 * PAGE + 5, 3]);
+    assert_eq!(count(&launched, "append_heads"), 1 + 2);
 }
 
 /// Its first run is launched kernel by kernel, and its second is a replay.

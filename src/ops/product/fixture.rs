@@ -212,8 +212,11 @@ impl Fixture for ProductFixture<'_> {
         let product = &self.case.product;
         let calls = ((1 << 30) / (product.bytes_per_token() * product.m)).clamp(2, 64);
         let calls = calls.next_multiple_of(self.copies.len());
-        // The first call leaves what the other product of a pair would.
-        let joined = kernel.joined();
+        // The first call leaves what the product before it in a model would.
+        let joined = match product.in_model || product.pairing.is_some() {
+            true => kernel.joined(),
+            false => kernel.clone(),
+        };
         let kernels = [kernel].into_iter().chain(std::iter::repeat(&joined));
         let launches =
             (kernels.zip(self.copies.iter().cycle()).take(calls)).map(|(kernel, weights)| {
