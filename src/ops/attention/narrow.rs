@@ -225,10 +225,11 @@ impl AttentionShape {
         // Several rows share the blocks that a card holds at once.
         let shares = generator.dialect() == Dialect::Cuda && !self.appends;
         let shared = if shares { &[2, 1][..] } else { &[0] };
-        let ahead = if generator.arch().has("bulk_copy") {
-            &[1, 0][..]
-        } else {
-            &[0]
+        // With two blocks on a multiprocessor, prefetching ties at the tuner's depths and loses beyond.
+        let ahead = match generator.arch().has("bulk_copy") {
+            true if size <= 128 => &[0, 1][..],
+            true => &[1, 0],
+            false => &[0],
         };
         let mut candidates = Vec::new();
         for (&warps, &splits) in warps
