@@ -77,6 +77,24 @@ impl Contest {
         problem: &dyn Problem,
         entries: Vec<(Candidate, Result<Compiled>)>,
     ) -> Result<Self> {
+        Self::hold(testbed, problem, entries, is_paced(testbed.device, problem))
+    }
+
+    /// Each kernel keeps the pace that it comes with.
+    pub fn run_at_own_paces(
+        testbed: Testbed,
+        problem: &dyn Problem,
+        entries: Vec<(Candidate, Result<Compiled>)>,
+    ) -> Result<Self> {
+        Self::hold(testbed, problem, entries, false)
+    }
+
+    fn hold(
+        testbed: Testbed,
+        problem: &dyn Problem,
+        entries: Vec<(Candidate, Result<Compiled>)>,
+        tries_paces: bool,
+    ) -> Result<Self> {
         let Testbed { device, report, .. } = testbed;
         let kernels: Vec<&Compiled> = entries.iter().flat_map(|(_, kernel)| kernel).collect();
         let spill = |kernel: &Result<Compiled>| kernel.as_ref().ok().map(Compiled::spilled_bytes);
@@ -138,7 +156,7 @@ impl Contest {
             .fold(f64::INFINITY, f64::min);
         for own in runners
             .iter_mut()
-            .filter(|it| is_paced(device, problem) && it.median() < close * best)
+            .filter(|it| tries_paces && it.median() < close * best)
         {
             let paces = own.kernel.pace.and_others();
             let paced = paces.map(|pace| runner(own.trial, own.kernel.at(pace), own.identical));
@@ -178,7 +196,7 @@ impl Contest {
                 false => Error::Miscompiled(message),
             }
         })?;
-        let finalists = finalists(winner, &runners, close, is_paced(device, problem));
+        let finalists = finalists(winner, &runners, close, tries_paces);
         Ok(Self {
             trials,
             finalists: Vec::from_iter(finalists.iter().map(|it| (it.trial, it.kernel.clone()))),

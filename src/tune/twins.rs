@@ -19,7 +19,8 @@ pub type Pair<'a> = (&'a dyn Problem, &'a Compiled);
 enum Contenders {
     /// The stored winner or, with no effort, the default. With none, no candidate has the order.
     Settled(Option<Box<Entrant>>),
-    /// One that a profile names is checked like any other.
+    /// A profile's choice. It is checked, and keeps the pace that it won with in a model.
+    Named(Box<Entrant>),
     Open(Vec<Entrant>),
 }
 
@@ -27,6 +28,7 @@ impl Contenders {
     fn entrants(&self) -> &[Entrant] {
         match self {
             Self::Settled(entrant) => entrant.as_deref().map_or(&[], std::slice::from_ref),
+            Self::Named(entrant) => std::slice::from_ref(entrant),
             Self::Open(entrants) => entrants,
         }
     }
@@ -48,14 +50,19 @@ impl Tuner<'_> {
             };
             let winner = match contenders {
                 Contenders::Settled(_) => kernels.pop().transpose()?,
-                Contenders::Open(entrants) => {
+                Contenders::Named(_) | Contenders::Open(_) => {
+                    let entrants = contenders.entrants();
                     self.report.progress(TASK, done, contests.len() as u64);
                     let candidates = entrants.iter().map(|it| it.candidate.clone());
                     let entries = candidates.zip(kernels).collect();
-                    let contest = Contest::run(self.testbed(), problem, entries)?;
+                    let contest = match contenders {
+                        Contenders::Named(_) => {
+                            Contest::run_at_own_paces(self.testbed(), problem, entries)
+                        }
+                        _ => Contest::run(self.testbed(), problem, entries),
+                    }?;
                     let order = Some(chosen.order.clone());
                     let rivals = self.store_winner(problem, &contest, entrants, order);
-                    // A lone entrant is a profile's choice, which has had its round in the model.
                     if entrants.len() > 1 && problem.is_paced() && problem.tokens() <= FEW_ROWS {
                         self.store.unconfirmed.extend(rivals);
                     }
@@ -64,7 +71,7 @@ impl Tuner<'_> {
             };
             winners.insert((problem.key(), &chosen.order), winner);
         }
-        if (contests.iter()).any(|(_, it)| matches!(it, Contenders::Open(_))) {
+        if (contests.iter()).any(|(_, it)| !matches!(it, Contenders::Settled(_))) {
             self.report.progress(TASK, 1, 1);
             self.keep();
         }
@@ -127,10 +134,11 @@ impl Tuner<'_> {
             };
             known = (profile.as_ref()).and_then(|it| named(it.find(problem, Some(order))?));
         }
+        if let Some(candidate) = known {
+            return Ok(Contenders::Named(space.enter(problem, candidate)?.into()));
+        }
         let likeliest = likeliest(&candidates, problem.tokens(), options.effort);
-        let likeliest = likeliest.map(|it| it.at(chosen.pace));
-        let wanted = known.map_or_else(|| likeliest.collect(), |it| vec![it]);
-        let entrants = wanted.into_iter().map(|it| space.enter(problem, it));
+        let entrants = likeliest.map(|it| space.enter(problem, it.at(chosen.pace)));
         entrants.collect::<Result<_>>().map(Contenders::Open)
     }
 }

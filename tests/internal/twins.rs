@@ -1,7 +1,11 @@
 //! A twin gives the bits of its matvec.
 
+use std::path::Path;
+use std::rc::Rc;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::clocked::Clocked;
 use super::products::draw_kernels;
 use super::rig::{Rig, options, shapes_to_draw};
 use crate::ops::product::{Case, Product, ProductFixture};
@@ -91,35 +95,78 @@ impl Report for Notes {
     fn progress(&self, _: &str, _: u64, _: u64) {}
 }
 
+fn matmul(rig: &Rig, m: usize) -> Product {
+    let shape = ShapeCase {
+        operation: Operation::Matmul,
+        format: "Q4_0".into(),
+        m,
+        n: 64,
+        k: 512,
+        experts: 1,
+        used: 1,
+    };
+    Product::from_case(&shape, &rig.specs).unwrap()
+}
+
+/// Each entry has the tokens of a [`matmul`], its variant, and any further line.
+fn pinning(folder: &Path, effort: Effort, entries: &[(usize, &str, &str)]) -> TuneOptions {
+    let entry = |(m, variant, more): &(usize, &str, &str)| {
+        format!(
+            "[[shape]]\nproduct = 'matmul Q4_0 m={m} n=64 k=512'\nvariant = '{variant}'\n\
+             effort = 'quick'\nsource = ''\naxes = {{ slices = 2 }}\n{more}\n"
+        )
+    };
+    let head = "version = 1\ngpu = ''\narch = ''\ncompiler = ''\n";
+    let path = folder.join("pinned.toml");
+    std::fs::write(
+        &path,
+        head.to_owned() + &String::from_iter(entries.iter().map(entry)),
+    )
+    .unwrap();
+    TuneOptions {
+        pinned: Some(Profile::read(&path).unwrap()),
+        ..options(effort)
+    }
+}
+
+/// By this clock, each graph is faster than the one recorded before, so any further pace would win.
+#[test]
+fn a_twin_that_a_profile_names_keeps_its_pace() {
+    static NEXT: AtomicU32 = AtomicU32::new(1 << 30);
+    let clocked = Clocked::new(|_| {
+        let halved = NEXT.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |it| Some(it / 2));
+        halved.unwrap().into()
+    });
+    let rig = Rig::new(Specs::load(None).unwrap(), Rc::new(clocked));
+    let folder = tempfile::tempdir().unwrap();
+    let pace = "pace = { release = 'start', prefetch_mb = 6 }";
+    let options = pinning(
+        folder.path(),
+        Effort::Quick,
+        &[(1, "dp4a", ""), (4, "dp4a", pace)],
+    );
+    let mut tuner = rig.tuner(&options, folder.path());
+    let (_, anchor) = tuner.choose(&[&matmul(&rig, 1)]).unwrap().remove(0);
+    let twin = tuner
+        .twins(&[(&matmul(&rig, 4), &anchor)])
+        .unwrap()
+        .remove(0);
+    assert_eq!(
+        twin.unwrap().pace.to_string(),
+        " release=start prefetch_mb=6"
+    );
+}
+
 /// Profiles of version 1 may give a weight another order for each width.
 #[test]
 fn a_profiles_narrowest_entry_sets_the_order() {
     let (rig, folder) = (Rig::emulated(), tempfile::tempdir().unwrap());
-    let entry = |m: usize, variant: &str| {
-        format!(
-            "[[shape]]\nproduct = 'matmul Q4_0 m={m} n=64 k=512'\nvariant = '{variant}'\n\
-             effort = 'quick'\nsource = ''\naxes = {{ slices = 2 }}\n"
-        )
-    };
-    let head = "version = 1\ngpu = ''\narch = ''\ncompiler = ''\n";
-    let path = folder.path().join("old.toml");
-    std::fs::write(&path, [head, &entry(4, "dp4a"), &entry(8, "mma")].concat()).unwrap();
-    let options = TuneOptions {
-        pinned: Some(Profile::read(&path).unwrap()),
-        ..options(Effort::Off)
-    };
-    let products = [1, 4, 8].map(|m| {
-        let shape = ShapeCase {
-            operation: Operation::Matmul,
-            format: "Q4_0".into(),
-            m,
-            n: 64,
-            k: 512,
-            experts: 1,
-            used: 1,
-        };
-        Product::from_case(&shape, &rig.specs).unwrap()
-    });
+    let options = pinning(
+        folder.path(),
+        Effort::Off,
+        &[(4, "dp4a", ""), (8, "mma", "")],
+    );
+    let products = [1, 4, 8].map(|m| matmul(&rig, m));
     let (notes, problems) = (Notes::default(), erased(&products));
     let mut tuner = rig.tuner(&options, folder.path());
     tuner.report = &notes;
