@@ -119,7 +119,7 @@ impl Stage {
             let kernel = choice.kernel.joined();
             let place = |value| self.address(value);
             launches.extend(self.call(index, &kernel, place, |launcher, call| {
-                launcher.prompt_launches(&kernel, call, &lengths, self.memory.scratch.bytes)
+                launcher.segment_launches(&kernel, call, &lengths, self.memory.scratch.bytes)
             })?);
             if launches.len() >= AT_ONCE {
                 self.device.launch(&std::mem::take(&mut launches))?;

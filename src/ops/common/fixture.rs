@@ -137,7 +137,7 @@ impl Call {
             scratch: self.scratch,
             workspace: self.workspace,
         };
-        launcher.prompt_launches(kernel, addresses, &self.lengths, usize::MAX)
+        launcher.segment_launches(kernel, addresses, &self.lengths, usize::MAX)
     }
 }
 

@@ -59,28 +59,17 @@ impl Launcher {
         self.segment_launches(kernel, call, &[count], 0)
     }
 
-    /// For a chunk of prompts, whose segments have these `lengths`. An operation with a state takes
+    /// For rows in segments of these `lengths`, as prompts bring. An operation with a state takes
     /// them one by one, or if its kernel packs, as many at once as `scratch_bytes` are enough for.
-    pub fn prompt_launches(
+    pub fn segment_launches(
         &self,
         kernel: &Compiled,
         call: Addresses,
         lengths: &[usize],
         scratch_bytes: usize,
     ) -> Result<Vec<Launch>> {
-        match self.has_state {
-            true => self.segment_launches(kernel, call, lengths, scratch_bytes),
-            false => self.launches(kernel, call, lengths.iter().sum()),
-        }
-    }
-
-    fn segment_launches(
-        &self,
-        kernel: &Compiled,
-        call: Addresses,
-        lengths: &[usize],
-        scratch_bytes: usize,
-    ) -> Result<Vec<Launch>> {
+        let whole = [lengths.iter().sum()];
+        let lengths = if self.has_state { lengths } else { &whole };
         let cut = |&length: &usize| {
             let firsts = (0..length.max(1)).step_by(self.at_once);
             firsts.map(move |first| self.at_once.min(length - first))
