@@ -77,24 +77,6 @@ impl Contest {
         problem: &dyn Problem,
         entries: Vec<(Candidate, Result<Compiled>)>,
     ) -> Result<Self> {
-        Self::hold(testbed, problem, entries, is_paced(testbed.device, problem))
-    }
-
-    /// Each kernel keeps the pace that it comes with.
-    pub fn run_at_own_paces(
-        testbed: Testbed,
-        problem: &dyn Problem,
-        entries: Vec<(Candidate, Result<Compiled>)>,
-    ) -> Result<Self> {
-        Self::hold(testbed, problem, entries, false)
-    }
-
-    fn hold(
-        testbed: Testbed,
-        problem: &dyn Problem,
-        entries: Vec<(Candidate, Result<Compiled>)>,
-        tries_paces: bool,
-    ) -> Result<Self> {
         let Testbed { device, report, .. } = testbed;
         let kernels: Vec<&Compiled> = entries.iter().flat_map(|(_, kernel)| kernel).collect();
         let spill = |kernel: &Result<Compiled>| kernel.as_ref().ok().map(Compiled::spilled_bytes);
@@ -104,7 +86,7 @@ impl Contest {
         let any_compiled = !kernels.is_empty();
         let spills_needlessly = needless_spills(&Vec::from_iter(spills));
         let fixture = problem.fixture(testbed, &kernels, 3 * device.info().l2_bytes)?;
-        let close = problem.close_factor();
+        let (close, tries_paces) = (problem.close_factor(), is_paced(device, problem));
 
         let runner = |trial, kernel: Compiled, identical| -> Result<Runner> {
             let (launches, calls) = fixture.chain(&kernel)?;

@@ -1,7 +1,9 @@
 //! Starting from a profile that was measured on the same kind of card.
 
+use super::profile::Entry;
 use super::{Effort, Entrant, Problem, Profile, Tuner};
 use crate::error::Result;
+use crate::kernels::Compiled;
 use crate::report::counted;
 
 impl Tuner<'_> {
@@ -39,13 +41,7 @@ impl Tuner<'_> {
         let kernels = self.compile(offers.iter().map(|(_, _, entrant)| entrant));
         let mut adopted = Vec::new();
         for ((problem, entry, entrant), kernel) in offers.into_iter().zip(kernels) {
-            // A faulty one is left to the tuner, which meets it again and reports it.
-            let Ok(kernel) = kernel else { continue };
-            if self.check(problem, &entrant.candidate, &kernel)?.is_ok() {
-                let mut entry = entry.clone();
-                entry.source = self.space.digest(problem, &entrant.source);
-                entry.computes = problem.detail();
-                self.store.add(entry);
+            if self.accept(problem, entry, &entrant, kernel)?.is_some() {
                 adopted.push((problem, entrant));
             }
         }
@@ -59,6 +55,31 @@ impl Tuner<'_> {
             self.keep();
         }
         Ok(adopted)
+    }
+
+    /// Stores a profile's `entry` untimed, if its `kernel` gives the right result on this card.
+    pub(super) fn accept(
+        &mut self,
+        problem: &dyn Problem,
+        entry: &Entry,
+        entrant: &Entrant,
+        kernel: Result<Compiled>,
+    ) -> Result<Option<Compiled>> {
+        let candidate = &entrant.candidate;
+        let fault = match &kernel {
+            Ok(kernel) => (self.check(problem, candidate, kernel)?.err())
+                .map(|wrong| format!("wrong: {wrong}")),
+            Err(error) => Some(error.to_string()),
+        };
+        if let Some(fault) = fault {
+            (self.report).note(&format!("dropped {candidate} for {problem}: {fault}"));
+            return Ok(None);
+        }
+        let (mut entry, digest) = (entry.clone(), self.space.digest(problem, &entrant.source));
+        entry.set_winner(candidate, &digest);
+        entry.computes = problem.detail();
+        self.store.add(entry);
+        kernel.map(Some)
     }
 
     /// Saves the stored profile. Failing to costs only a later tune.

@@ -19,8 +19,8 @@ pub type Pair<'a> = (&'a dyn Problem, &'a Compiled);
 enum Contenders {
     /// The stored winner or, with no effort, the default. With none, no candidate has the order.
     Settled(Option<Box<Entrant>>),
-    /// A profile's choice. It is checked, and keeps the pace that it won with in a model.
-    Named(Box<Entrant>),
+    /// A profile's choice, which has yet to be checked.
+    Named(Box<(Entry, Entrant)>),
     Open(Vec<Entrant>),
 }
 
@@ -28,7 +28,7 @@ impl Contenders {
     fn entrants(&self) -> &[Entrant] {
         match self {
             Self::Settled(entrant) => entrant.as_deref().map_or(&[], std::slice::from_ref),
-            Self::Named(entrant) => std::slice::from_ref(entrant),
+            Self::Named(named) => std::slice::from_ref(&named.1),
             Self::Open(entrants) => entrants,
         }
     }
@@ -43,31 +43,20 @@ impl Tuner<'_> {
         let lone = self.compile(lists().filter(|it| it.len() == 1).flatten());
         self.start(lists().filter(|it| it.len() > 1).flatten());
         let (mut lone, mut winners) = (lone.into_iter(), HashMap::new());
-        for (&((problem, chosen), ref contenders), done) in contests.iter().zip(0..) {
+        for (&(pair @ (problem, chosen), ref contenders), done) in contests.iter().zip(0..) {
             let mut kernels = match contenders.entrants() {
                 [_] => Vec::from_iter(lone.next()),
                 entrants => self.finish(entrants),
             };
+            if !matches!(contenders, Contenders::Settled(_)) {
+                self.report.progress(TASK, done, contests.len() as u64);
+            }
             let winner = match contenders {
                 Contenders::Settled(_) => kernels.pop().transpose()?,
-                Contenders::Named(_) | Contenders::Open(_) => {
-                    let entrants = contenders.entrants();
-                    self.report.progress(TASK, done, contests.len() as u64);
-                    let candidates = entrants.iter().map(|it| it.candidate.clone());
-                    let entries = candidates.zip(kernels).collect();
-                    let contest = match contenders {
-                        Contenders::Named(_) => {
-                            Contest::run_at_own_paces(self.testbed(), problem, entries)
-                        }
-                        _ => Contest::run(self.testbed(), problem, entries),
-                    }?;
-                    let order = Some(chosen.order.clone());
-                    let rivals = self.store_winner(problem, &contest, entrants, order);
-                    if entrants.len() > 1 && problem.is_paced() && problem.tokens() <= FEW_ROWS {
-                        self.store.unconfirmed.extend(rivals);
-                    }
-                    Some(contest.finalists[0].1.clone())
+                Contenders::Named(named) => {
+                    Some(self.accept_twin(pair, named, kernels.remove(0))?)
                 }
+                Contenders::Open(entrants) => Some(self.tune_twin(pair, entrants, kernels)?),
             };
             winners.insert((problem.key(), &chosen.order), winner);
         }
@@ -77,6 +66,47 @@ impl Tuner<'_> {
         }
         let winner = |(problem, chosen): &Pair| winners[&(problem.key(), &chosen.order)].clone();
         Ok(pairs.iter().map(winner).collect())
+    }
+
+    /// The named twin or, if it is faulty, the winner of a contest.
+    fn accept_twin(
+        &mut self,
+        pair @ (problem, _): Pair,
+        (entry, entrant): &(Entry, Entrant),
+        kernel: Result<Compiled>,
+    ) -> Result<Compiled> {
+        if let Some(kernel) = self.accept(problem, entry, entrant, kernel)? {
+            return Ok(kernel);
+        }
+        let entrants = self.twin_shortlist(pair, &self.twin_candidates(pair)?)?;
+        self.tune_twin(pair, &entrants, self.finish(&entrants))
+    }
+
+    fn tune_twin(
+        &mut self,
+        (problem, chosen): Pair,
+        entrants: &[Entrant],
+        kernels: Vec<Result<Compiled>>,
+    ) -> Result<Compiled> {
+        let candidates = entrants.iter().map(|it| it.candidate.clone());
+        let contest = Contest::run(self.testbed(), problem, candidates.zip(kernels).collect())?;
+        let rivals = self.store_winner(problem, &contest, entrants, Some(chosen.order.clone()));
+        if entrants.len() > 1 && problem.is_paced() && problem.tokens() <= FEW_ROWS {
+            self.store.unconfirmed.extend(rivals);
+        }
+        Ok(contest.finalists[0].1.clone())
+    }
+
+    /// They all have the order of `chosen`, so which of them wins changes no bit of a result.
+    fn twin_candidates(&self, (problem, chosen): Pair) -> Result<Vec<Candidate>> {
+        let candidates = problem.candidates_in_order(&self.space, &chosen.order)?;
+        self.space.at_hand(problem, candidates)
+    }
+
+    fn twin_shortlist(&self, (problem, chosen): Pair, all: &[Candidate]) -> Result<Vec<Entrant>> {
+        likeliest(all, problem.tokens(), self.space.options.effort)
+            .map(|it| self.space.enter(problem, it.at(chosen.pace)))
+            .collect()
     }
 
     /// One for each distinct pair.
@@ -89,18 +119,17 @@ impl Tuner<'_> {
         distinct.map(contest).collect()
     }
 
-    /// They all have the order of `chosen`, so which of them wins changes no bit of a result.
     /// `shipped` is read when it is first needed.
     fn contenders(
         &self,
-        (problem, chosen): Pair,
+        pair @ (problem, chosen): Pair,
         shipped: &mut Option<Option<Profile>>,
     ) -> Result<Contenders> {
         let (space, options, order) = (&self.space, self.space.options, &*chosen.order);
-        let candidates = space.at_hand(problem, problem.candidates_in_order(space, order)?)?;
-        let named = |entry: &Entry| -> Option<Candidate> {
+        let candidates = self.twin_candidates(pair)?;
+        let named = |entry: &Entry| -> Option<(Entry, Candidate)> {
             let candidate = candidates.iter().find(|it| entry.names(it))?;
-            Some(candidate.at(entry.pace))
+            Some((entry.as_twin(order), candidate.at(entry.pace)))
         };
         let pinned = options
             .standing()
@@ -114,16 +143,17 @@ impl Tuner<'_> {
             ));
         }
         if options.effort == Effort::Off || candidates.is_empty() {
+            let known = known.map(|(_, candidate)| candidate);
             let default = known.or(candidates.first().map(|it| it.at(chosen.pace)));
             let entrant = default.map(|it| space.enter(problem, it)).transpose()?;
             return Ok(Contenders::Settled(entrant.map(Box::new)));
         }
-        if let Some(entry) = self.store.find(problem, Some(order), options)
-            && let Some(candidate) = named(entry)
-            && known.as_ref().is_none_or(|it| entry.names(it))
+        if let Some(stored) = self.store.find(problem, Some(order), options)
+            && let Some((_, candidate)) = named(stored)
+            && (known.iter()).all(|(_, it)| stored.names(it) && stored.pace == it.pace)
         {
             let entrant = space.enter(problem, candidate)?;
-            if space.digest(problem, &entrant.source) == entry.source {
+            if space.digest(problem, &entrant.source) == stored.source {
                 return Ok(Contenders::Settled(Some(entrant.into())));
             }
         }
@@ -134,12 +164,10 @@ impl Tuner<'_> {
             };
             known = (profile.as_ref()).and_then(|it| named(it.find(problem, Some(order))?));
         }
-        if let Some(candidate) = known {
-            return Ok(Contenders::Named(space.enter(problem, candidate)?.into()));
-        }
-        let likeliest = likeliest(&candidates, problem.tokens(), options.effort);
-        let entrants = likeliest.map(|it| space.enter(problem, it.at(chosen.pace)));
-        entrants.collect::<Result<_>>().map(Contenders::Open)
+        Ok(match known {
+            Some((entry, it)) => Contenders::Named((entry, space.enter(problem, it)?).into()),
+            None => Contenders::Open(self.twin_shortlist(pair, &candidates)?),
+        })
     }
 }
 

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use super::clocked::Clocked;
 use super::products::draw_kernels;
 use super::rig::{Rig, options, shapes_to_draw};
+use crate::kernels::Compiled;
 use crate::ops::product::{Case, Product, ProductFixture};
 use crate::report::Report;
 use crate::spec::{Operation, ShapeCase, Specs};
@@ -129,6 +130,21 @@ fn pinning(folder: &Path, effort: Effort, entries: &[(usize, &str, &str)]) -> Tu
     }
 }
 
+/// The kernel and the notes for `entry`, in a profile that gives one token the variant `narrow`.
+fn pinned_twin(
+    rig: &Rig,
+    folder: &Path,
+    narrow: &str,
+    entry: (usize, &str, &str),
+) -> (Compiled, Vec<String>) {
+    let options = pinning(folder, Effort::Quick, &[(1, narrow, ""), entry]);
+    let (mut tuner, notes) = (rig.tuner(&options, folder), Notes::default());
+    tuner.report = &notes;
+    let (_, anchor) = tuner.choose(&[&matmul(rig, 1)]).unwrap().remove(0);
+    let mut twins = tuner.twins(&[(&matmul(rig, entry.0), &anchor)]).unwrap();
+    (twins.remove(0).unwrap(), notes.0.into_inner().unwrap())
+}
+
 /// By this clock, each graph is faster than the one recorded before, so any further pace would win.
 #[test]
 fn a_twin_that_a_profile_names_keeps_its_pace() {
@@ -139,22 +155,36 @@ fn a_twin_that_a_profile_names_keeps_its_pace() {
     });
     let rig = Rig::new(Specs::load(None).unwrap(), Rc::new(clocked));
     let folder = tempfile::tempdir().unwrap();
-    let pace = "pace = { release = 'start', prefetch_mb = 6 }";
-    let options = pinning(
-        folder.path(),
-        Effort::Quick,
-        &[(1, "dp4a", ""), (4, "dp4a", pace)],
-    );
-    let mut tuner = rig.tuner(&options, folder.path());
-    let (_, anchor) = tuner.choose(&[&matmul(&rig, 1)]).unwrap().remove(0);
-    let twin = tuner
-        .twins(&[(&matmul(&rig, 4), &anchor)])
-        .unwrap()
-        .remove(0);
-    assert_eq!(
-        twin.unwrap().pace.to_string(),
-        " release=start prefetch_mb=6"
-    );
+    // The second meets what the first has stored.
+    for megabytes in [6, 18] {
+        let pace = format!("pace = {{ release = 'start', prefetch_mb = {megabytes} }}");
+        let twin = pinned_twin(&rig, folder.path(), "dp4a", (4, "dp4a", &pace));
+        let expected = format!(" release=start prefetch_mb={megabytes}");
+        assert_eq!(twin.0.pace.to_string(), expected);
+    }
+}
+
+#[test]
+fn a_named_twin_that_is_wrong_gives_way_to_a_tuned_one() {
+    let (folder, built_in) = (tempfile::tempdir().unwrap(), Specs::load(None).unwrap());
+    let write = |name: &str, text: String| {
+        let path = folder.path().join("specs").join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
+    };
+    let spec = (built_in.variant("mma_wide").unwrap().text)
+        .replace("\"mma_wide\"", "'faulty'")
+        .replace("cores/gemm.cu.tera", "faulty.tera");
+    write("variants/faulty.toml", spec);
+    let core = &built_in.templates()["cores/gemm.cu.tera"];
+    let core = core.replace("strands.add(", "if (turn > 0) strands.add(");
+    write("templates/cuda/faulty.tera", core);
+    let specs = Specs::load(Some(&folder.path().join("specs"))).unwrap();
+    let rig = Rig::new(specs, Rc::new(Clocked::new(|_| 1.0)));
+    let (twin, notes) = pinned_twin(&rig, folder.path(), "mma", (8, "faulty", ""));
+    assert_eq!(twin.order, "mma slices=2");
+    let is_report = |it: &String| it.starts_with("dropped faulty") && it.contains("wrong");
+    assert!(notes.iter().any(is_report), "{notes:?}");
 }
 
 /// Profiles of version 1 may give a weight another order for each width.
