@@ -872,6 +872,7 @@ constexpr int SLOT_BYTES = 1408;  // of a stage, for each tile
 
 template <class F> constexpr bool FITS_A_SLOT = F::RECORDS >= 0 && F::STEP_BYTES + F::RECORDS * F::RECORD_BYTES <= SLOT_BYTES;
 
+// As load_streaming, but from shared memory or through L1.
 template <int BYTES> DEVICE void read_words(u32* to, const u8* from) {
   if constexpr (BYTES == 16) {
     uint4 four = *reinterpret_cast<const uint4*>(from);
@@ -880,7 +881,7 @@ template <int BYTES> DEVICE void read_words(u32* to, const u8* from) {
     uint2 two = *reinterpret_cast<const uint2*>(from);
     to[0] = two.x, to[1] = two.y;
   } else {
-    to[0] = BYTES == 4 ? *reinterpret_cast<const u32*>(from) : *reinterpret_cast<const u16*>(from);
+    to[0] = BYTES == 4 ? *reinterpret_cast<const u32*>(from) : BYTES == 2 ? *reinterpret_cast<const u16*>(from) : *from;
   }
 }
 
