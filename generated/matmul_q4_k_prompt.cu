@@ -9,7 +9,6 @@ using i64 = long long;
 #define DEVICE __device__ __forceinline__
 #define INLINED __attribute__((always_inline))  // for a long lambda, which the compiler might else call
 #define KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
-#define TABLE __device__ const
 
 // Threads and barriers. Grids and blocks have one dimension.
 
@@ -17,7 +16,6 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
-DEVICE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
 
 template <class T> DEVICE T& shared_memory() {
   extern __shared__ __align__(1024) u8 bytes[];
@@ -29,38 +27,16 @@ template <class T> DEVICE T& shared_memory() {
 DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Counts this block in, after its writes and before its reads. Returns how many came earlier.
-DEVICE u32 arrive(u32* counter) {
-  u32 earlier;
-  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
-  return earlier;
-}
-
-DEVICE void add_atomically(u64* to, u64 amount) { atomicAdd(to, amount); }
-DEVICE void raise_atomically(u32* to, u32 least) { atomicMax(to, least); }
-
 // Counts this thread in, with no order among other accesses. Returns the count before.
 DEVICE u32 count_in(u32* counter, u32 amount = 1) { return atomicAdd(counter, amount); }
-
-// Of two sizes. Unlike fmaxf, it keeps a NaN. Without the instruction, which came with the warp's
-// reductions, sizes order as their bits do.
-DEVICE float max_keeping_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
 
 // Exchanges within a warp. All 32 lanes must take part.
 
 template <class T> DEVICE T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
-template <class T> DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 DEVICE u32 warp_max(u32 value) {
   return __reduce_max_sync(~0u, value);
 }
-
-// A value that all lanes have. The assembler then keeps it in a register of the warp, and spares one in
-// each lane. Reading back a spilled register takes as long as the loads that are queued before it.
-DEVICE u32 warp_uniform(u32 value) { return warp_max(value); }
 
 // Memory. Addresses are aligned to the size of the access.
 
@@ -93,30 +69,10 @@ DEVICE void store_if(bool condition, float4* to, float4 v) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(u32(condition)));
 }
 
-// A store that another block of the same kernel may watch for, and the load that watches.
-DEVICE void publish(float4* to, float4 v) {
-  asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
-}
-
-DEVICE float4 load_published(const float4* from) {
-  float4 v;
-  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(from) : "memory");
-  return v;
-}
-
-DEVICE float load_published(const float* from) {
-  float value;
-  asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(value) : "l"(from) : "memory");
-  return value;
-}
-
 // Asks for whole 16-byte vectors to be brought into L2, and does not wait.
 DEVICE void prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
-
-// The same for the 128 bytes around an address. A warp's lanes do this at once.
-DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 DEVICE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 
@@ -124,19 +80,6 @@ DEVICE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at);
 // `await_copies<N>` has left at most N later batches pending.
 DEVICE void copy_async(uint4* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int N> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
-
-// Reads four 8 x 8 matrices of f16 from shared memory. Lanes 8i to 8i + 7 name the rows of matrix i.
-// Lane 4g + t gets values 2t and 2t + 1 of each one's row g, or of its column g.
-template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* row) {
-  if constexpr (TRANSPOSED)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
 }
 
 // Bits and bytes.
@@ -161,30 +104,6 @@ DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
   return bytes;
 }
-
-// `sum` plus the dot product of four unsigned bytes with four signed ones.
-DEVICE int dp4a(u32 unsigned_bytes, u32 signed_bytes, int sum) {
-  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));
-  return sum;
-}
-
-// Approximate functions, good to about 2^-21. Angles lie within [-pi, pi].
-
-DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
-
-DEVICE float fast_divide(float x, float y) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
-  return x * y;
-}
-
-DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
-DEVICE float fast_sin(float angle) { return __sinf(angle); }
-DEVICE float fast_cos(float angle) { return __cosf(angle); }
 
 // Small floats. An f16 travels in the low half of a word, and a pair fills one.
 
@@ -216,68 +135,6 @@ DEVICE u32 sub_f16x2(u32 a, u32 b) {
 DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
-}
-
-// Four E4M3 as two f16 pairs.
-DEVICE uint2 from_e4m3x4(u32 bytes) {
-  uint2 pairs;
-  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h; }" : "=r"(pairs.x), "=r"(pairs.y) : "r"(bytes));
-  return pairs;
-}
-
-// The two E4M3 in the low half of a word as an f16 pair, over 256.
-DEVICE u32 from_e4m3x2(u32 bytes) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
-  return fma_f16x2(pair, 0x1C001C00, 0);
-}
-
-// c += a * b on the tensor cores, for a 16 x 16 and b 16 x 8 in f16. With g = lane / 4 and
-// t = lane % 4: a0 and a1 are rows g and g + 8 at k = 2t, 2t + 1, and a2 and a3 the same 8 further;
-// b0 and b1 are column g at those k; c is rows g, g, g + 8, g + 8 at columns 2t, 2t + 1.
-DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
-
-// The same in bf16.
-DEVICE void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// c += a * b for a 16 x 16 and b 16 x 8 in signed bytes, laid out as for `mma` with four values to a word.
-DEVICE void mma_int8(int (&c)[4], u32 a0, u32 a1, u32 b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a0), "r"(a1), "r"(b));
-}
-
-// The same for 32 values of k.
-DEVICE void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// The same with unsigned bytes in a, as `dp4a` has them.
-DEVICE void mma_uint8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// Two f16 pairs as four E4M3. Sizes beyond 448 become that.
-DEVICE u32 to_e4m3x4(u32 low, u32 high) {
-  u32 bytes;
-  asm("{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f16x2 l, %1; cvt.rn.satfinite.e4m3x2.f16x2 h, %2; mov.b32 %0, {l, h}; }"
-      : "=r"(bytes) : "r"(low), "r"(high));
-  return bytes;
-}
-
-// As `mma_int8`, in E4M3.
-DEVICE void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // A signal in shared memory. A round of it ends once it has been given `count` times.
@@ -410,33 +267,7 @@ template <int N, bool FP8 = false, bool ADDS = true> DEVICE void wgmma(float (*c
   OF_WIDTH(256, "{%128, %129, %130, %131}, %132, %133");
 }
 
-// The same in f16, with 64 rows of `a`, also from `offset` on. Unless it `adds`, it overwrites.
-template <int N, int STRIDE> DEVICE void wgmma_of_rows(float (*c)[4], const void* a, const void* b, u32 offset, bool adds) {
-  if constexpr (N == 32)
-    WGMMA("{ .reg .pred p; setp.ne.b32 p, %18, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" NAMES_32 "}, %16, %17, p, 1, 1, 0, 0; }"
-          : SUMS_32 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
-  if constexpr (N == 64)
-    WGMMA("{ .reg .pred p; setp.ne.b32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_64 "}, %32, %33, p, 1, 1, 0, 0; }"
-          : SUMS_64 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
-  if constexpr (N == 80)
-    WGMMA("{ .reg .pred p; setp.ne.b32 p, %42, 0; wgmma.mma_async.sync.aligned.m64n80k16.f32.f16.f16 {" NAMES_80 "}, %40, %41, p, 1, 1, 0, 0; }"
-          : SUMS_80 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
-  if constexpr (N == 128)
-    WGMMA("{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" NAMES_128 "}, %64, %65, p, 1, 1, 0, 0; }"
-          : SUMS_128 : "l"(describe<STRIDE>(a, offset)), "l"(describe<STRIDE>(b, offset)), "r"(u32(adds)));
-}
-
-// The same as `wgmma` with N columns of 16 rows of `b`.
-template <int N, int STRIDE> DEVICE void wgmma_of_columns(float (*c)[4], const u32 (&a)[4], const void* b, u32 offset) {
-  constexpr bool ADDS = true;
-  u64 matrix = describe<STRIDE>(b, offset);
-  if constexpr (N == 64) OF_REGISTERS(64, "k16.f32.f16.f16", "{%32, %33, %34, %35}, %36, %37, 1, 1, 1");
-  if constexpr (N == 128) OF_REGISTERS(128, "k16.f32.f16.f16", "{%64, %65, %66, %67}, %68, %69, 1, 1, 1");
-  if constexpr (N == 256) OF_REGISTERS(256, "k16.f32.f16.f16", "{%128, %129, %130, %131}, %132, %133, 1, 1, 1");
-}
-
 namespace arrange_pass {
-
 // Turns rows of activations into columns of the image. A block takes one row.
 
 // What the kernels of one matrix product hand to each other.
@@ -491,29 +322,9 @@ struct Scratch {
   }
 };
 
-// The sum over each LANES neighbouring lanes.
-template <int LANES> DEVICE float butterfly(float value) {
-#pragma unroll
-  for (int mask = 1; mask < LANES; mask *= 2) value += shuffle_xor(value, mask);
-  return value;
-}
-
-DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp(-x)); }
-
-// The sum over this lane and those before it.
-template <class T> DEVICE T running_sum(T value) {
-  int lane = thread_index() % 32;
-#pragma unroll
-  for (int reach = 1; reach < 32; reach *= 2)
-    if (T earlier = shuffle(value, lane - reach); lane >= reach) value += earlier;
-  return value;
-}
-
 // Sizes order as their bits do. Unlike fmaxf, that keeps a NaN.
 DEVICE float larger_size(float a, float b) { return as_float(max(as_bits(a) & 0x7FFFFFFF, as_bits(b) & 0x7FFFFFFF)); }
 DEVICE float largest_size(float4 v) { return larger_size(larger_size(v.x, v.y), larger_size(v.z, v.w)); }
-
-DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
 constexpr int COPIES = SLOTS / 1;  // columns that take the same row
@@ -639,12 +450,6 @@ template <int GROUP_BYTES, int BLOCK_BYTES, int GROUPS_PER_BLOCK> struct Layout 
     }
   }
 
-  static DEVICE void load_group(Group& g, const u8* matrix, int steps, u32 row, u32 group) {
-    const u8* tile = matrix + u64(row / 16) * tile_bytes(steps);
-    each_entry(steps, row % 16, group / 4, group % 4,
-               [&](auto e) { load_streaming<decltype(e)::BYTES>(g.w + e.word, tile + e.offset); });
-  }
-
   template <bool REUSED = false> static DEVICE void load_pair(u32* pair, const u8* tile, int steps, u32 step, u32 lane) {
     each_entry(steps, lane / 4, step, lane % 4, [&](auto e) {
       constexpr int BYTES = decltype(e)::BYTES;
@@ -677,10 +482,6 @@ template <int WIDTH> DEVICE u32 bits(const Group& g, int at) {
   return shifted & ~0u >> (32 - WIDTH);
 }
 
-template <int WIDTH> DEVICE int signed_bits(const Group& g, int at) {
-  return int(bits<WIDTH>(g, at) << (32 - WIDTH)) >> (32 - WIDTH);
-}
-
 // Q4_K: 4-bit codes in sub-blocks of 32, each with a 6-bit scale and minimum
 struct Format_Q4_K : Layout<18, 4, 8> {
   // A weight is scale * (byte + BIAS) + offset, with one scale for each SPAN weights.
@@ -700,15 +501,6 @@ struct Format_Q4_K : Layout<18, 4, 8> {
       return j % 2 ? fma_f16x2(base, SIXTEENTH, LESS) : sub_f16x2(prmt(whole, 0x64, selector), base);
     };
     return {pair(0x4140), pair(0x4342)};
-  }
-
-  // The sum of SPAN codes from `first` on, each times its signed byte of `x`. Those add up to `x_sum`.
-  static DEVICE int product(const Group& g, int first, const u32 (&x)[8], int x_sum, const u32*) {
-    // High nibbles stay where they are, and their sum is shifted once.
-    int sums[2] = {BIAS * x_sum, 0};
-#pragma unroll
-    for (int j = first / 4; j < (first + SPAN) / 4; ++j) sums[j % 2] = dp4a(g.w[j / 2] & 0x0F0F0F0Fu << j % 2 * 4, x[j], sums[j % 2]);
-    return sums[0] + (sums[1] >> 4);
   }
 
   static DEVICE float scale(const Group& g, int) {
@@ -790,30 +582,9 @@ struct Scratch {
   }
 };
 
-// The sum over each LANES neighbouring lanes.
-template <int LANES> DEVICE float butterfly(float value) {
-#pragma unroll
-  for (int mask = 1; mask < LANES; mask *= 2) value += shuffle_xor(value, mask);
-  return value;
-}
-
-DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp(-x)); }
-
-// The sum over this lane and those before it.
-template <class T> DEVICE T running_sum(T value) {
-  int lane = thread_index() % 32;
-#pragma unroll
-  for (int reach = 1; reach < 32; reach *= 2)
-    if (T earlier = shuffle(value, lane - reach); lane >= reach) value += earlier;
-  return value;
-}
-
 // Sizes order as their bits do. Unlike fmaxf, that keeps a NaN.
 DEVICE float larger_size(float a, float b) { return as_float(max(as_bits(a) & 0x7FFFFFFF, as_bits(b) & 0x7FFFFFFF)); }
 DEVICE float largest_size(float4 v) { return larger_size(larger_size(v.x, v.y), larger_size(v.z, v.w)); }
-
-DEVICE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(c, a[0], a[1], a[2], a[3], b0, b1); }
-
 
 // Weights 4j to 4j + 3 as two f16 pairs.
 template <class F> DEVICE uint2 to_halves(const Group& g, int j, const u32* grids) {

@@ -10,6 +10,7 @@ mod layout;
 mod origins;
 mod pace;
 mod passes;
+mod prune;
 mod signature;
 mod source;
 mod support;

@@ -127,12 +127,13 @@ impl Rendered {
         &self.passes[self.main].source
     }
 
-    /// Everything as one file that a CUDA compiler takes.
+    /// Everything as one file that a CUDA compiler takes, with only the helpers that it calls.
     pub fn to_file(&self) -> String {
         let Source { prelude, body, .. } = self.main();
         // They repeat some declarations, since each is compiled alone.
         let enclose = |it: &Source| format!("namespace {}_pass {{\n\n{}\n}}\n\n", it.name, it.body);
         let others = self.kernels().filter(|&it| it != self.main());
-        format!("{prelude}{}{body}", String::from_iter(others.map(enclose)))
+        let others = String::from_iter(others.map(enclose));
+        super::prune::prune(&format!("{prelude}{others}{body}"))
     }
 }

@@ -262,23 +262,25 @@ fn every_other_operation_compiles_and_fits_from_the_smallest_card_to_the_newest(
     }
 }
 
+/// It has several passes for most gemms, and lacks the helpers that none of them calls.
 #[test]
-fn the_file_of_a_product_with_several_passes_compiles_as_a_whole() {
+fn the_file_of_each_variant_compiles_as_a_whole() {
     let rig = super::rig::Rig::emulated();
-    let (format, variant) = (
-        rig.specs.format("Q4_0").unwrap(),
-        rig.specs.variant("gemm").unwrap(),
-    );
-    let operations = [crate::spec::Operation::MoeDown];
-    let (product, candidate) =
-        super::products::draw_kernels(&rig, &format, &variant, &operations, 1).remove(0);
-    let source = crate::tune::Problem::render(&product, &rig.generator, &candidate).unwrap();
-    let whole = Source {
-        prelude: String::new(),
-        body: source.to_file(),
-        ..source.main().clone()
-    };
-    let cache = tempdir().unwrap();
-    let mut cubins = compiler(cache.path()).compile(&[&whole], rig.generator.arch(), &Silent);
-    cubins.remove(0).unwrap_or_else(|error| panic!("{error}"));
+    let format = rig.specs.format("Q4_0").unwrap();
+    let drawn = rig.variants().flat_map(|variant| {
+        super::products::draw_kernels(&rig, &format, variant, &variant.operations, 1).pop()
+    });
+    let files = Vec::from_iter(drawn.map(|(product, candidate)| {
+        let source = crate::tune::Problem::render(&product, &rig.generator, &candidate).unwrap();
+        Source {
+            prelude: String::new(),
+            body: source.to_file(),
+            ..source.main().clone()
+        }
+    }));
+    assert!(files.len() > 12 && files.iter().all(|it| !it.body.contains("fast_cos")));
+    let (cache, files) = (tempdir().unwrap(), Vec::from_iter(&files));
+    for cubin in compiler(cache.path()).compile(&files, rig.generator.arch(), &Silent) {
+        cubin.unwrap_or_else(|error| panic!("{error}"));
+    }
 }
