@@ -70,7 +70,6 @@ impl<'a> Tuner<'a> {
         let (mut known, mut unknown, mut unproven) = (Vec::new(), Vec::new(), HashSet::new());
         for problem in distinct(problems.iter().copied()) {
             let pinned = self.space.pinned(problem, self.report)?;
-            // A tuning file may come from another card or compiler.
             if pinned.is_some() && options.effort > Effort::Off {
                 unproven.insert(problem.key());
             }
@@ -95,13 +94,8 @@ impl<'a> Tuner<'a> {
         let kernels = self.compile(known.iter().map(|(_, entrant)| entrant));
         for ((problem, entrant), kernel) in known.into_iter().zip(kernels) {
             let (candidate, kernel) = (entrant.candidate, kernel?);
-            if unproven.contains(&problem.key())
-                && let Err(wrong) = self.check(problem, &candidate, &kernel)?
-            {
-                return Err(Error::Tune(format!(
-                    "the tuning file names {candidate} for {problem}, which is wrong here: {wrong}; \
-                     drop --tuning, or write the file again on this card"
-                )));
+            if unproven.contains(&problem.key()) {
+                self.check_pinned(problem, &candidate, &kernel)?;
             }
             chosen.insert(problem.key(), (candidate, kernel));
         }
@@ -154,6 +148,22 @@ impl<'a> Tuner<'a> {
         kernel: &Compiled,
     ) -> Result<Verdict> {
         (problem.fixture(self.testbed(), &[kernel], 0)?).check(kernel, candidate)
+    }
+
+    /// A tuning file may come from another card or compiler. Its choices are never stored, so they
+    /// bear on no start without it.
+    fn check_pinned(
+        &self,
+        problem: &dyn Problem,
+        candidate: &Candidate,
+        kernel: &Compiled,
+    ) -> Result<()> {
+        self.check(problem, candidate, kernel)?.map(drop).map_err(|wrong| {
+            Error::Tune(format!(
+                "the tuning file names {candidate} for {problem}, which is wrong here: {wrong}; \
+                 drop --tuning, or write the file again on this card"
+            ))
+        })
     }
 
     fn recall(&self, problem: &dyn Problem) -> Result<Option<Entrant>> {

@@ -108,15 +108,6 @@ impl Entry {
         self.source = source_digest.into();
     }
 
-    /// The same choice, as the twin of a kernel that sums in this `order`.
-    pub(super) fn as_twin(&self, order: &str) -> Self {
-        Self {
-            forced: Some(order.into()),
-            effort: self.effort.max(Effort::Quick),
-            ..self.clone()
-        }
-    }
-
     pub(super) fn add_step_time(&mut self, candidate: &Candidate, microseconds: f64) {
         let rounded = (microseconds * 10.0).round() / 10.0;
         (self.step_microseconds).insert(candidate.to_string(), rounded);

@@ -76,6 +76,16 @@ impl SearchSpace<'_> {
         if self.options.effort == Effort::Off {
             wanted.truncate(1);
         }
+        self.enter_all(problem, wanted, report)
+    }
+
+    /// Those of `wanted` that render. It fails if none does.
+    pub(super) fn enter_all(
+        &self,
+        problem: &dyn Problem,
+        wanted: Vec<Candidate>,
+        report: &dyn Report,
+    ) -> Result<Vec<Entrant>> {
         let (mut entrants, mut faults) = (Vec::new(), Vec::new());
         for candidate in wanted {
             match self.enter(problem, candidate) {

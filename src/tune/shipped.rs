@@ -57,7 +57,8 @@ impl Tuner<'_> {
         Ok(adopted)
     }
 
-    /// Stores a profile's `entry` untimed, if its `kernel` gives the right result on this card.
+    /// Stores a profile's `entry` untimed, if its `kernel` gives the right result on this card. A faulty
+    /// one is left to the tuner.
     pub(super) fn accept(
         &mut self,
         problem: &dyn Problem,
@@ -65,21 +66,15 @@ impl Tuner<'_> {
         entrant: &Entrant,
         kernel: Result<Compiled>,
     ) -> Result<Option<Compiled>> {
-        let candidate = &entrant.candidate;
-        let fault = match &kernel {
-            Ok(kernel) => (self.check(problem, candidate, kernel)?.err())
-                .map(|wrong| format!("wrong: {wrong}")),
-            Err(error) => Some(error.to_string()),
-        };
-        if let Some(fault) = fault {
-            (self.report).note(&format!("dropped {candidate} for {problem}: {fault}"));
+        let Ok(kernel) = kernel else { return Ok(None) };
+        if self.check(problem, &entrant.candidate, &kernel)?.is_err() {
             return Ok(None);
         }
         let (mut entry, digest) = (entry.clone(), self.space.digest(problem, &entrant.source));
-        entry.set_winner(candidate, &digest);
+        entry.set_winner(&entrant.candidate, &digest);
         entry.computes = problem.detail();
         self.store.add(entry);
-        kernel.map(Some)
+        Ok(Some(kernel))
     }
 
     /// Saves the stored profile. Failing to costs only a later tune.

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::profile::Entry;
-use super::{Contest, Effort, Entrant, FEW_ROWS, Problem, Profile, Tuner};
+use super::{Contest, Effort, Entrant, FEW_ROWS, ONLY, Problem, Profile, Tuner};
 use crate::codegen::Candidate;
 use crate::error::Result;
 use crate::kernels::Compiled;
@@ -16,19 +16,38 @@ const WIDE: usize = 64;
 /// A problem, and the chosen kernel whose order of summation its own must have.
 pub type Pair<'a> = (&'a dyn Problem, &'a Compiled);
 
+/// The choice of one pair's twin.
+struct Search<'p> {
+    problem: &'p dyn Problem,
+    chosen: &'p Compiled,
+    /// They all have the order of `chosen`, so which of them wins changes no bit of a result.
+    candidates: Vec<Candidate>,
+    /// What a profile files the winner under.
+    restriction: String,
+}
+
+impl Search<'_> {
+    fn named(&self, entry: &Entry) -> Option<Candidate> {
+        let candidate = self.candidates.iter().find(|it| entry.names(it))?;
+        Some(candidate.at(entry.pace))
+    }
+}
+
 enum Contenders {
-    /// The stored winner or, with no effort, the default. With none, no candidate has the order.
-    Settled(Option<Box<Entrant>>),
-    /// A profile's choice, which has yet to be checked.
-    Named(Box<(Entry, Entrant)>),
+    /// No candidate has the order.
+    None,
+    /// The stored winner or, with no effort, the tuning file's choice or the default.
+    Settled(Entrant),
+    Pinned(Entrant),
+    Shipped(Entrant, Box<Entry>),
     Open(Vec<Entrant>),
 }
 
 impl Contenders {
     fn entrants(&self) -> &[Entrant] {
         match self {
-            Self::Settled(entrant) => entrant.as_deref().map_or(&[], std::slice::from_ref),
-            Self::Named(named) => std::slice::from_ref(&named.1),
+            Self::None => &[],
+            Self::Settled(it) | Self::Pinned(it) | Self::Shipped(it, _) => std::slice::from_ref(it),
             Self::Open(entrants) => entrants,
         }
     }
@@ -42,25 +61,20 @@ impl Tuner<'_> {
         let lists = || contests.iter().map(|(_, it)| it.entrants());
         let lone = self.compile(lists().filter(|it| it.len() == 1).flatten());
         self.start(lists().filter(|it| it.len() > 1).flatten());
+        let is_work = |it: &Contenders| !matches!(it, Contenders::None | Contenders::Settled(_));
         let (mut lone, mut winners) = (lone.into_iter(), HashMap::new());
-        for (&(pair @ (problem, chosen), ref contenders), done) in contests.iter().zip(0..) {
-            let mut kernels = match contenders.entrants() {
+        for ((search, contenders), done) in contests.iter().zip(0..) {
+            let kernels = match contenders.entrants() {
                 [_] => Vec::from_iter(lone.next()),
                 entrants => self.finish(entrants),
             };
-            if !matches!(contenders, Contenders::Settled(_)) {
+            if is_work(contenders) {
                 self.report.progress(TASK, done, contests.len() as u64);
             }
-            let winner = match contenders {
-                Contenders::Settled(_) => kernels.pop().transpose()?,
-                Contenders::Named(named) => {
-                    Some(self.accept_twin(pair, named, kernels.remove(0))?)
-                }
-                Contenders::Open(entrants) => Some(self.tune_twin(pair, entrants, kernels)?),
-            };
-            winners.insert((problem.key(), &chosen.order), winner);
+            let winner = self.decide(search, contenders, kernels)?;
+            winners.insert((search.problem.key(), &search.chosen.order), winner);
         }
-        if (contests.iter()).any(|(_, it)| !matches!(it, Contenders::Settled(_))) {
+        if contests.iter().any(|(_, it)| is_work(it)) {
             self.report.progress(TASK, 1, 1);
             self.keep();
         }
@@ -68,106 +82,148 @@ impl Tuner<'_> {
         Ok(pairs.iter().map(winner).collect())
     }
 
-    /// The named twin or, if it is faulty, the winner of a contest.
-    fn accept_twin(
+    /// `kernels` are those of the `contenders`.
+    fn decide(
         &mut self,
-        pair @ (problem, _): Pair,
-        (entry, entrant): &(Entry, Entrant),
-        kernel: Result<Compiled>,
-    ) -> Result<Compiled> {
-        if let Some(kernel) = self.accept(problem, entry, entrant, kernel)? {
-            return Ok(kernel);
-        }
-        let entrants = self.twin_shortlist(pair, &self.twin_candidates(pair)?)?;
-        self.tune_twin(pair, &entrants, self.finish(&entrants))
+        search: &Search,
+        contenders: &Contenders,
+        mut kernels: Vec<Result<Compiled>>,
+    ) -> Result<Option<Compiled>> {
+        let problem = search.problem;
+        Ok(Some(match contenders {
+            Contenders::None => return Ok(None),
+            Contenders::Settled(_) => kernels.remove(0)?,
+            Contenders::Pinned(entrant) => {
+                let kernel = kernels.remove(0)?;
+                self.check_pinned(problem, &entrant.candidate, &kernel)?;
+                kernel
+            }
+            Contenders::Shipped(entrant, entry) => {
+                match self.accept(problem, entry, entrant, kernels.remove(0))? {
+                    Some(kernel) => kernel,
+                    None => {
+                        let entrants = self.twin_shortlist(search)?;
+                        self.tune_twin(search, &entrants, self.finish(&entrants))?
+                    }
+                }
+            }
+            Contenders::Open(entrants) => self.tune_twin(search, entrants, kernels)?,
+        }))
     }
 
     fn tune_twin(
         &mut self,
-        (problem, chosen): Pair,
+        search: &Search,
         entrants: &[Entrant],
         kernels: Vec<Result<Compiled>>,
     ) -> Result<Compiled> {
+        let (problem, restriction) = (search.problem, search.restriction.clone());
         let candidates = entrants.iter().map(|it| it.candidate.clone());
         let contest = Contest::run(self.testbed(), problem, candidates.zip(kernels).collect())?;
-        let rivals = self.store_winner(problem, &contest, entrants, Some(chosen.order.clone()));
+        let rivals = self.store_winner(problem, &contest, entrants, Some(restriction));
         if entrants.len() > 1 && problem.is_paced() && problem.tokens() <= FEW_ROWS {
             self.store.unconfirmed.extend(rivals);
         }
         Ok(contest.finalists[0].1.clone())
     }
 
-    /// They all have the order of `chosen`, so which of them wins changes no bit of a result.
-    fn twin_candidates(&self, (problem, chosen): Pair) -> Result<Vec<Candidate>> {
-        let candidates = problem.candidates_in_order(&self.space, &chosen.order)?;
-        self.space.at_hand(problem, candidates)
-    }
-
-    fn twin_shortlist(&self, (problem, chosen): Pair, all: &[Candidate]) -> Result<Vec<Entrant>> {
-        likeliest(all, problem.tokens(), self.space.options.effort)
-            .map(|it| self.space.enter(problem, it.at(chosen.pace)))
-            .collect()
-    }
-
     /// One for each distinct pair.
-    fn contests<'p>(&self, pairs: &[Pair<'p>]) -> Result<Vec<(Pair<'p>, Contenders)>> {
+    fn contests<'p>(&self, pairs: &[Pair<'p>]) -> Result<Vec<(Search<'p>, Contenders)>> {
         let (mut seen, mut shipped) = (HashSet::new(), None);
         let distinct = pairs
             .iter()
             .filter(|it| seen.insert((it.0.key(), &it.1.order)));
-        let contest = |&pair| Ok((pair, self.contenders(pair, &mut shipped)?));
+        let contest = |&pair| {
+            let search = self.search(pair)?;
+            let contenders = self.contenders(&search, &mut shipped)?;
+            Ok((search, contenders))
+        };
         distinct.map(contest).collect()
+    }
+
+    /// A forced twin competes alone wherever it can serve. A forced matvec only sets the order.
+    fn search<'p>(&self, (problem, chosen): Pair<'p>) -> Result<Search<'p>> {
+        let (space, order) = (&self.space, &chosen.order);
+        let forced = problem.forced(space.options);
+        let forced = forced.filter(|it| it.twin_of.is_some()).and_then(|twin| {
+            let mut candidates = problem.candidates(space).ok()?;
+            candidates.retain(|it| it.order == *order);
+            let restriction = format!("{ONLY} {}{} as {order}", twin.name, twin.fixed);
+            (!candidates.is_empty()).then_some((candidates, restriction))
+        });
+        let (candidates, restriction) = match forced {
+            Some(forced) => forced,
+            None => (problem.candidates_in_order(space, order)?, order.clone()),
+        };
+        Ok(Search {
+            problem,
+            chosen,
+            candidates: space.at_hand(problem, candidates)?,
+            restriction,
+        })
     }
 
     /// `shipped` is read when it is first needed.
     fn contenders(
         &self,
-        pair @ (problem, chosen): Pair,
+        search: &Search,
         shipped: &mut Option<Option<Profile>>,
     ) -> Result<Contenders> {
-        let (space, options, order) = (&self.space, self.space.options, &*chosen.order);
-        let candidates = self.twin_candidates(pair)?;
-        let named = |entry: &Entry| -> Option<(Entry, Candidate)> {
-            let candidate = candidates.iter().find(|it| entry.names(it))?;
-            Some((entry.as_twin(order), candidate.at(entry.pace)))
+        let (space, options, problem) = (&self.space, self.space.options, search.problem);
+        let (pinned, restriction) = (self.pinned_twin(search), Some(&*search.restriction));
+        let Some(cheapest) = search.candidates.first() else {
+            return Ok(Contenders::None);
         };
-        let pinned = options
-            .standing()
-            .filter(|_| problem.forced(options).is_none());
-        let pinned = pinned.and_then(|it| it.find(problem, Some(order)).or(it.find(problem, None)));
-        let mut known = pinned.and_then(named);
-        if let (Some(entry), None) = (pinned, &known) {
-            self.report.note(&format!(
-                "the tuning file names {entry} for {problem}, which does not sum as its narrowest \
-                 entry does ({order}); choosing again"
-            ));
+        if options.effort == Effort::Off {
+            let candidate = pinned.unwrap_or_else(|| cheapest.at(search.chosen.pace));
+            return space.enter(problem, candidate).map(Contenders::Settled);
         }
-        if options.effort == Effort::Off || candidates.is_empty() {
-            let known = known.map(|(_, candidate)| candidate);
-            let default = known.or(candidates.first().map(|it| it.at(chosen.pace)));
-            let entrant = default.map(|it| space.enter(problem, it)).transpose()?;
-            return Ok(Contenders::Settled(entrant.map(Box::new)));
+        if let Some(candidate) = pinned {
+            return space.enter(problem, candidate).map(Contenders::Pinned);
         }
-        if let Some(stored) = self.store.find(problem, Some(order), options)
-            && let Some((_, candidate)) = named(stored)
-            && (known.iter()).all(|(_, it)| stored.names(it) && stored.pace == it.pace)
+        if let Some(stored) = self.store.find(problem, restriction, options)
+            && let Some(candidate) = search.named(stored)
         {
             let entrant = space.enter(problem, candidate)?;
             if space.digest(problem, &entrant.source) == stored.source {
-                return Ok(Contenders::Settled(Some(entrant.into())));
+                return Ok(Contenders::Settled(entrant));
             }
         }
-        if known.is_none() {
-            let profile = match shipped {
-                Some(profile) => profile,
-                None => shipped.insert(self.shipped()?),
-            };
-            known = (profile.as_ref()).and_then(|it| named(it.find(problem, Some(order))?));
+        let shipped = match shipped {
+            Some(profile) => profile,
+            None => shipped.insert(self.shipped()?),
+        };
+        if let Some(entry) = shipped
+            .as_ref()
+            .and_then(|it| it.find(problem, restriction))
+            && let Some(candidate) = search.named(entry)
+        {
+            let entrant = space.enter(problem, candidate)?;
+            return Ok(Contenders::Shipped(entrant, entry.clone().into()));
         }
-        Ok(match known {
-            Some((entry, it)) => Contenders::Named((entry, space.enter(problem, it)?).into()),
-            None => Contenders::Open(self.twin_shortlist(pair, &candidates)?),
-        })
+        self.twin_shortlist(search).map(Contenders::Open)
+    }
+
+    /// The tuning file's choice, unless a variant is forced. Says why, if it has one that cannot serve.
+    fn pinned_twin(&self, search: &Search) -> Option<Candidate> {
+        let (options, problem, order) = (self.space.options, search.problem, &search.chosen.order);
+        let pinned = (options.standing()).filter(|_| problem.forced(options).is_none())?;
+        let entry = (pinned.find(problem, Some(order))).or(pinned.find(problem, None))?;
+        let candidate = search.named(entry);
+        if candidate.is_none() {
+            self.report.note(&format!(
+                "the tuning file names {entry} for {problem}, which is not available here, or does \
+                 not sum as its narrowest entry does ({order}); choosing again"
+            ));
+        }
+        candidate
+    }
+
+    fn twin_shortlist(&self, search: &Search) -> Result<Vec<Entrant>> {
+        let (space, problem) = (&self.space, search.problem);
+        let likeliest = likeliest(&search.candidates, problem.tokens(), space.options.effort);
+        let wanted = likeliest.map(|it| it.at(search.chosen.pace)).collect();
+        space.enter_all(problem, wanted, self.report)
     }
 }
 

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use super::clocked::Clocked;
 use super::products::draw_kernels;
 use super::rig::{Rig, options, shapes_to_draw};
+use crate::error::Result;
 use crate::kernels::Compiled;
 use crate::ops::product::{Case, Product, ProductFixture};
 use crate::report::Report;
@@ -130,19 +131,18 @@ fn pinning(folder: &Path, effort: Effort, entries: &[(usize, &str, &str)]) -> Tu
     }
 }
 
-/// The kernel and the notes for `entry`, in a profile that gives one token the variant `narrow`.
-fn pinned_twin(
-    rig: &Rig,
-    folder: &Path,
-    narrow: &str,
-    entry: (usize, &str, &str),
-) -> (Compiled, Vec<String>) {
-    let options = pinning(folder, Effort::Quick, &[(1, narrow, ""), entry]);
-    let (mut tuner, notes) = (rig.tuner(&options, folder), Notes::default());
-    tuner.report = &notes;
-    let (_, anchor) = tuner.choose(&[&matmul(rig, 1)]).unwrap().remove(0);
-    let mut twins = tuner.twins(&[(&matmul(rig, entry.0), &anchor)]).unwrap();
-    (twins.remove(0).unwrap(), notes.0.into_inner().unwrap())
+/// For `m` tokens, in the order of the kernel that `options` give one token.
+fn twin(rig: &Rig, options: &TuneOptions, cache: &Path, m: usize) -> Result<Compiled> {
+    let mut tuner = rig.tuner(options, cache);
+    let narrow = Product {
+        in_model: true,
+        ..matmul(rig, 1)
+    };
+    let (_, anchor) = tuner.choose(&[&narrow])?.remove(0);
+    Ok(tuner
+        .twins(&[(&matmul(rig, m), &anchor)])?
+        .remove(0)
+        .unwrap())
 }
 
 /// By this clock, each graph is faster than the one recorded before, so any further pace would win.
@@ -155,17 +155,23 @@ fn a_twin_that_a_profile_names_keeps_its_pace() {
     });
     let rig = Rig::new(Specs::load(None).unwrap(), Rc::new(clocked));
     let folder = tempfile::tempdir().unwrap();
-    // The second meets what the first has stored.
-    for megabytes in [6, 18] {
-        let pace = format!("pace = {{ release = 'start', prefetch_mb = {megabytes} }}");
-        let twin = pinned_twin(&rig, folder.path(), "dp4a", (4, "dp4a", &pace));
-        let expected = format!(" release=start prefetch_mb={megabytes}");
-        assert_eq!(twin.0.pace.to_string(), expected);
-    }
+    let pace = |entries: &[_]| {
+        let options = pinning(folder.path(), Effort::Quick, entries);
+        twin(&rig, &options, folder.path(), 4)
+            .unwrap()
+            .pace
+            .to_string()
+    };
+    let pinned = "pace = { release = 'start', prefetch_mb = 6 }";
+    let entries = [(1, "dp4a", ""), (4, "dp4a", pinned)];
+    assert_eq!(pace(&entries), " release=start prefetch_mb=6");
+    // The file leaves nothing in the cache, and what is there does not override it.
+    assert_ne!(pace(&entries[..1]), " release=start prefetch_mb=6");
+    assert_eq!(pace(&entries), " release=start prefetch_mb=6");
 }
 
 #[test]
-fn a_named_twin_that_is_wrong_gives_way_to_a_tuned_one() {
+fn a_wrong_twin_is_an_error_only_if_it_is_pinned_or_forced() {
     let (folder, built_in) = (tempfile::tempdir().unwrap(), Specs::load(None).unwrap());
     let write = |name: &str, text: String| {
         let path = folder.path().join("specs").join(name);
@@ -181,10 +187,16 @@ fn a_named_twin_that_is_wrong_gives_way_to_a_tuned_one() {
     write("templates/cuda/faulty.tera", core);
     let specs = Specs::load(Some(&folder.path().join("specs"))).unwrap();
     let rig = Rig::new(specs, Rc::new(Clocked::new(|_| 1.0)));
-    let (twin, notes) = pinned_twin(&rig, folder.path(), "mma", (8, "faulty", ""));
-    assert_eq!(twin.order, "mma slices=2");
-    let is_report = |it: &String| it.starts_with("dropped faulty") && it.contains("wrong");
-    assert!(notes.iter().any(is_report), "{notes:?}");
+    let (cache, entries) = (folder.path(), [(1, "mma", ""), (8, "faulty", "")]);
+    let failure = |options| twin(&rig, options, cache, 8).err().map(|it| it.to_string());
+
+    let pinned = pinning(cache, Effort::Quick, &entries);
+    assert!(failure(&pinned).unwrap().contains("which is wrong here"));
+    let mut open = pinning(cache, Effort::Quick, &entries[..1]);
+    assert_eq!(twin(&rig, &open, cache, 8).unwrap().order, "mma slices=2");
+    // The winner that is now stored does not stand in for it.
+    (open.forced).insert(Operation::Matmul, rig.specs.variant("faulty").unwrap());
+    assert!(failure(&open).unwrap().contains("gives the right result"));
 }
 
 /// Profiles of version 1 may give a weight another order for each width.
