@@ -237,20 +237,10 @@ fn product(
         k += 32;
     }
     let product = Product {
-        operation,
-        m,
-        k,
-        matrices,
         experts: operation.has_experts().then_some(experts),
         norm: norm && operation != Operation::MoeDown,
         epilogue: epilogue(operation, has_one_output, shared, pick),
-        quantized: false,
-        prefill: false,
-        widens: false,
-        in_model: false,
-        lossy: None,
-        pairing: None,
-        precise: false,
+        ..Product::bare(operation, m, k, matrices)
     };
     // Half of a gemm's products are of a prompt, and one of a pair if they can be.
     let prefill = pick.flag();

@@ -58,9 +58,7 @@ impl Draw {
         product: Option<&Product>,
         number: u32,
     ) -> Self {
-        let names = digest(&[format.name.as_bytes(), variant.name.as_bytes()]);
-        let offset = u64::from_str_radix(&names[..12], 16).expect("a digest is hexadecimal");
-        let seed = offset + u64::from(number);
+        let seed = seed_of(&[&format.name, &variant.name], number);
         let in_turn = |count: usize| (seed % count as u64) as usize;
         let operation = variant.operations[in_turn(variant.operations.len())];
         let (operation, size) = match (product, SIZES[in_turn(SIZES.len())].clone()) {
@@ -275,4 +273,10 @@ impl Checker<'_> {
         }
         known.get(&name)?.clone()
     }
+}
+
+/// For the case of this `number`, of the specs with these `names`.
+pub(super) fn seed_of(names: &[&str], number: u32) -> u64 {
+    let names = digest(&Vec::from_iter(names.iter().map(|it| it.as_bytes())));
+    u64::from_str_radix(&names[..12], 16).expect("a digest is hexadecimal") + u64::from(number)
 }

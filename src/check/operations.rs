@@ -7,12 +7,12 @@ use fastrand::Rng;
 use serde_json::Value;
 
 use super::Checker;
+use super::fuzz::seed_of;
 use crate::backend::gpu::decode_target;
 use crate::backend::{Capacity, KvType, PAGE, Phase};
 use crate::codegen::Dialect;
 use crate::compile::fuse;
 use crate::error::{Error, Result};
-use crate::jit::digest;
 use crate::kernels::Compiled;
 use crate::model;
 use crate::ops::product::as_product;
@@ -182,9 +182,7 @@ impl Checker<'_> {
     /// Runs the case of this `number`, which depends on no other. Says whether it found a kernel to
     /// run: a family may have no attention, or no setting that changes one.
     pub fn operation(&self, space: &SearchSpace, family: &ModelFile, number: u32) -> Result<bool> {
-        let name = digest(&[family.name.as_bytes()]);
-        let seed = u64::from_str_radix(&name[..12], 16).expect("a digest is hexadecimal")
-            + u64::from(number);
+        let seed = seed_of(&[&family.name], number);
         let rng = &mut Rng::with_seed(seed);
         let Some(kind) = rng.choice(Vec::from_iter(family.kinds())) else {
             return Ok(false);

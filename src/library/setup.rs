@@ -15,8 +15,8 @@ use crate::device::{Address, Buffer, Device, DeviceInfo};
 use crate::error::Result;
 use crate::kernels::{Arguments, Compiled, Uploader};
 use crate::ops::product::{
-    Dtype, Epilogue, ExpertShape, MOST_SLOTS, MatrixShape, Product, RoutingInput, Scratch,
-    StageKernel, pass_operand,
+    Dtype, ExpertShape, MOST_SLOTS, MatrixShape, Product, RoutingInput, Scratch, StageKernel,
+    pass_operand,
 };
 use crate::report::Silent;
 use crate::spec::{LONGEST_ROW, Operation, Specs};
@@ -90,24 +90,18 @@ impl Request {
             bias: self.bias.is_some(),
         };
         Ok(Product {
-            operation,
-            m: (batch.tokens.saturating_mul(self.spread())).min(MOST_TUNED_TOKENS),
-            k,
-            matrices: matrices.iter().map(matrix).collect(),
             experts: operation.has_experts().then_some(ExpertShape {
                 count,
                 used: used / self.spread(),
                 routing: RoutingInput::Given,
             }),
-            norm: false,
-            epilogue: Epilogue::bare(operation),
             quantized: batch.quantized,
-            prefill: false,
-            widens: false,
-            in_model: false,
-            lossy: None,
-            pairing: None,
-            precise: false,
+            ..Product::bare(
+                operation,
+                (batch.tokens.saturating_mul(self.spread())).min(MOST_TUNED_TOKENS),
+                k,
+                matrices.iter().map(matrix).collect(),
+            )
         })
     }
 }

@@ -58,21 +58,12 @@ impl Multiply {
                 groups: routing.groups,
             }),
         });
+        let (k, matrices) = (self.weights[0].first().k(), self.weights.iter().map(shape));
         Product {
-            operation: self.operation,
-            m,
-            k: self.weights[0].first().k(),
-            matrices: self.weights.iter().map(shape).collect(),
             experts,
             norm: self.norm.is_some(),
             epilogue: self.epilogue.clone(),
-            quantized: false,
-            prefill: false,
-            widens: false,
-            in_model: false,
-            lossy: None,
-            pairing: None,
-            precise: false,
+            ..Product::bare(self.operation, m, k, matrices.collect())
         }
     }
 }

@@ -107,6 +107,26 @@ impl Groups {
 }
 
 impl Product {
+    /// With nothing fused into it. An operation that has experts still needs them set.
+    pub fn bare(operation: Operation, m: usize, k: usize, matrices: Vec<MatrixShape>) -> Self {
+        Self {
+            operation,
+            m,
+            k,
+            matrices,
+            experts: None,
+            norm: false,
+            epilogue: Epilogue::bare(operation),
+            quantized: false,
+            prefill: false,
+            widens: false,
+            in_model: false,
+            lossy: None,
+            pairing: None,
+            precise: false,
+        }
+    }
+
     /// A bare operation, as benchmarks time it.
     pub fn from_case(case: &ShapeCase, specs: &Specs) -> Result<Self> {
         let matrix = MatrixShape {
@@ -115,25 +135,14 @@ impl Product {
             bias: false,
         };
         let gated = matches!(case.operation, Operation::GateUp | Operation::MoeGateUp);
+        let matrices = vec![matrix; 1 + usize::from(gated)];
         Ok(Self {
-            operation: case.operation,
-            m: case.m,
-            k: case.k,
-            matrices: vec![matrix; 1 + usize::from(gated)],
             experts: case.operation.has_experts().then_some(ExpertShape {
                 count: case.experts,
                 used: case.used,
                 routing: RoutingInput::Given,
             }),
-            norm: false,
-            epilogue: Epilogue::bare(case.operation),
-            quantized: false,
-            prefill: false,
-            widens: false,
-            in_model: false,
-            lossy: None,
-            pairing: None,
-            precise: false,
+            ..Self::bare(case.operation, case.m, case.k, matrices)
         })
     }
 
