@@ -42,6 +42,9 @@ impl Drop for Listed {
 
 impl WholeFile {
     pub fn create(path: &Path) -> io::Result<Self> {
+        if path.to_string_lossy().ends_with(std::path::is_separator) {
+            return Err(io::Error::other("that names a folder; add the file's name"));
+        }
         let Some(to) = replaceable(path)? else {
             let file = File::options().append(true).open(path)?;
             return Ok(Self { file, rename: None });

@@ -477,6 +477,33 @@ fn wrong_requests_and_damaged_inputs_are_refused() {
 }
 
 #[test]
+fn a_rule_or_a_pattern_with_no_effect_gets_a_note() {
+    let workspace = Workspace::new();
+    let rule = |tensor| format!("[[rule]]\ntensors = ['{tensor}']\nformat = 'Q8_0'\n");
+    let head = "version = 1\nname = 'mine'\nsummary = 'a test'\nformat = 'Q4_0'\n";
+    fs::create_dir(workspace.path("mine/mixes")).unwrap();
+    workspace.write(
+        "mine/mixes/mine.toml",
+        [head, &rule("attn_q"), &rule("atn_v")].concat(),
+    );
+    let notes = |flags| {
+        workspace.run(
+            &format!("quantize tiny.gguf --specs mine {flags} -o out"),
+            0,
+        )
+    };
+    let of_mine = notes("--mix mine");
+    assert_eq!(
+        of_mine.matches("this rule names none").count(),
+        1,
+        "{of_mine}"
+    );
+    assert!(of_mine.contains("mine.toml:9: this rule") && of_mine.contains(" attn_v,"));
+    let shadowed = notes("--mix Q4_K_M --tensor attn=Q4_0 --tensor attn_v=Q8_0");
+    assert!(shadowed.contains("--tensor attn_v has no effect") && !shadowed.contains("this rule"));
+}
+
+#[test]
 fn perplexity_and_divergence_follow_from_the_logits() {
     let mut model = support::llama();
     model.set("tokenizer.ggml.add_bos_token", false);

@@ -258,7 +258,7 @@ impl<'a> Reader<'a> {
     fn magic_and_version(&mut self) -> Result<()> {
         if self.take(MAGIC.len())? != MAGIC {
             let message = "this is not a GGUF file; for safetensors, name the folder that holds \
-                           the weights and config.json";
+                           config.json";
             return Err(bad_file(self.path, message));
         }
         let problem = match self.u32()? {

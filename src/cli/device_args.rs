@@ -1,6 +1,7 @@
 //! The flags of every command that runs a model, and which of them go together.
 
 use std::cell::RefCell;
+use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
@@ -10,7 +11,7 @@ use super::load::{DeviceChoice, Loader, Opened};
 use super::numbers::{positive, size};
 use crate::backend::KvType;
 use crate::backend::cpu::Activations;
-use crate::device::Card;
+use crate::device::{Card, find_adapter};
 use crate::error::{Error, Result};
 use crate::spec::{Arch, Lossy};
 use crate::tune::TuneOptions;
@@ -81,6 +82,11 @@ impl From<KvFlag> for KvType {
 }
 
 impl DeviceArgs {
+    /// Those that its flags name.
+    pub fn files(&self) -> Vec<PathBuf> {
+        Vec::from_iter(self.tuning.tuning.clone())
+    }
+
     pub fn resolve<'a>(&'a self, session: &'a Session) -> Result<Loader<'a>> {
         if self.activations == ActivationsFlag::Fp4 {
             return Err(Error::Usage(
@@ -152,7 +158,9 @@ impl DeviceArgs {
                 let message = "only CUDA splits a model over GPUs; name one adapter in --gpus";
                 return Err(Error::Usage(message.into()));
             }
-            (DeviceChoice::Auto, 1) if !Card::has_driver() => DeviceChoice::Wgpu,
+            (DeviceChoice::Auto, 1) if !Card::has_driver() && find_adapter(false).is_ok() => {
+                DeviceChoice::Wgpu
+            }
             (DeviceChoice::Auto, 1..) => DeviceChoice::Cuda,
             _ => device,
         };

@@ -18,6 +18,7 @@ use crate::error::{Error, Result};
 use crate::ops::Graph;
 use crate::report::Report;
 use crate::text::TextSettings;
+use crate::text_file::plain;
 
 /// Short inputs share a chunk of up to so many tokens.
 const BATCH_TOKENS: usize = 4096;
@@ -138,8 +139,8 @@ impl EmbedArgs {
     fn inputs(&self, settings: &TextSettings) -> Result<Vec<Vec<u32>>> {
         let piped;
         let texts = if self.texts.is_empty() {
-            piped = io::read_to_string(io::stdin())
-                .map_err(Error::io("read", Path::new("standard input")))?;
+            let text = io::read_to_string(io::stdin());
+            piped = plain(&text.map_err(Error::io("read", Path::new("standard input")))?);
             Vec::from_iter(piped.lines())
         } else {
             Vec::from_iter(self.texts.iter().map(String::as_str))

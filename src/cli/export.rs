@@ -69,7 +69,7 @@ pub fn export(session: &Session, args: &ExportArgs) -> Result<()> {
                 .into(),
         ));
     }
-    prepare_output(Some(&args.out))?;
+    prepare_output(Some(&args.out), &session.specs)?;
     let specs = &session.specs;
     let arch = args.arch.as_deref().map(|name| specs.arch(name));
     let arch = arch.transpose()?;

@@ -57,7 +57,7 @@ enum Emit {
 }
 
 pub fn generate(session: &Session, args: &GenArgs) -> Result<()> {
-    prepare_output(args.out.as_deref())?;
+    prepare_output(args.out.as_deref(), &session.specs)?;
     let specs = &session.specs;
     let arch = match &args.arch {
         Some(name) => specs.arch(name)?,

@@ -39,7 +39,7 @@ pub struct TuningArgs {
     retune: bool,
     /// Use the choices in a profile that `kgen tune --out` wrote
     #[arg(long, value_name = "FILE", conflicts_with = "retune")]
-    tuning: Option<PathBuf>,
+    pub tuning: Option<PathBuf>,
 }
 
 impl EffortArgs {

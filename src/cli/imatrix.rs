@@ -36,13 +36,18 @@ pub struct ImatrixArgs {
 }
 
 pub fn imatrix(session: &Session, args: &ImatrixArgs) -> Result<()> {
-    prepare_output(Some(&args.out))?;
+    prepare_output(Some(&args.out), &session.specs)?;
     let Session { specs, report, .. } = session;
     let (loader, text) = (args.device.resolve(session)?, read_sample(&args.file)?);
     let checkpoint = open_as_gguf(session, &args.model)?;
     spare_inputs(
         Some(&args.out),
-        &[checkpoint.files(), vec![args.file.clone()]].concat(),
+        &[
+            checkpoint.files(),
+            args.device.files(),
+            vec![args.file.clone()],
+        ]
+        .concat(),
     )?;
     let mut graph = model::graph(&checkpoint, specs)?;
     if graph.is_encoder() {

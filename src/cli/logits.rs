@@ -35,10 +35,13 @@ pub struct LogitsArgs {
 }
 
 pub fn logits(session: &Session, args: &LogitsArgs) -> Result<()> {
-    prepare_output(Some(&args.out))?;
+    prepare_output(Some(&args.out), &session.specs)?;
     let loader = args.device.resolve(session)?;
     let checkpoint = session.open_checkpoint(&args.model)?;
-    spare_inputs(Some(&args.out), &checkpoint.files())?;
+    spare_inputs(
+        Some(&args.out),
+        &[checkpoint.files(), args.device.files()].concat(),
+    )?;
     let graph = model::graph(&checkpoint, &session.specs)?;
     let write_error = || Error::io("write", &args.out);
     let mut out = WholeFile::create(&args.out).map_err(write_error())?;

@@ -233,7 +233,7 @@ fn execute(command_line: CommandLine) -> Result<()> {
         Command::Tokenize(args) => tokenize::tokenize(&session, &args),
         Command::Bench(args) => bench::bench(&session, &args),
         Command::Check(args) => check::check(&session, &args, command_line.specs.as_deref()),
-        Command::Specs(args) => specs::specs(&args),
+        Command::Specs(args) => specs::specs(&session, &args),
         Command::Quantize(args) => quantize::quantize(&session, &args),
         Command::Imatrix(args) => imatrix::imatrix(&session, &args),
         Command::Perplexity(args) => perplexity::perplexity(&session, &args),

@@ -7,10 +7,12 @@ use std::{fs, io, process};
 use super::console::{divert_stdout, outlast_stdout};
 use super::signals::{ENDING, catch};
 use crate::error::{Error, Result};
+use crate::spec::Specs;
 use crate::whole_file::discard_unfinished;
 
 /// Comes before a command that writes to `out` prints anything.
-pub fn prepare_output(out: Option<&Path>) -> Result<()> {
+pub fn prepare_output(out: Option<&Path>, specs: &Specs) -> Result<()> {
+    spare_inputs(out, specs.own_files())?;
     let Some(out) = out else {
         return Ok(());
     };

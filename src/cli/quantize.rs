@@ -65,7 +65,7 @@ fn parse_override(text: &str) -> Result<(Regex, String), String> {
 }
 
 pub fn quantize(session: &Session, args: &QuantizeArgs) -> Result<()> {
-    prepare_output(Some(&args.out))?;
+    prepare_output(Some(&args.out), &session.specs)?;
     let Session { specs, report, .. } = session;
     let choices = choices(session, args)?;
     let checkpoint = open_as_gguf(session, &args.model)?;

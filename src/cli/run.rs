@@ -14,8 +14,7 @@ use super::{MODEL_HELP, Session};
 use crate::backend::Capacity;
 use crate::error::{Error, Result};
 use crate::report::Report;
-use crate::text::{ChatFormat, TextSettings, TextStream};
-use crate::text_file::read_text;
+use crate::text::{ChatFormat, TextSettings, TextStream, read_template};
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -89,7 +88,7 @@ pub fn run(session: &Session, args: &RunArgs) -> Result<()> {
 
 fn new_chat(session: &Session, args: &RunArgs, text: &mut TextSettings) -> Result<Chat> {
     let source = match &args.chat_template {
-        Some(path) => read_text(path)?,
+        Some(path) => read_template(path)?,
         None => text.chat_template.clone().ok_or_else(|| {
             Error::Model(format!(
                 "{} has no chat template; use --raw to continue a prompt as it is, \
@@ -100,5 +99,8 @@ fn new_chat(session: &Session, args: &RunArgs, text: &mut TextSettings) -> Resul
     };
     let options = args.think.template_options(&source, &session.report);
     let format = ChatFormat::new(&source, text)?;
+    if let Some(path) = &args.chat_template {
+        format.expect_message_shown(path)?;
+    }
     Ok(Chat::new(format, args.system.clone(), options))
 }

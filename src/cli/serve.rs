@@ -21,8 +21,7 @@ use crate::engine::Scheduler;
 use crate::error::{Error, Result};
 use crate::report::Report;
 use crate::server::{Access, Defaults, Model, Server};
-use crate::text::{ChatFormat, TextSettings, render_for_parent};
-use crate::text_file::read_text;
+use crate::text::{ChatFormat, TextSettings, read_template, render_for_parent};
 
 /// With this as its only argument, kgen renders chat templates for the server that started it.
 const RENDERER: &str = "--render-chat-templates";
@@ -117,7 +116,7 @@ pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
         report.note(&format!("{error}, or set it in each request"));
     }
     let (source, tool_source) = match &args.chat_template {
-        Some(path) => (Some(read_text(path)?), None),
+        Some(path) => (Some(read_template(path)?), None),
         None => (text.chat_template.clone(), text.tool_template.clone()),
     };
     let defaults = Defaults {
@@ -130,6 +129,9 @@ pub fn serve(session: &Session, args: &ServeArgs) -> Result<()> {
         chat_format(source, &mut text)?,
         chat_format(tool_source, &mut text)?,
     );
+    if let (Some(format), Some(path)) = (&format, &args.chat_template) {
+        format.expect_message_shown(path)?;
+    }
     let (is_encoder, readout) = (plan.is_encoder(), args.pooling.readout(&plan, &text));
     match tool_format.as_ref().or(format.as_ref()) {
         _ if is_encoder => {}

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::Session;
 use super::console::{print, print_line};
 use super::output::prepare_output;
 use crate::error::{Error, Result};
@@ -23,7 +24,7 @@ pub struct SpecsArgs {
     name: Option<String>,
 }
 
-pub fn specs(args: &SpecsArgs) -> Result<()> {
+pub fn specs(session: &Session, args: &SpecsArgs) -> Result<()> {
     let all = BuiltIn::all()?;
     let Some(spec) = &args.spec else {
         return all.iter().try_for_each(|file| {
@@ -39,7 +40,7 @@ pub fn specs(args: &SpecsArgs) -> Result<()> {
     let Some(folder) = &args.copy else {
         return print(file.text);
     };
-    prepare_output(Some(folder))?;
+    prepare_output(Some(folder), &session.specs)?;
     let copies = file.copy(&all, args.name.as_deref())?;
     let paths = Vec::from_iter(copies.iter().map(|it| folder.join(&it.path)));
     if let Some(taken) = paths.iter().find(|it| it.exists()) {

@@ -66,7 +66,7 @@ pub struct TuneArgs {
 }
 
 pub fn tune(session: &Session, args: &TuneArgs) -> Result<()> {
-    prepare_output(args.out.as_deref())?;
+    prepare_output(args.out.as_deref(), &session.specs)?;
     check_flags(args.draft, args.draft_model.as_deref())?;
     let specs = &session.specs;
     let arch = args

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use regex::Regex;
 
 use super::budget::Offer;
+use super::choices::{Choices, HEAD, bits, in_layer, misfit};
 use super::job::side_scale_name;
 use super::stream::{file_size, sample_error};
-use super::{Budget, Encoder, Importance, Job};
+use super::{Budget, Encoder, Job};
 use crate::checkpoint::{Checkpoint, GgufMetadata, Tensor};
 use crate::error::{Error, Result};
 use crate::report::Report;
@@ -26,74 +26,8 @@ const KEPT: [&str; 6] = [
     "token_types",
 ];
 
-/// Tables whose rows are looked up. llama.cpp loads no side scale for them.
-const EMBEDDINGS: [&str; 2] = ["token_embd.", "embed_tokens."];
-
-const EMBEDDING: &str = "token_embd.weight";
-const HEAD: &str = "output.weight";
-
 /// Every back end needs rows of a multiple of this, and so a fallback has such blocks.
 const SMALLEST_BLOCK: usize = 32;
-
-/// What the user asked for.
-pub struct Choices {
-    mix: Mix,
-    budget: Option<Budget>,
-    /// For each format of the mix, by its name.
-    encoders: BTreeMap<String, Arc<Encoder>>,
-    /// The first whose pattern occurs in a tensor's name takes the place of the mix.
-    pub overrides: Vec<(Regex, Arc<Encoder>)>,
-    pub importance: Option<Importance>,
-}
-
-impl Choices {
-    pub fn of(mix: Mix, budget: Option<Budget>) -> Result<Self> {
-        if mix.needs_budget != budget.is_some() {
-            let remedy = match budget {
-                None => "leaves its formats to a budget; add --bits or --size",
-                Some(_) => {
-                    "has no `formats` for a budget to choose among; drop --mix, or the budget"
-                }
-            };
-            return Err(Error::Usage(format!("the mix {} {remedy}", mix.name)));
-        }
-        let encoder = |it: &Arc<Format>| Ok((it.name.clone(), Arc::new(Encoder::new(it)?)));
-        Ok(Self {
-            encoders: mix.formats().map(encoder).collect::<Result<_>>()?,
-            mix,
-            budget,
-            overrides: Vec::new(),
-            importance: None,
-        })
-    }
-
-    /// An embedding that `is_head` too counts as the head.
-    fn facts<'t>(&self, tensor: &'t Tensor, layers: i64, is_head: bool) -> MatrixFacts<'t> {
-        let (layer, role) = match in_layer(&tensor.name) {
-            Some(place) => place,
-            None if is_head && tensor.name == EMBEDDING => (-1, HEAD),
-            None => (-1, &*tensor.name),
-        };
-        MatrixFacts {
-            role,
-            layer,
-            layers,
-            n: tensor.dims[1] as i64,
-            k: tensor.dims[0] as i64,
-            weighted: self.importance.is_some(),
-        }
-    }
-
-    /// Those of the mix that suit the tensor, or else its widest, which will fall back.
-    fn encoders_of(&self, tensor: &Tensor, facts: &MatrixFacts) -> Result<Vec<&Arc<Encoder>>> {
-        let all = (self.mix.formats_of(facts)?.iter()).map(|it| &self.encoders[&it.name]);
-        let mut suited = Vec::from_iter(all.clone().filter(|it| misfit(tensor, it).is_none()));
-        if suited.is_empty() {
-            suited.extend(all.max_by(|a, b| bits(a.format()).total_cmp(&bits(b.format()))));
-        }
-        Ok(suited)
-    }
-}
 
 /// A job for each tensor, layer by layer.
 pub struct Recipe<'a> {
@@ -111,7 +45,6 @@ impl<'a> Recipe<'a> {
     ) -> Result<Self> {
         let mut tensors: Vec<&Tensor> = checkpoint.tensors().collect();
         tensors.sort_by_key(|tensor| layer_order(&tensor.name));
-        check_patterns(choices, &tensors)?;
         if let Some(importance) = &choices.importance {
             let mut matrices = checkpoint.tensors().filter(|tensor| is_quantizable(tensor));
             if matrices.all(|tensor| matches!(importance.of(tensor), Ok(None))) {
@@ -126,6 +59,12 @@ impl<'a> Recipe<'a> {
             last_layer.map_or(0, |it| it + 1),
             checkpoint.tensor(HEAD).is_none(),
         );
+        let matrices = Vec::from_iter(tensors.iter().copied().filter(|it| is_quantizable(it)));
+        let roles = matrices
+            .iter()
+            .map(|it| choices.facts(it, layers, is_tied).role);
+        choices.note_idle_rules(&roles.collect(), specs, report);
+        choices.check_patterns(&matrices, report)?;
         let (mut notes, mut options, mut misfits) = (Notes::default(), Vec::new(), Vec::new());
         for tensor in tensors {
             let job = |encoder| Job::new(tensor, encoder, checkpoint, choices.importance.as_ref());
@@ -250,12 +189,6 @@ fn warning(misfits: &[(usize, usize)], all_weights: usize) -> Option<String> {
     })
 }
 
-/// The layer of a tensor, and its name within that.
-fn in_layer(name: &str) -> Option<(i64, &str)> {
-    let (layer, role) = name.strip_prefix("blk.")?.split_once('.')?;
-    Some((layer.parse::<u32>().ok()?.into(), role))
-}
-
 /// Sorts `blk.2` before `blk.10`.
 fn layer_order(name: &str) -> (Option<u32>, &str) {
     (name.split('.').find_map(|part| part.parse().ok()), name)
@@ -265,24 +198,6 @@ fn is_quantizable(tensor: &Tensor) -> bool {
     let Tensor { name, dims, .. } = tensor;
     let is_matrix = !dims.contains(&0) && dims.iter().skip(1).any(|&dim| dim > 1);
     is_matrix && name.ends_with(".weight") && !KEPT.iter().any(|part| name.contains(part))
-}
-
-/// A pattern that changes nothing is more likely a slip than a wish.
-fn check_patterns(choices: &Choices, tensors: &[&Tensor]) -> Result<()> {
-    let matrices = || tensors.iter().filter(|tensor| is_quantizable(tensor));
-    let Some(example) = matrices().next_back() else {
-        return Err(Error::Model("the file has no weight matrices".into()));
-    };
-    for (pattern, _) in &choices.overrides {
-        if !matrices().any(|tensor| pattern.is_match(&tensor.name)) {
-            return Err(Error::Usage(format!(
-                "--tensor {pattern} matches no tensor that can be quantized; their names look like \
-                 {}, and norms and routers stay floats",
-                example.name
-            )));
-        }
-    }
-    Ok(())
 }
 
 /// What `mix` or its fallback gives a matrix, whose role lacks `.weight`. `None` if it stays as it
@@ -304,27 +219,6 @@ pub fn format_for(mix: &Mix, facts: &MatrixFacts, specs: &Specs) -> Result<Optio
     let mut listed = [wanted].into_iter().chain(mix.fallback_of(wanted)).cloned();
     let unlisted = || Some(fallback(wanted, specs)?.format().clone()).filter(fits);
     Ok(listed.find(fits).or_else(unlisted))
-}
-
-/// Why the format does not suit the tensor, if it does not.
-fn misfit(tensor: &Tensor, encoder: &Encoder) -> Option<String> {
-    let (format, k) = (encoder.format(), tensor.dims[0]);
-    let (name, block) = (&format.name, format.block_values);
-    if !k.is_multiple_of(block) {
-        return Some(format!(
-            "rows of {k} are not whole {name} blocks of {block}"
-        ));
-    }
-    let is_foreign = encoder.narrow_reach().is_some()
-        && format.ggml_type.is_some()
-        && EMBEDDINGS.iter().any(|part| tensor.name.contains(part));
-    is_foreign.then(|| {
-        format!("{name} needs a side scale, which llama.cpp does not load for an embedding")
-    })
-}
-
-fn bits(format: &Format) -> f32 {
-    8.0 * format.block_bytes as f32 / format.block_values as f32
 }
 
 /// `None` leaves the tensor as it is. `is_named` if the user has named `wanted` for this tensor.

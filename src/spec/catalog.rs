@@ -1,7 +1,7 @@
 //! Every spec and template in force: the built-in ones, under those of `--specs DIR`.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::arch::WGSL;
@@ -33,16 +33,18 @@ pub struct Specs {
     /// The files of those templates that a folder has brought.
     own_templates: BTreeMap<String, String>,
     own_shaders: BTreeMap<String, String>,
+    /// All that a folder has brought.
+    own_files: Vec<PathBuf>,
     warnings: Vec<String>,
 }
 
 impl Specs {
     /// The built-in specs, with those in `extra` added, or put in the place of their namesakes.
     pub fn load(extra: Option<&Path>) -> Result<Self> {
-        let mut layers = vec![Layer::embedded()?];
-        layers.extend(extra.map(Layer::read).transpose()?);
-        let built_in = &layers[0].formats;
-        let layers = || layers.iter();
+        let mut all = vec![Layer::embedded()?];
+        all.extend(extra.map(Layer::read).transpose()?);
+        let built_in = &all[0].formats;
+        let layers = || all.iter();
 
         let formats = merge(layers().map(|layer| &layer.formats), Format::parse)?;
         let formats: Vec<_> = formats.into_iter().map(Arc::new).collect();
@@ -135,7 +137,17 @@ impl Specs {
             packings: merge(layers().map(|layer| &layer.packings), Packing::parse)?,
             models,
             templates,
+            own_files: Vec::from_iter(
+                all.into_iter()
+                    .skip(1)
+                    .flat_map(Layer::into_files)
+                    .map(|it| it.label.into()),
+            ),
         })
+    }
+
+    pub fn own_files(&self) -> &[PathBuf] {
+        &self.own_files
     }
 
     /// What is likely a slip in the folder, though the specs are valid.

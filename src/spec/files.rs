@@ -9,7 +9,7 @@ use include_dir::{Dir, DirEntry, include_dir};
 use super::lookup::nearest;
 use super::source::Location;
 use crate::error::{Error, Result};
-use crate::text_file::plain;
+use crate::text_file::{plain, read_bytes};
 
 static SPECS: Dir = include_dir!("$CARGO_MANIFEST_DIR/specs");
 static TEMPLATES: Dir = include_dir!("$CARGO_MANIFEST_DIR/templates/cuda");
@@ -187,8 +187,7 @@ fn read_folder(path: &Path, prefix: &str, wanted: fn(&str) -> bool) -> Result<Fo
                 folder.extend(read_folder(&path, &format!("{prefix}{name}/"), wanted)?);
             }
         } else if wanted(&name) {
-            let bytes = fs::read(&path).map_err(Error::io("read", &path))?;
-            let file = File::new(path.display().to_string(), &bytes)?;
+            let file = File::new(path.display().to_string(), &read_bytes(&path)?)?;
             folder.insert(format!("{prefix}{name}"), file);
         }
     }

@@ -1,5 +1,6 @@
 //! A mix: which format each of a model's matrices gets from `kgen quantize`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -53,9 +54,16 @@ pub struct Mix {
 #[derive(Clone, Debug)]
 struct Rule {
     tensors: Vec<String>,
+    location: Location,
     when: Option<(Expr, Location)>,
     format: Option<Arc<Format>>,
     sensitivity: Option<(Expr, Location)>,
+}
+
+impl Rule {
+    fn names(&self, role: &str) -> bool {
+        self.tensors.iter().any(|it| role.starts_with(it))
+    }
 }
 
 #[derive(Deserialize)]
@@ -123,6 +131,7 @@ impl Mix {
             }
             Ok(Rule {
                 tensors,
+                location: source.locate(&raw.tensors),
                 when: raw.when.as_ref().map(formula).transpose()?,
                 format: raw.format.as_ref().map(format).transpose()?,
                 sensitivity: raw.sensitivity.as_ref().map(formula).transpose()?,
@@ -192,13 +201,19 @@ impl Mix {
     /// Of the first rule that has such a `part`, and applies.
     fn first<T>(&self, facts: &MatrixFacts, part: fn(&Rule) -> Option<&T>) -> Result<Option<&T>> {
         for rule in self.rules.iter().filter(|it| part(it).is_some()) {
-            if rule.tensors.iter().any(|it| facts.role.starts_with(it))
+            if rule.names(facts.role)
                 && rule.when.as_ref().map_or(Ok(1), |it| facts.evaluate(it))? != 0
             {
                 return Ok(part(rule));
             }
         }
         Ok(None)
+    }
+
+    /// Where the rules stand that name none of these `roles`.
+    pub fn idle_rules(&self, roles: &BTreeSet<&str>) -> impl Iterator<Item = &Location> {
+        let is_idle = |rule: &&Rule| !roles.iter().any(|role| rule.names(role));
+        self.rules.iter().filter(is_idle).map(|rule| &rule.location)
     }
 
     pub fn fallback_of(&self, format: &Format) -> Option<&Arc<Format>> {

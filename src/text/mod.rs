@@ -23,7 +23,7 @@ pub use calls::{Call, Tool, ToolCall};
 pub use chat::history::Turn;
 pub use chat::renderers::render_for_parent;
 pub use chat::template::SpecialTokens;
-pub use chat::{ChatFormat, Conversation};
+pub use chat::{ChatFormat, Conversation, read_template};
 pub use controls::ControlNames;
 use files::{folder, gguf};
 pub use frame::Frame;

@@ -18,19 +18,42 @@ fn failed_logits_leave_the_folder_as_it_was() {
     workspace
         .kgen("logits tiny.gguf --tokens 1 --out absent/new")
         .failed(1, "cannot write absent/new");
+    (workspace.kgen("logits tiny.gguf --tokens 1 --out new/")).failed(1, "names a folder");
     assert_eq!(fs::read(workspace.path("old")).unwrap(), b"kept");
     assert_eq!(fs::read_dir(&workspace.0).unwrap().count(), 2);
 }
 
 #[test]
-fn no_output_replaces_its_model() {
+fn no_output_replaces_an_input() {
     let workspace = Workspace::new();
+    workspace
+        .kgen("specs dp4a --copy own --name mine")
+        .succeeded();
+    let profile = "version = 1\ngpu = ''\narch = ''\ncompiler = ''\n";
+    fs::write(workspace.path("profile"), profile).unwrap();
     Folder::of(&support::llama()).write(workspace.path("folder"));
     for (command, file) in [
         ("logits tiny.gguf --tokens 1 --out", "folder/../tiny.gguf"),
         ("logits folder --tokens 1 --out", "folder/model.safetensors"),
         ("bench folder --trace", "folder/config.json"),
         ("tune tiny.gguf --device cuda --out", "tiny.gguf"),
+        (
+            "tune --specs own --device cuda --out",
+            "own/variants/mine.toml",
+        ),
+        (
+            "gen --specs own --out",
+            "own/templates/cuda/cores/mine.cu.tera",
+        ),
+        (
+            "quantize tiny.gguf --format Q8_0 --specs own -o",
+            "own/variants/mine.toml",
+        ),
+        (
+            "logits tiny.gguf --tokens 1 --tuning profile --out",
+            "profile",
+        ),
+        ("bench tiny.gguf --tuning profile --trace", "profile"),
     ] {
         let before = fs::read(workspace.path(file)).unwrap();
         let outcome = workspace.kgen(&format!("{command} {file}"));

@@ -162,6 +162,20 @@ fn a_model_without_a_template_runs_only_raw() {
     workspace.kgen("run tiny.gguf -p hi -n 1 --raw").succeeded();
     fs::write(workspace.path("empty"), "\n").unwrap();
     (workspace.kgen("run tiny.gguf -p hi --chat-template empty")).failed(1, "it is empty");
+    for (source, cause) in [
+        (
+            "{% for it in mesages %}{{ it.content }}{% endfor %}A:",
+            "leaves the user's message out",
+        ),
+        (
+            r#"{"chat_template": "{{ messages[0].content }}"}"#,
+            "is JSON",
+        ),
+    ] {
+        fs::write(workspace.path("slip"), source).unwrap();
+        (workspace.kgen("run tiny.gguf -p hi --chat-template slip")).failed(2, cause);
+        (workspace.kgen("serve tiny.gguf --port 0 --chat-template slip")).failed(2, cause);
+    }
 }
 
 #[test]

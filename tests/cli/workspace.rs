@@ -44,7 +44,9 @@ impl Workspace {
                 _ => command.arg(part),
             };
         }
-        let runs_a_model = !line.starts_with("tokenize") && !line.starts_with("inspect");
+        let runs_a_model = !["tokenize", "inspect", "specs", "gen", "quantize"]
+            .iter()
+            .any(|it| line.starts_with(it));
         if runs_a_model && !line.contains("--device") {
             command.args(["--device", "cpu"]);
         }

@@ -292,6 +292,13 @@ fn sampling_comes_from_the_user_then_the_model_then_kgen() {
         assert_eq!(resolve(user, model).unwrap(), expected);
     }
     assert!(refusal(resolve(None, json!({"top_p": 7}))).contains("pass --top-p"));
+    for (key, value) in [
+        ("temperature", "0.7"),
+        ("do_sample", "false"),
+        ("top_k", "5"),
+    ] {
+        assert!(refusal(resolve(None, json!({key: value}))).contains(&format!("{key} in ")));
+    }
 }
 
 pub fn render(source: &str, think: Option<bool>) -> Result<String> {

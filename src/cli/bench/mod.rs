@@ -105,7 +105,8 @@ impl HostTraffic {
 }
 
 pub fn bench(session: &Session, args: &BenchArgs) -> Result<()> {
-    prepare_output(args.trace.as_deref())?;
+    prepare_output(args.trace.as_deref(), &session.specs)?;
+    spare_inputs(args.trace.as_deref(), &args.device.files())?;
     let mut loader = args.device.resolve_for_measuring(session)?;
     loader.traced = args.profile || args.trace.is_some();
     let Some(model) = &args.model else {

@@ -7,6 +7,7 @@ pub mod template;
 mod watchdog;
 
 use std::cell::Cell;
+use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
@@ -17,6 +18,7 @@ use super::json::spaced;
 use super::reply::{Piece, ReplyParser, Thinking};
 use super::syntax::{CLOSE_CALL, CallSyntax, Marks, OPEN_CALL, ReplySyntax, THINK};
 use crate::error::{Error, Result};
+use crate::text_file::read_text;
 use history::{Clean, PROBE, Support, Turn, cleaned};
 use renderers::RendererCommand;
 use template::ChatTemplate;
@@ -104,6 +106,25 @@ impl ChatFormat {
             (text.stop_tokens).extend(it.stop.and_then(|name| text.tokenizer.named(name)));
         }
         Ok(format)
+    }
+
+    /// For a template from the user's file at `path`. Jinja takes a mistyped name for an empty value.
+    pub fn expect_message_shown(&self, path: &Path) -> Result<()> {
+        let asked = |text| {
+            probe(
+                &self.template,
+                json!([{"role": "user", "content": text}]),
+                false,
+            )
+        };
+        match asked(PROBE).is_some_and(|it| Some(it) == asked("text")) {
+            true => Err(Error::Usage(format!(
+                "{} leaves the user's message out of the prompt; make it print the `content` of \
+                 each of `messages`",
+                path.display()
+            ))),
+            false => Ok(()),
+        }
     }
 
     pub fn knows_tools(&self) -> bool {
@@ -247,6 +268,18 @@ fn probe(template: &ChatTemplate, messages: Value, with_tools: bool) -> Option<S
     ];
     let variables = variables.map(|(name, value)| (name.into(), value));
     template.render(Map::from_iter(variables)).ok()
+}
+
+/// A template that a user has saved by itself.
+pub fn read_template(path: &Path) -> Result<String> {
+    let source = read_text(path)?;
+    match serde_json::from_str::<Map<String, Value>>(&source) {
+        Ok(_) => Err(Error::Usage(format!(
+            "{} is JSON, not a Jinja template; save the text of its `chat_template` as a file",
+            path.display()
+        ))),
+        Err(_) => Ok(source),
+    }
 }
 
 /// Whether the template writes a call in `syntax`. Some put a form of their own between the same tags.

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::folder_json::{damaged, optional_json, optional_text, token_name};
@@ -14,7 +16,8 @@ use crate::text_file::read_text;
 pub fn load(folder: &Path, model_config: &Value) -> Result<TextSettings> {
     let config = optional_json(&folder.join("tokenizer_config.json"))?;
     let token_map = optional_json(&folder.join("special_tokens_map.json"))?;
-    let generation = optional_json(&folder.join("generation_config.json"))?;
+    let generation_path = folder.join("generation_config.json");
+    let generation = optional_json(&generation_path)?;
     let special = |key| token_name(&config[key]).or_else(|| token_name(&token_map[key]));
     let special_tokens = SpecialTokens {
         bos_token: special("bos_token"),
@@ -56,7 +59,7 @@ pub fn load(folder: &Path, model_config: &Value) -> Result<TextSettings> {
         chat_template: template("chat_template.jinja", "default")?,
         tool_template: template("additional_chat_templates/tool_use.jinja", "tool_use")?,
         special_tokens,
-        sampling: sampling(&generation),
+        sampling: sampling(&generation, &generation_path)?,
         frame,
         pooling: None,
     })
@@ -76,23 +79,30 @@ fn ready_tokenizer(path: &Path) -> Result<Tokenizer> {
     Ok(Tokenizer::new(inner, spelling))
 }
 
-fn sampling(generation: &Value) -> SamplingChoices {
-    let float = |key| generation[key].as_f64().map(|value| value as f32);
-    SamplingChoices {
-        temperature: match generation["do_sample"].as_bool() {
+fn sampling(generation: &Value, path: &Path) -> Result<SamplingChoices> {
+    fn setting<T: DeserializeOwned>(file: &Value, key: &str, path: &Path) -> Result<Option<T>> {
+        Option::deserialize(&file[key]).map_err(|error| {
+            let path = path.display();
+            Error::Model(format!(
+                "{key} in {path}: {error}; correct it, or remove it"
+            ))
+        })
+    }
+    let float = |key| setting::<f32>(generation, key, path);
+    let temperature = float("temperature")?;
+    Ok(SamplingChoices {
+        temperature: match setting(generation, "do_sample", path)? {
             Some(false) => Some(0.0),
-            Some(true) => float("temperature").or(Some(1.0)),
+            Some(true) => temperature.or(Some(1.0)),
             None if generation.is_null() => None,
             // transformers does not sample unless asked to, but a stated temperature shows intent.
-            None => float("temperature").or(Some(0.0)),
+            None => temperature.or(Some(0.0)),
         },
-        top_k: generation["top_k"]
-            .as_i64()
-            .map(SamplingChoices::top_k_from_file),
-        top_p: float("top_p"),
-        min_p: float("min_p"),
-        repetition_penalty: float("repetition_penalty"),
-    }
+        top_k: float("top_k")?.map(|it| SamplingChoices::top_k_from_file(it as i64)),
+        top_p: float("top_p")?,
+        min_p: float("min_p")?,
+        repetition_penalty: float("repetition_penalty")?,
+    })
 }
 
 /// One id, or a list of them.
