@@ -222,3 +222,12 @@ fn inspect_gives_the_mix_and_the_memory() {
     );
     assert!(inspect("--gpus 1GB").stdout.contains("does not fit"));
 }
+
+#[test]
+fn embed_reads_a_file_from_windows_as_its_texts() {
+    let workspace = Workspace::new();
+    let typed = workspace.kgen("embed tiny.gguf one two").succeeded();
+    let piped = workspace.kgen_with_input("embed tiny.gguf", "\u{feff}one\r\ntwo\r\n");
+    assert_eq!(piped.succeeded().stdout, typed.stdout);
+    assert_eq!(typed.json_lines().len(), 2);
+}

@@ -115,3 +115,17 @@ fn gpus_picks_an_adapter_by_its_place_in_the_list() {
     assert_ne!(is_small[0], is_small[1]);
     assert_says(&run(2, 2), &["there is no GPU 2"]);
 }
+
+#[test]
+#[ignore = "needs Mesa's software driver"]
+fn gpus_alone_takes_no_software_adapter() {
+    let machine = machine();
+    let plain = fs::read_to_string(machine.path("icd.json")).unwrap();
+    let own = machine.path("gpu.so");
+    let mesa = plain.replace(own.to_str().unwrap(), "libvulkan_lvp.so");
+    machine.write("icd.json", mesa);
+    let line = "run tiny.gguf -p a --ctx 2000000000 --gpus 0";
+    assert_says(&machine.run("", line, 1), &["or use --device cpu"]);
+    let asked = machine.run("", &format!("{line} --device wgpu"), 1);
+    assert_says(&asked, &[FREE]);
+}
