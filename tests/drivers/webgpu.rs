@@ -1,7 +1,5 @@
 //! Adapters with little memory, and with Metal's faults.
 
-use std::fs;
-
 use super::{Machine, assert_says, number_before};
 
 /// No adapter holds this context, so kgen measures the bandwidth, and then says what is free.
@@ -10,13 +8,19 @@ const FREE: &str = " GB are free";
 
 const SMALL: &str = "GPU_LOCAL_MB=1000 GPU_HOST_MB=4000 GPU_BUDGET_MB=20";
 
+/// `icd.json` names the stand-in, and `mesa.json` the software driver as it is.
 fn machine() -> Machine {
     let machine = Machine::new().with_library("gpu.so", "vulkan.cpp", "-ldl");
-    let manifest = serde_json::json!({
-        "file_format_version": "1.0.0",
-        "ICD": {"library_path": machine.path("gpu.so"), "api_version": "1.3.0"},
-    });
-    machine.write("icd.json", manifest.to_string());
+    for (name, library) in [
+        ("icd.json", machine.path("gpu.so")),
+        ("mesa.json", "libvulkan_lvp.so".into()),
+    ] {
+        let manifest = serde_json::json!({
+            "file_format_version": "1.0.0",
+            "ICD": {"library_path": library, "api_version": "1.3.0"},
+        });
+        machine.write(name, manifest.to_string());
+    }
     machine
 }
 
@@ -97,12 +101,6 @@ fn zero_timestamps_give_way_to_the_wall_clock() {
 #[ignore = "needs Mesa's software driver"]
 fn gpus_picks_an_adapter_by_its_place_in_the_list() {
     let machine = machine();
-    let plain = fs::read_to_string(machine.path("icd.json")).unwrap();
-    let own = machine.path("gpu.so");
-    machine.write(
-        "mesa.json",
-        plain.replace(own.to_str().unwrap(), "libvulkan_lvp.so"),
-    );
     let run = |index: usize, status| {
         let line = format!("run tiny.gguf -p a --device wgpu --ctx 2000000000 --gpus {index}");
         machine.run(
@@ -120,12 +118,9 @@ fn gpus_picks_an_adapter_by_its_place_in_the_list() {
 #[ignore = "needs Mesa's software driver"]
 fn gpus_alone_takes_no_software_adapter() {
     let machine = machine();
-    let plain = fs::read_to_string(machine.path("icd.json")).unwrap();
-    let own = machine.path("gpu.so");
-    let mesa = plain.replace(own.to_str().unwrap(), "libvulkan_lvp.so");
-    machine.write("icd.json", mesa);
+    let mesa = "VK_ICD_FILENAMES=./mesa.json";
     let line = "run tiny.gguf -p a --ctx 2000000000 --gpus 0";
-    assert_says(&machine.run("", line, 1), &["or use --device cpu"]);
-    let asked = machine.run("", &format!("{line} --device wgpu"), 1);
+    assert_says(&machine.run(mesa, line, 1), &["or use --device cpu"]);
+    let asked = machine.run(mesa, &format!("{line} --device wgpu"), 1);
     assert_says(&asked, &[FREE]);
 }
